@@ -1,0 +1,1 @@
+"""Pretrained bundles, laid out as `name/<version>/`."""

@@ -1,0 +1,1 @@
+"""Serving of image classifiers with their uncertainty. Never imports torch."""

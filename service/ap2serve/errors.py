@@ -1,0 +1,46 @@
+"""Errors that a user can act on. Each carries a stable code and its HTTP status."""
+
+
+class Ap2Error(Exception):
+    """The message names the thing, the cause and the way out."""
+
+    code = "error"
+    status = 400
+
+    def __init__(self, message: str, *, code: str | None = None, index: int | None = None) -> None:
+        super().__init__(message)
+        self.index = index
+        if code is not None:
+            self.code = code
+
+
+class OptionError(Ap2Error):
+    """An option is unknown, malformed, or more than the model can offer."""
+
+    code = "invalid_option"
+
+
+class ImageError(Ap2Error):
+    """An image cannot be read."""
+
+    code = "invalid_image"
+
+
+class DataError(Ap2Error):
+    """A data set cannot be read, or is not enough for the job."""
+
+    code = "invalid_data"
+
+
+class BundleError(Ap2Error):
+    """A bundle is missing, damaged, too new, or fails its own checks."""
+
+    code = "invalid_bundle"
+    status = 503
+
+
+class DeviceError(Ap2Error):
+    """onnxruntime or the requested device is not usable."""
+
+    code = "device_unavailable"
+    status = 503

@@ -1,0 +1,97 @@
+"""Choosing where graphs run, and with how many threads."""
+
+import math
+import os
+from dataclasses import dataclass
+from importlib import import_module, metadata
+from pathlib import Path
+from types import ModuleType
+from typing import Literal
+
+from onnx import parser
+
+from ap2serve.errors import DeviceError
+
+CPU_PROVIDER = "CPUExecutionProvider"
+CUDA_PROVIDER = "CUDAExecutionProvider"
+
+_INSTALL = "`pip install 'ap2serve[cpu]'`, or `pip install 'ap2serve[gpu]'` for an NVIDIA GPU"
+_PROBE = '<ir_version: 9, opset_import: ["" : 20]> probe (float[1] x) => (float[1] y) { y = Neg (x) }'
+
+
+@dataclass(frozen=True)
+class Device:
+    name: Literal["cpu", "cuda"]
+    provider: str
+    threads: int
+    reason: str  # why this device, in words for a log line
+
+
+def choose_device(requested: str = "auto", threads: int | None = None) -> Device:
+    """`auto` takes CUDA where it works. `cuda` never falls back to the CPU."""
+    if requested not in ("auto", "cpu", "cuda"):
+        raise DeviceError(f"There is no device {requested!r}. Choose auto, cpu or cuda.")
+    if threads is not None and threads < 1:
+        raise DeviceError(f"The number of threads must be at least 1, not {threads}.")
+    onnxruntime = import_onnxruntime()
+    threads = threads or usable_cores()
+    if requested == "cpu":
+        return Device("cpu", CPU_PROVIDER, threads, "it was asked for")
+    obstacle = _cuda_obstacle(onnxruntime)
+    if obstacle is None:
+        reason = "it was asked for" if requested == "cuda" else "the CUDA provider started"
+        return Device("cuda", CUDA_PROVIDER, threads, reason)
+    if requested == "cuda":
+        raise DeviceError(f"CUDA was asked for, but {obstacle}. To run without a GPU, use --device cpu.")
+    return Device("cpu", CPU_PROVIDER, threads, obstacle)
+
+
+def import_onnxruntime() -> ModuleType:
+    """The `onnxruntime` module, or an error that says how to get exactly one."""
+    if _installed("onnxruntime") and _installed("onnxruntime-gpu"):
+        raise DeviceError(
+            "onnxruntime and onnxruntime-gpu are both installed, and they overwrite each other. "
+            f"Run `pip uninstall -y onnxruntime onnxruntime-gpu`, then {_INSTALL}."
+        )
+    try:
+        return import_module("onnxruntime")
+    except ImportError as error:
+        raise DeviceError(f"onnxruntime cannot be imported ({error}). Run {_INSTALL}.") from error
+
+
+def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """The cores this process may use. onnxruntime's own default counts the host's, whatever the quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup v2, then v1
+        try:
+            quota, period = (int(word) for name in files for word in (cgroup / name).read_text().split())
+        except (OSError, ValueError):  # no such file, or the quota is "max"
+            continue
+        if quota > 0:
+            # Rounded down: a pool that overruns its quota is stopped for the rest of the period.
+            return max(1, min(cores, math.floor(quota / period)))
+    return cores
+
+
+def _installed(distribution: str) -> bool:
+    return any(True for _ in metadata.distributions(name=distribution))
+
+
+def _cuda_obstacle(onnxruntime: ModuleType) -> str | None:
+    """Why CUDA cannot be used. Only a session can tell: the provider is listed even where it cannot load."""
+    if CUDA_PROVIDER not in onnxruntime.get_available_providers():
+        return (
+            "this onnxruntime has no CUDA provider (for a GPU, run `pip uninstall -y onnxruntime`, "
+            "then `pip install 'ap2serve[gpu]'`)"
+        )
+    onnxruntime.preload_dlls()
+    advice = "it needs an NVIDIA GPU and driver, CUDA 13 and cuDNN 9; check `nvidia-smi`"
+    try:
+        probe = onnxruntime.InferenceSession(
+            parser.parse_model(_PROBE).SerializeToString(), providers=[CUDA_PROVIDER], enable_fallback=False
+        )
+    except Exception as error:  # onnxruntime's errors share no narrower base
+        return f"the CUDA provider failed to start ({advice}): {str(error).strip()}"
+    if CUDA_PROVIDER not in probe.get_providers():
+        return f"the CUDA provider did not load ({advice})"
+    return None

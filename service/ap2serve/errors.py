@@ -44,3 +44,10 @@ class DeviceError(Ap2Error):
 
     code = "device_unavailable"
     status = 503
+
+
+class LimitError(Ap2Error):
+    """A request is beyond a stated limit."""
+
+    code = "too_large"
+    status = 413

@@ -1,0 +1,108 @@
+"""A CSV of image paths and labels, as people and spreadsheets save it."""
+
+import csv
+import io
+import os
+import re
+import unicodedata
+from pathlib import Path
+from typing import NamedTuple
+
+import charset_normalizer
+
+from ap2serve.errors import DataError
+from ap2serve.images.formats import EXTENSIONS
+
+_PATH_HEADINGS = {"path", "file", "filename", "filepath", "image", "imagepath", "imagefile", "imagename"}
+_LABEL_HEADINGS = {"label", "labels", "labelname", "class", "classname", "category", "target"}
+_LAYOUT = (
+    "Each row needs an image's path and its label; with more columns, head those two `path` and `label`."
+)
+
+
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+    def cell(self, column: int) -> str:
+        return self.cells[column] if column < len(self.cells) else ""
+
+
+def read_label_csv(path: Path) -> list[tuple[Path, str]]:
+    """Each row's file, relative to the CSV's folder, and its label. Files are not opened here."""
+    text = _read_text(path)
+    rows = _rows(text, _delimiter(text, path), path)
+    first = next((i for i, row in enumerate(rows) if _names_image(row, path.parent)), None)
+    if first is None:
+        raise DataError(f"No row of {path} names an image file beside a label. {_LAYOUT}")
+    header, path_column, label_column = _columns(rows, first, path)
+    entries = []
+    for row in rows[first if header is None else header + 1 :]:
+        if header is not None and row.cells == rows[header].cells:  # two files joined end to end
+            continue
+        file, label = row.cell(path_column), row.cell(label_column)
+        if not file or not label:
+            lacks = f"{file!r} has no label" if file else "there is no path"
+            raise DataError(f"{path}, line {row.line}: {lacks}. Fill it in, or remove the row.")
+        if header is not None and any(row.cells[len(rows[header].cells) :]):
+            raise DataError(f"{path}, line {row.line} has more cells than the header. Quote the label.")
+        entries.append((_locate(file, path.parent), unicodedata.normalize("NFC", label)))
+    return entries
+
+
+def _read_text(path: Path) -> str:
+    try:
+        match = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1)
+    except OSError as error:
+        raise DataError(f"{path} cannot be read: {error.strerror}.") from error
+    if not match:
+        raise DataError(f"{path} is not a text file. Save it as CSV in UTF-8.")
+    return str(match.best())
+
+
+def _rows(text: str, delimiter: str, path: Path) -> list[_Row]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    try:
+        rows = [_Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+    except csv.Error as error:
+        raise DataError(f"{path}, line {reader.line_num}: {error}. Look for an unclosed quote.") from error
+    return [row for row in rows if any(row.cells)]
+
+
+def _delimiter(text: str, path: Path) -> str:
+    """The one that sets most file names apart. `csv.Sniffer` is misled by titles and by commas in labels."""
+    start = text[:20_000]
+    return max(",;\t|", key=lambda d: sum(_names_image(row, path.parent) for row in _rows(start, d, path)))
+
+
+def _names_image(row: _Row, folder: Path) -> bool:
+    return len(row.cells) > 1 and any(_is_image(cell, folder) for cell in row.cells)
+
+
+def _is_image(cell: str, folder: Path) -> bool:
+    return Path(cell).suffix.lower() in EXTENSIONS or os.path.isfile(folder / cell)  # noqa: PTH113 (never raises)
+
+
+def _columns(rows: list[_Row], first: int, path: Path) -> tuple[int | None, int, int]:
+    """The header's place, if a row above the data has known headings, and the path and label columns."""
+    files = [i for i, cell in enumerate(rows[first].cells) if _is_image(cell, path.parent)]
+    for header in reversed(range(first)):
+        headings = [re.sub(r"[\W_]", "", cell).lower() for cell in rows[header].cells]
+        labels = [i for i, heading in enumerate(headings) if heading in _LABEL_HEADINGS and i not in files]
+        if len(labels) > 1:
+            names = " and ".join(repr(rows[header].cells[i]) for i in labels)
+            raise DataError(f"{path}, line {rows[header].line}: {names} could each be the label. Rename one.")
+        if labels:
+            paths = [i for i, heading in enumerate(headings) if heading in _PATH_HEADINGS and i in files]
+            return header, (paths or files)[0], labels[0]
+    others = {i for row in rows[first:] for i, cell in enumerate(row.cells) if cell} - {files[0]}
+    if len(others) != 1:
+        raise DataError(f"{path} has {len(others)} columns that could hold the label. {_LAYOUT}")
+    return None, files[0], others.pop()
+
+
+def _locate(cell: str, folder: Path) -> Path:
+    """Lists made on Windows have backslashes, and macOS stores accented names decomposed."""
+    portable = cell.replace("\\", "/")
+    spellings = (cell, unicodedata.normalize("NFC", portable), unicodedata.normalize("NFD", portable))
+    return folder / next((s for s in spellings if os.path.isfile(folder / s)), portable)  # noqa: PTH113

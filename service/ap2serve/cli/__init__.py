@@ -1,0 +1,65 @@
+"""The `ap2` command. A subcommand is imported only when it runs, so that serving never loads torch."""
+
+import sys
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+import click
+
+from ap2serve.errors import Ap2Error
+
+_GROUP = "ap2serve.commands"
+_ZOO_PACKAGES = {"charset_normalizer", "matplotlib", "onnxscript", "safetensors", "torch", "tqdm"}
+_BUILT_IN = ("serve", "predict", "bench")
+# Listing the commands must not import them.
+_SUMMARIES = {
+    "serve": "Serve models over HTTP.",
+    "predict": "Score image files and folders, with no server.",
+    "bench": "Measure each method's cost on this hardware.",
+    "train": "Train with analytic dropout, calibrate and export (zoo extra).",
+    "export": "Turn a PyTorch model into a bundle (zoo extra).",
+    "calibrate": "Refit a bundle's calibration on new data (zoo extra).",
+    "evaluate": "Compare the quality of the methods (zoo extra).",
+}
+
+
+def _commands() -> dict[str, EntryPoint]:
+    built_in = {name: EntryPoint(name, f"{__name__}.{name}:{name}", _GROUP) for name in _BUILT_IN}
+    return built_in | {entry.name: entry for entry in entry_points(group=_GROUP)}
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_commands())
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        entry = _commands().get(cmd_name)
+        command: click.Command | None = entry.load() if entry else None
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, _SUMMARIES.get(name, "")) for name in self.list_commands(ctx)])
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Ap2Error as error:
+            raise click.ClickException(str(error)) from error
+        except ModuleNotFoundError as error:
+            missing = (error.name or "").partition(".")[0]
+            if missing not in _ZOO_PACKAGES:
+                raise
+            raise click.ClickException(
+                f"This command needs {missing}, from the zoo extra. Run: pip install 'ap2serve[zoo]'"
+            ) from error
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.version_option(package_name="ap2serve")
+def main() -> None:
+    """Image classifiers that say how sure they are, in one pass."""
+    # A name that the terminal's encoding lacks must not end a long run.
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")

@@ -1,0 +1,54 @@
+"""The pictures in a folder, without what operating systems and editors leave beside them."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from PIL import Image
+
+from ap2serve.errors import DataError
+from ap2serve.images.formats import EXTENSIONS, FORMATS
+
+_SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
+
+
+def image_files(folder: Path) -> list[Path]:
+    """Every picture under `folder`, sorted, following links.
+
+    A file named like a picture is always listed, so that a damaged one is reported when it is read.
+    Any other file is listed if its content is a picture.
+    """
+    return list(_walk(Path(folder), frozenset()))
+
+
+def is_stray(path: Path) -> bool:
+    """Hidden, or made by the system: `.DS_Store`, `._photo.jpg`, `__MACOSX` and the like."""
+    return path.name.startswith(".") or path.name in _SYSTEM_FOLDERS
+
+
+def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
+    real = folder.resolve()
+    if real in ancestors:  # a link back up the tree
+        return
+    try:
+        entries = sorted(folder.iterdir())
+    except OSError as error:
+        raise DataError(f"The folder {folder} cannot be listed: {error.strerror}.") from error
+    for path in entries:
+        if is_stray(path):
+            continue
+        if path.is_dir():
+            yield from _walk(path, ancestors | {real})
+        elif path.exists() and not path.is_file():  # reading a pipe or a device could block for ever
+            continue
+        elif path.suffix.lower() in EXTENSIONS or _holds_image(path):
+            yield path
+
+
+def _holds_image(path: Path) -> bool:
+    try:
+        with Image.open(path, formats=FORMATS):
+            return True
+    except Image.DecompressionBombError:
+        return True
+    except Exception:  # on other content, decoders raise nearly every built-in type
+        return False

@@ -48,7 +48,7 @@ def choose_device(requested: str = "auto", threads: int | None = None) -> Device
 
 def import_onnxruntime() -> ModuleType:
     """The `onnxruntime` module, or an error that says how to get exactly one."""
-    if _installed("onnxruntime") and _installed("onnxruntime-gpu"):
+    if _installed("onnxruntime-gpu") and _installed("onnxruntime"):
         raise DeviceError(
             "onnxruntime and onnxruntime-gpu are both installed, and they overwrite each other. "
             f"Run `pip uninstall -y onnxruntime onnxruntime-gpu`, then {_INSTALL}."

@@ -187,7 +187,7 @@ _DEFINITIONS = [
         p = Constant <value_float: float = @rate> ()
         threshold = Mul (p, levels)
         kept = Sub (one, p)
-        scale = Div (one, kept)
+        scale = Reciprocal (kept)
         shaped_draw = Reshape (draw, shape)
         dropped = Less (shaped_draw, threshold)
         scaled = Mul (x, scale)

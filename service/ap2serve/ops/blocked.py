@@ -1,0 +1,130 @@
+"""Keeping onnxruntime's blocked layout, NCHWc, through the custom ops.
+
+onnxruntime runs convolutions on tensors stored as [N, C / block, H, W, block], and converts to and from
+the plain layout around every op it does not know. This takes the graph as onnxruntime optimised it, moves
+such ops onto the blocked tensors, and drops the conversions that are then idle.
+"""
+
+from dataclasses import dataclass
+
+from onnx import GraphProto, ModelProto, NodeProto, helper
+
+from ap2serve.ops.functions import DOMAIN
+
+NCHWC = "com.microsoft.nchwc"
+
+_ELEMENTWISE = {
+    *((DOMAIN, op) for op in ("Relu", "Dropout", "FirstDropout", "Max")),
+    *(("", op) for op in ("Add", "Mul", "Relu", "LeakyRelu")),
+}
+_POOLS = {("", op) for op in ("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")}
+
+
+@dataclass(frozen=True)
+class _Blocked:
+    name: str
+    channels: int  # without the padding that fills the last block
+
+
+def keep_blocked(model: ModelProto, block: int) -> None:
+    """Rewrite, in place, a model that onnxruntime has optimised for a CPU with this block size."""
+    graph = model.graph
+    rewriter = _Rewriter(graph, block)
+    for node in graph.node:
+        rewriter.add(node)
+    nodes = _needed(rewriter.nodes, {output.name for output in graph.output})
+    del graph.node[:], graph.value_info[:]
+    graph.node.extend(nodes)
+
+
+class _Rewriter:
+    def __init__(self, graph: GraphProto, block: int) -> None:
+        self.nodes: list[NodeProto] = []
+        self._block = block
+        self._twins: dict[str, _Blocked] = {}  # by the name of the plain tensor
+        self._aliases: dict[str, str] = {}
+        self._constants = {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
+        self._shapes = {  # of one image; 0 stands for unknown
+            value.name: tuple(dim.dim_value for dim in value.type.tensor_type.shape.dim[1:])
+            for value in (*graph.input, *graph.value_info, *graph.output)
+        }
+
+    def add(self, original: NodeProto) -> None:
+        node = NodeProto()
+        node.CopyFrom(original)
+        node.input[:] = [self._aliases.get(name, name) for name in node.input]
+        kind = node.domain, node.op_type
+        if kind == (NCHWC, "ReorderOutput") and not _attribute(node, "channels_last"):
+            self._twins[node.output[0]] = _Blocked(node.input[0], _attribute(node, "channels"))
+        elif kind == (NCHWC, "ReorderInput") and not _attribute(node, "channels_last"):
+            if twin := self._twins.get(node.input[0]):
+                self._aliases[node.output[0]] = twin.name
+                return
+        elif self._move(node):
+            return
+        self.nodes.append(node)
+
+    def _move(self, node: NodeProto) -> bool:
+        """Put the node on blocked tensors, if that gives the same result."""
+        kind = node.domain, node.op_type
+        images = self._image_inputs(node)
+        if kind == ("", "Gather") and _attribute(node, "axis") == 0:
+            self._convert_early(node)
+        if not images or any(name not in self._twins for name in images):
+            return False
+        twins = [self._twins[name] for name in images]
+        channels = twins[0].channels
+        if kind in ((DOMAIN, "MaxPool2x2"), (DOMAIN, "SampleDropout")):
+            node.attribute.append(helper.make_attribute("block", self._block))
+        elif kind in _POOLS and len(node.output) == 1:
+            node.domain = NCHWC
+        elif kind == ("", "Concat") and _attribute(node, "axis") == 1:
+            if any(twin.channels % self._block for twin in twins):
+                return False
+            channels = sum(twin.channels for twin in twins)
+        elif kind == ("", "Gather") and _attribute(node, "axis") == 0:
+            if len(self._shapes.get(node.output[0], ())) != 3:
+                return False
+        elif kind not in _ELEMENTWISE or (node.domain == "" and not self._same_shape(images)):
+            return False
+
+        node.input[:] = [self._twins[name].name if name in images else name for name in node.input]
+        self.nodes.append(node)
+        for index, plain in enumerate(node.output):
+            node.output[index] = blocked = f"{plain}/blocked"
+            self._twins[plain] = _Blocked(blocked, channels)
+            self.nodes.append(
+                helper.make_node("ReorderOutput", [blocked], [plain], domain=NCHWC, channels=channels)
+            )
+        return True
+
+    def _image_inputs(self, node: NodeProto) -> list[str]:
+        if node.op_type in ("SampleDropout", "Gather"):
+            return [node.input[0]]
+        return [name for name in node.input if self._constants.get(name) not in ((), (1,))]
+
+    def _convert_early(self, gather: NodeProto) -> None:
+        """Sampling copies each image's features for every sample. Converting them first does so only once."""
+        name = gather.input[0]
+        shape = self._shapes.get(name, ())
+        if name not in self._twins and len(shape) == 3 and shape[0] > 0 and shape[0] % self._block == 0:
+            self._twins[name] = _Blocked(f"{name}/blocked", shape[0])
+            self.nodes.append(helper.make_node("ReorderInput", [name], [f"{name}/blocked"], domain=NCHWC))
+
+    def _same_shape(self, names: list[str]) -> bool:
+        """Broadcasting within an image would pair the wrong elements."""
+        shapes = {self._shapes.get(name, (0,)) for name in names}
+        return len(names) == 1 or (len(shapes) == 1 and all(shapes.pop()))
+
+
+def _attribute(node: NodeProto, name: str) -> int:
+    return next((attribute.i for attribute in node.attribute if attribute.name == name), 0)
+
+
+def _needed(nodes: list[NodeProto], outputs: set[str]) -> list[NodeProto]:
+    kept, wanted = [], set(outputs)
+    for node in reversed(nodes):
+        if wanted.intersection(node.output):
+            kept.append(node)
+            wanted.update(node.input)
+    return kept[::-1]

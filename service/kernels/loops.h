@@ -1,0 +1,64 @@
+// How the CPU walks a stretch of a job's grid. The compiler vectorises these loops.
+#pragma once
+
+#include <algorithm>
+
+#include "jobs.h"
+
+namespace ap2 {
+
+// The row is copied, so that the compiler knows the stores cannot change it.
+template <class Row>
+AP2_INLINE void walk_row(const Row row, int64_t begin, int64_t end) {
+#pragma omp simd
+  for (int64_t i = begin; i < end; ++i) row(i);
+}
+
+template <class Job>
+AP2_INLINE void walk(const Job& job, int64_t columns, int64_t begin, int64_t end) {
+  for (int64_t r = begin / columns; r * columns < end; ++r) {
+    walk_row(job.row(r), std::max<int64_t>(begin - r * columns, 0), std::min(end - r * columns, columns));
+  }
+}
+
+// Pooled rows are short, so windows from many rows are gathered into tiles: first their top and bottom
+// halves, with all the left columns before all the right ones.
+template <int64_t KnownBlock>
+AP2_INLINE void walk_windows(const MaxPoolJob& job, int64_t columns, int64_t begin, int64_t end) {
+  constexpr int64_t tile = 256;
+  const int64_t block = KnownBlock ? KnownBlock : job.block;
+  alignas(64) float means[2][2 * tile], variances[2][2 * tile];
+  int64_t r = begin / columns, column = begin % columns;
+  MaxPoolJob::Row row = job.row(r);
+  for (int64_t start = begin; start < end; start += tile) {
+    const int64_t count = std::min(tile, end - start);
+    for (int64_t i = 0; i < count; i += block, column += block) {
+      if (column == columns) row = job.row(++r), column = 0;
+      for (int side = 0; side < 2; ++side) {
+        const int64_t from = 2 * column + side * block, to = side * count + i;
+        memcpy(means[0] + to, row.top.mean + from, block * sizeof(float));
+        memcpy(means[1] + to, row.bottom.mean + from, block * sizeof(float));
+        memcpy(variances[0] + to, row.top.variance + from, block * sizeof(float));
+        memcpy(variances[1] + to, row.bottom.variance + from, block * sizeof(float));
+      }
+    }
+    const MomentsIn top{means[0], variances[0]}, bottom{means[1], variances[1]};
+    walk_row(MaxJob{top, bottom, {means[0], variances[0]}}, 0, 2 * count);
+    walk_row(MaxJob{top, top + count, job.out + start}, 0, count);
+  }
+}
+
+AP2_INLINE void walk(const MaxPoolJob& job, int64_t columns, int64_t begin, int64_t end) {
+  switch (job.block) {
+    case 1:
+      return walk_windows<1>(job, columns, begin, end);
+    case 8:
+      return walk_windows<8>(job, columns, begin, end);
+    case 16:
+      return walk_windows<16>(job, columns, begin, end);
+    default:
+      return walk_windows<0>(job, columns, begin, end);
+  }
+}
+
+}  // namespace ap2

@@ -23,10 +23,9 @@ AP2_INLINE void walk(const Job& job, int64_t columns, int64_t begin, int64_t end
 
 // Pooled rows are short, so windows from many rows are gathered into tiles: first their top and bottom
 // halves, with all the left columns before all the right ones.
-template <int64_t KnownBlock>
+template <int64_t block>
 AP2_INLINE void walk_windows(const MaxPoolJob& job, int64_t columns, int64_t begin, int64_t end) {
   constexpr int64_t tile = 256;
-  const int64_t block = KnownBlock ? KnownBlock : job.block;
   alignas(64) float means[2][2 * tile], variances[2][2 * tile];
   int64_t r = begin / columns, column = begin % columns;
   MaxPoolJob::Row row = job.row(r);
@@ -57,7 +56,7 @@ AP2_INLINE void walk(const MaxPoolJob& job, int64_t columns, int64_t begin, int6
     case 16:
       return walk_windows<16>(job, columns, begin, end);
     default:
-      return walk_windows<0>(job, columns, begin, end);
+      return walk<MaxPoolJob>(job, columns, begin, end);  // one element at a time, as under CUDA
   }
 }
 

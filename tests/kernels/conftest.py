@@ -1,5 +1,7 @@
+import os
 from functools import cache
 
+import onnxruntime
 import pytest
 
 from ap2serve.devices import choose_device
@@ -7,6 +9,20 @@ from ap2serve.errors import DeviceError
 from ap2serve.ops.native import cpu_library
 from ap2serve.sessions import Session
 from tests.kernels.graphs import one_op
+
+
+@pytest.fixture(autouse=True)
+def no_arena_under_asan(monkeypatch):
+    """Inside onnxruntime's arena, the address sanitizer cannot see where a tensor ends."""
+    if "asan" not in os.environ.get("LD_PRELOAD", ""):
+        return
+    original = onnxruntime.SessionOptions.__init__
+
+    def without_arena(options):
+        original(options)
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+
+    monkeypatch.setattr(onnxruntime.SessionOptions, "__init__", without_arena)
 
 
 @cache

@@ -62,8 +62,10 @@ class Network:
         weight = self.constant((weight**2 if squared else weight).astype("f"))
         return self.plain("Conv", x, weight, pads=[size // 2] * 4, group=group, strides=[stride] * 2)
 
-    def model(self, *outputs):
-        values = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs]
+    def model(self, *outputs, axis="N"):
+        values = [
+            helper.make_tensor_value_info(name, TensorProto.FLOAT, [axis, *[None] * 3]) for name in outputs
+        ]
         return model_of(self.nodes, self.inputs, values, self.weights)
 
 
@@ -97,4 +99,4 @@ def sampling_network(channels):
     for site in range(3):
         x = net.custom("SampleDropout", x, keys, rate=0.3, site=site)
         x = net.plain("Relu", net.conv(x, channels, channels))
-    return net.model(x)
+    return net.model(x, axis="samples")

@@ -1,0 +1,61 @@
+"""`ap2 bench`."""
+
+import json
+from dataclasses import asdict
+
+import click
+
+from ap2serve.bench import measure, processor_name
+from ap2serve.bundle import DEFAULT_MODEL, Bundle, resolve
+from ap2serve.devices import choose_device, import_onnxruntime
+from ap2serve.options import parse_options
+from ap2serve.runtime import Runtime
+
+
+@click.command()
+@click.option("--model", default=DEFAULT_MODEL, help="A built-in name, or a bundle's folder.")
+@click.option("--methods", default="ap2,mc-100", help="Comma-separated. ap1 is always timed.")
+@click.option(
+    "--batch",
+    "batches",
+    type=click.IntRange(1, 4096),
+    multiple=True,
+    default=(1, 32),
+    help="Images in a batch. Repeat it for several sizes.",
+)
+@click.option("--rounds", type=click.IntRange(min=1), default=7, help="Turns that each method takes.")
+@click.option("--device", type=click.Choice(["auto", "cpu", "cuda"], case_sensitive=False), default="auto")
+@click.option("--threads", type=click.IntRange(min=1), help="Default: every core this process may use.")
+@click.option("--format", "form", type=click.Choice(["table", "json"], case_sensitive=False), default="table")
+def bench(
+    model: str,
+    methods: str,
+    batches: tuple[int, ...],
+    rounds: int,
+    device: str,
+    threads: int | None,
+    form: str,
+) -> None:
+    """Measure each method's cost on this hardware, from the input tensor to all of its numbers."""
+    chosen = [parse_options([("method", method)]).method for method in methods.replace(",", " ").split()]
+    runtime = Runtime(Bundle.open(resolve(model)), choose_device(device, threads))
+    costs = [cost for batch in batches for cost in measure(runtime, chosen, batch, rounds)]
+    setting = {
+        "model": runtime.manifest.name,
+        "device": runtime.device.name,
+        "processor": processor_name(),
+        "threads": runtime.device.threads,
+        "kernels": runtime.kernels,
+        "onnxruntime": import_onnxruntime().__version__,
+        "rounds": rounds,
+    }
+    if form == "json":
+        click.echo(json.dumps({**setting, "results": [asdict(cost) for cost in costs]}, indent=2))
+        return
+    click.echo(", ".join(f"{name}: {value}" for name, value in setting.items()) + "\n")
+    click.echo(f"{'method':<10}{'batch':>6}{'median ms':>12}{'images/s':>11}{'x ap1':>9}")
+    for cost in costs:
+        click.echo(
+            f"{cost.method:<10}{cost.batch:>6}{cost.median_ms:>12.3f}"
+            f"{cost.images_per_s:>11.1f}{cost.times_ap1:>9.2f}"
+        )

@@ -2,9 +2,11 @@
 
 import csv
 import io
+import logging
 import os
 import re
 import unicodedata
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,7 +49,21 @@ def read_label_csv(path: Path) -> list[tuple[Path, str]]:
         if header is not None and any(row.cells[len(rows[header].cells) :]):
             raise DataError(f"{path}, line {row.line} has more cells than the header. Quote the label.")
         entries.append((_locate(file, path.parent), unicodedata.normalize("NFC", label)))
-    return entries
+    spelling = _usual_spellings([label for _, label in entries], path)
+    return [(file, spelling[label]) for file, label in entries]
+
+
+def _usual_spellings(labels: list[str], path: Path) -> dict[str, str]:
+    """A stray `Cat` or `cat.` among many `cat` would otherwise become a class of its own."""
+    usual: dict[str, str] = {}
+    spelling = {}
+    for label, _ in Counter(labels).most_common():
+        # Single letters keep their case: in handwriting, A and a are two classes.
+        key = unicodedata.normalize("NFKC", label).casefold().rstrip(".") if len(label) > 1 else label
+        spelling[label] = usual.setdefault(key, label)
+        if spelling[label] != label:
+            logging.getLogger(__name__).warning("%s: reading the label %r as %r.", path, label, usual[key])
+    return spelling
 
 
 def _read_text(path: Path) -> str:

@@ -1,0 +1,31 @@
+"""How much work calibration does. It follows from the network's size, never from a clock, so runs repeat."""
+
+from typing import NamedTuple
+
+from ap2zoo.calibration.matching import Steps
+
+# In multiply-adds. Together they take a few minutes on two cores.
+_SAMPLING_WORK = 5e12
+_FITTING_WORK = 2e11
+_HEAD_WORK = 2e6  # steps times classes
+
+
+class Budget(NamedTuple):
+    images: int
+    samples: int
+    steps: Steps
+
+
+def budget(cost: int, classes: int, available: int, effort: float) -> Budget:
+    """For a network whose noisy part takes `cost` multiply-adds. Many images teach more than many samples."""
+    passes = effort * _SAMPLING_WORK / cost
+    images = min(available, _clamp(min(passes / 32, effort * 6000), 64, available))
+    samples = _clamp(min(passes, effort * 600_000) / images, 32, 512)
+    fitted_images = min(effort * _FITTING_WORK / cost, effort * 16_000)
+    batch = _clamp(fitted_images / 400, 4, 32)
+    head_steps = _clamp(effort * min(_HEAD_WORK / classes / 10, 3000), 20, 100_000)
+    return Budget(images, samples, Steps(_clamp(fitted_images / batch, 10, 100_000), batch, head_steps))
+
+
+def _clamp(value: float, least: int, most: int) -> int:
+    return max(least, min(int(value), most))

@@ -1,0 +1,24 @@
+"""What calibration produces."""
+
+from dataclasses import dataclass, field
+
+from ap2serve.manifest import Calibration
+from ap2zoo.calibration.head import Head
+from ap2zoo.calibration.novelty import Novelty
+from ap2zoo.graph.run import UNTUNED, Tuning
+
+
+@dataclass(frozen=True)
+class Match:
+    """What makes one AP2 graph agree with sampling. The default is the paper's AP2, with independent logits."""
+
+    tuning: Tuning = UNTUNED
+    head: Head | None = None
+
+
+@dataclass(frozen=True)
+class Fits:
+    dropout: Match = field(default_factory=Match)
+    input_noise: Match = field(default_factory=Match)
+    novelty: Novelty | None = None
+    calibration: Calibration = field(default_factory=Calibration)

@@ -1,0 +1,102 @@
+"""From the logits' moments to their joint distribution, as deviations at fixed quasi-random points.
+
+AP2 gives each logit a variance, but probabilities depend on differences of logits, and so on how they move
+together. That depends on the image, so a small fitted network reads it off the last hidden layer.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ap2zoo.graph.anatomy import feature_maps
+from ap2zoo.graph.network import Network
+from ap2zoo.moments.base import Moments
+from ap2zoo.moments.softmax import normal_points
+
+_HIDDEN = 64
+_MAX_RANK = 12
+_VARIANCE_FLOOR = 1e-20
+
+
+class HeadInputs(NamedTuple):
+    mean: Tensor  # (images, classes)
+    std: Tensor  # (images, classes)
+    features: Tensor  # (images, features)
+
+
+class Head(NamedTuple):
+    points: Tensor  # (classes, points), with the logits' average correlation
+    basis: Tensor  # (rank, points): the directions in which an image may depart from that
+    feature_centre: Tensor
+    feature_scale: Tensor
+    hidden_weight: Tensor
+    hidden_bias: Tensor
+    shift_weight: Tensor
+    shift_bias: Tensor
+    scale_weight: Tensor
+    scale_bias: Tensor
+    mixing_weight: Tensor
+    mixing_bias: Tensor
+
+    def fitted(self) -> tuple[Tensor, ...]:
+        return self[self._fields.index("hidden_weight") :]
+
+
+def pooled(values: Tensor) -> Tensor:
+    """One number a channel, as (images, channels)."""
+    if values.ndim == 4:
+        return F.avg_pool2d(values, list(values.shape[2:])).reshape(-1, values.shape[1])
+    return values.mean(1) if values.ndim == 3 else values
+
+
+def head_inputs(network: Network, values: Mapping[str, Moments]) -> HeadInputs:
+    logits = values[network.output.name]
+    std = (logits.variance_or_zero() + _VARIANCE_FLOOR).sqrt()
+    last = next((values[name] for name in feature_maps(network)[-1:] if name in values), logits)
+    spread = (pooled(last.variance_or_zero()) + _VARIANCE_FLOOR).sqrt()
+    return HeadInputs(logits.mean, std, torch.cat([pooled(last.mean), spread], 1))
+
+
+def spread_logits(inputs: HeadInputs, head: Head | None) -> tuple[Tensor, Tensor]:
+    """Means (images, classes) and deviations (images, classes, points). With no head, logits are independent."""
+    mean, std, features = inputs
+    classes = mean.shape[1]
+    if head is None:
+        return mean, std.unsqueeze(2) * normal_points(classes)
+    standardised = (features - head.feature_centre) * head.feature_scale
+    # tanh bounds every amendment, however strange the image.
+    hidden = F.linear(standardised, head.hidden_weight, head.hidden_bias).tanh()
+    mean = mean + std * F.linear(hidden, head.shift_weight, head.shift_bias)
+    std = std * F.linear(hidden, head.scale_weight, head.scale_bias).exp()
+    mixing = F.linear(hidden, head.mixing_weight, head.mixing_bias).reshape(-1, classes, head.basis.shape[0])
+    return mean, std.unsqueeze(2) * (mixing @ head.basis + head.points)
+
+
+def initial_head(inputs: HeadInputs, samples: Tensor) -> Head:
+    """A head that amends nothing but the average correlation and scale of `samples` (images, samples, classes)."""
+    classes, features = inputs.mean.shape[1], inputs.features.shape[1]
+    deviations = (samples - samples.mean(1, keepdim=True)).double()
+    spreads = deviations.square().mean(1).add(_VARIANCE_FLOOR).sqrt()
+    standardised = (deviations / spreads[:, None]).flatten(0, 1)
+    eigenvalues, directions = torch.linalg.eigh(standardised.T @ standardised / len(standardised))
+    # The first quasi-random coordinates are the most even, so the largest directions get them.
+    root = (directions * eigenvalues.clamp_min(0).sqrt()).flip(1).float()
+    points, rank = normal_points(classes), min(classes, _MAX_RANK)
+    feature_std = inputs.features.std(0)
+    return Head(
+        points=root @ points,
+        basis=points[:rank].clone(),
+        feature_centre=inputs.features.mean(0),
+        feature_scale=1 / (feature_std + 0.1 * feature_std.mean() + 1e-6),
+        hidden_weight=torch.randn(_HIDDEN, features) * (0.5 / features**0.5),
+        hidden_bias=torch.zeros(_HIDDEN),
+        shift_weight=torch.zeros(classes, _HIDDEN),
+        shift_bias=torch.zeros(classes),
+        scale_weight=torch.zeros(classes, _HIDDEN),
+        scale_bias=(spreads / inputs.std).log().median(0).values.float(),
+        mixing_weight=torch.zeros(classes * rank, _HIDDEN),
+        mixing_bias=torch.zeros(classes * rank),
+    )

@@ -1,0 +1,166 @@
+"""Fits an AP2 pass to samples of the same network. Needs no labels.
+
+First the layers' corrections and the head are fitted together; then the head alone, which is far cheaper.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from ap2zoo.calibration.factorising import factorisable
+from ap2zoo.calibration.fits import Match
+from ap2zoo.calibration.head import Head, HeadInputs, head_inputs, initial_head, spread_logits
+from ap2zoo.calibration.mismatch import Targets, mismatch, targets_of
+from ap2zoo.graph.network import Network
+from ap2zoo.graph.run import UNTUNED, Tuning, bind, run_moments
+from ap2zoo.moments.affine import Correction
+from ap2zoo.moments.base import Moments
+from ap2zoo.rules import RULES
+
+_BODY_RATE, _HEAD_RATE, _HEAD_DECAY = 0.03, 0.004, 0.05
+_SHIFT_UNIT = 0.05  # of a channel's standard deviation
+_HELD_OUT_SHARE = 0.1
+_HEAD_BATCH = 64
+_CHECKS = 10
+
+
+class Steps(NamedTuple):
+    body: int
+    body_batch: int
+    head: int
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`known` feeds the nodes in `only`, and `samples` are the logits (images, samples, classes) to match."""
+
+    network: Network
+    known: Mapping[str, Moments]
+    only: Collection[str] | None
+    samples: Tensor
+
+    def run(self, rows: Tensor, tuning: Tuning) -> dict[str, Moments]:
+        known = {name: moments.map(lambda values: values[rows]) for name, moments in self.known.items()}
+        return run_moments(self.network, known, tuning, only=self.only)
+
+    @torch.no_grad()
+    def head_inputs(self, rows: Tensor, tuning: Tuning, batch: int) -> HeadInputs:
+        parts = [head_inputs(self.network, self.run(part, tuning)) for part in rows.split(batch)]
+        return HeadInputs(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def match_sampling(problem: Problem, steps: Steps, *, exact: bool = False) -> Match:
+    """Uses torch's global generator. The images must come in random order."""
+    rows = torch.arange(len(problem.samples))
+    targets = targets_of(problem.samples)
+    with torch.no_grad():
+        example = problem.run(rows[: steps.body_batch], UNTUNED)
+    corrections = _Corrections(problem.network, example)
+    factorised = [] if exact else factorisable(problem.network, example)
+    first = rows[: 8 * steps.body_batch]
+    head = initial_head(problem.head_inputs(first, UNTUNED, steps.body_batch), problem.samples[first])
+    held_out, fitting = rows.tensor_split([math.ceil(_HELD_OUT_SHARE * len(rows))])
+
+    def joint_loss(batch: Tensor) -> Tensor:
+        values = problem.run(batch, Tuning(corrections.current(), factorised))
+        return mismatch(*spread_logits(head_inputs(problem.network, values), head), targets.take(batch))
+
+    # The head's weights wait for the second stage: these few images would not pin them down.
+    biases = [weight for weight in head.fitted() if weight.ndim == 1]
+    groups = [(corrections.free(), _BODY_RATE, 0.0), (biases, _HEAD_RATE, 0.0)]
+    for _ in _descend(joint_loss, groups, fitting, steps.body_batch, steps.body, "Fitting the layers"):
+        pass
+    with torch.no_grad():
+        tuning = Tuning(corrections.current(), factorised)
+    inputs = problem.head_inputs(rows, tuning, steps.body_batch)
+    return Match(tuning, _fit_head(head, inputs, targets, fitting, held_out, steps.head))
+
+
+def _fit_head(
+    head: Head, inputs: HeadInputs, targets: Targets, fitting: Tensor, held_out: Tensor, steps: int
+) -> Head:
+    """Returns the head that did best on the held-out images, so that few images cannot overfit it."""
+
+    def loss(batch: Tensor) -> Tensor:
+        return mismatch(
+            *spread_logits(HeadInputs(*(part[batch] for part in inputs)), head), targets.take(batch)
+        )
+
+    @torch.no_grad()
+    def scored() -> tuple[float, Head]:
+        total = sum(float(loss(batch)) * len(batch) for batch in held_out.split(_HEAD_BATCH))
+        return total, Head(*(weight.detach().clone() for weight in head))
+
+    best = scored()
+    groups = [(head.fitted(), _HEAD_RATE, _HEAD_DECAY)]
+    for step in _descend(loss, groups, fitting, _HEAD_BATCH, steps, "Fitting the logits' correlation"):
+        if (steps - step) % math.ceil(steps / _CHECKS) == 0:
+            best = min(best, scored(), key=lambda entry: entry[0])
+    return best[1]
+
+
+def _descend(
+    loss: Callable[[Tensor], Tensor],
+    groups: Sequence[tuple[Sequence[Tensor], float, float]],
+    rows: Tensor,
+    batch: int,
+    steps: int,
+    title: str,
+) -> Iterator[int]:
+    """Adam over (tensors, learning rate, decay) groups, with the rate falling to zero. Yields after each step."""
+    weights = [weight.requires_grad_() for tensors, _, _ in groups for weight in tensors]
+    settings = [{"params": tensors, "lr": rate, "weight_decay": decay} for tensors, rate, decay in groups]
+    optimiser = torch.optim.AdamW(settings, fused=True)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.0, steps)
+    for step in tqdm(range(1, steps + 1), title, leave=False, disable=None):
+        optimiser.zero_grad()
+        loss(rows[torch.randperm(len(rows))[:batch]]).backward()
+        if torch.nn.utils.clip_grad_norm_(weights, 1.0).isfinite():
+            optimiser.step()
+        schedule.step()
+        yield step
+
+
+class _Corrections:
+    """Free parameters, zero at first, and the corrections that they stand for."""
+
+    def __init__(self, network: Network, example: Mapping[str, Moments]) -> None:
+        self._neutral: dict[str, Correction] = {}
+        self._shift_units: dict[str, float] = {}
+        for site, node in enumerate(network.nodes):
+            neutral, output = RULES[node.op].neutral_correction, example.get(node.name)
+            if neutral and output and output.variance is not None:
+                self._neutral[node.name] = neutral(
+                    bind(network, site), *(example[name] for name in node.inputs)
+                )
+                self._shift_units[node.name] = _SHIFT_UNIT * float(output.variance.mean().sqrt())
+        self._free = {
+            name: {
+                role: torch.zeros_like(value)
+                for role, value in neutral._asdict().items()
+                if value is not None
+            }
+            for name, neutral in self._neutral.items()
+        }
+
+    def free(self) -> list[Tensor]:
+        return [value for roles in self._free.values() for value in roles.values()]
+
+    def current(self) -> dict[str, Correction]:
+        return {
+            name: Correction(**{role: self._bounded(name, role, value) for role, value in roles.items()})
+            for name, roles in self._free.items()
+        }
+
+    def _bounded(self, name: str, role: str, free: Tensor) -> Tensor:
+        if role == "shift":
+            return free * self._shift_units[name]
+        if role == "coherence":
+            start: Tensor = getattr(self._neutral[name], role)
+            return (start.logit(eps=0.03) + 2 * free).sigmoid()
+        return free.exp()

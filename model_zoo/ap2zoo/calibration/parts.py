@@ -1,0 +1,44 @@
+"""Divides calibration data into the part that is fitted to and the part that is only measured on."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ap2serve.errors import DataError
+from ap2zoo.data.images import Pixels, listed
+from ap2zoo.data.splits import split_by_class
+
+LEAST_IMAGES = 40
+_MOST_IMAGES = 20_000
+_HELD_OUT_SHARE = 0.4
+_HELD_OUT_SHARE_WITHOUT_LABELS = 0.1
+
+
+class Parts(NamedTuple):
+    """Both in random order. `held_out` fits nothing but the prediction sets."""
+
+    fitting: Pixels
+    held_out: Pixels
+
+
+def divide(data: Pixels, classes: Sequence[str], seed: int = 0) -> Parts:
+    if len(data) < LEAST_IMAGES:
+        raise DataError(
+            f"Calibration needs at least {LEAST_IMAGES} images that were not trained on, and has {len(data)}. "
+            "A few hundred are better."
+        )
+    order = np.random.default_rng(seed).permutation(len(data))[:_MOST_IMAGES]
+    if data.labels is None:
+        rest, held_out = split_by_class(np.zeros_like(order), _HELD_OUT_SHARE_WITHOUT_LABELS, seed)
+    else:
+        present = set(data.labels.tolist())
+        if missing := [name for index, name in enumerate(classes) if index not in present]:
+            raise DataError(
+                f"The calibration data has no images of {listed(missing)}, which would then count as "
+                "unfamiliar. Add some, or give a folder of unlabelled images."
+            )
+        rest, held_out = split_by_class(data.labels[order], _HELD_OUT_SHARE, seed)
+        if not len(held_out):
+            raise DataError("The calibration data has one image of each class. Give at least two.")
+    return Parts(data.take(order[rest]), data.take(order[held_out]))

@@ -1,0 +1,1 @@
+"""The zoo's subcommands of `ap2`."""

@@ -1,0 +1,41 @@
+"""The IDX files of MNIST and its relatives."""
+
+import gzip
+import math
+import zlib
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ap2serve.errors import DataError
+
+_UNSIGNED_BYTES = b"\0\0\x08"
+_GZIP = b"\x1f\x8b"
+
+
+def find_idx(folder: Path, split: str) -> tuple[Path, Path] | None:
+    """The images and labels of `train` or `t10k`, packed or not."""
+    images = sorted(path for path in folder.glob(f"{split}-images?idx3-ubyte*") if path.is_file())
+    labels = sorted(path for path in folder.glob(f"{split}-labels?idx1-ubyte*") if path.is_file())
+    if bool(images) != bool(labels):
+        raise DataError(
+            f"{folder} has no {split}-{'labels' if images else 'images'} file to go with the other."
+        )
+    return (images[0], labels[0]) if images else None
+
+
+def read_idx(path: Path, dimensions: int) -> NDArray[np.uint8]:
+    try:
+        content = path.read_bytes()
+        if content.startswith(_GZIP):
+            content = gzip.decompress(content)
+    except (OSError, EOFError, zlib.error) as error:
+        raise DataError(f"{path} cannot be read: {error}") from error
+    start = 4 + 4 * dimensions
+    if len(content) < start or content[:4] != _UNSIGNED_BYTES + bytes([dimensions]):
+        raise DataError(f"{path} is not an IDX file of bytes in {dimensions} dimensions.")
+    shape = np.frombuffer(content, ">u4", dimensions, 4).tolist()
+    if len(content) - start != math.prod(shape):
+        raise DataError(f"{path} should hold {math.prod(shape)} values but holds {len(content) - start}.")
+    return np.frombuffer(content, np.uint8, offset=start).reshape(shape)

@@ -1,0 +1,1 @@
+"""Measuring a bundle: against labels, against sampling, and on corrupted images."""

@@ -1,0 +1,73 @@
+"""Quality of predicted probabilities (images, classes) against labels."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ap2serve.scores import Floats
+
+Labels = NDArray[np.int64]
+
+_BINS = 15
+_LEAST_PROBABILITY = np.finfo(np.float64).eps  # keeps the NLL finite when the label has probability 0
+
+
+def accuracy(probabilities: Floats, labels: Labels) -> float:
+    return float(np.mean(probabilities.argmax(1) == labels))
+
+
+def nll(probabilities: Floats, labels: Labels) -> float:
+    of_label = probabilities[np.arange(len(labels)), labels].astype(np.float64)
+    return float(-np.log(of_label.clip(_LEAST_PROBABILITY)).mean())
+
+
+def brier(probabilities: Floats, labels: Labels) -> float:
+    """Summed over classes, so from 0 to 2."""
+    errors = probabilities.astype(np.float64)
+    errors[np.arange(len(labels)), labels] -= 1
+    return float(np.square(errors).sum(1).mean())
+
+
+class Reliability(NamedTuple):
+    """Of each bin that has any images."""
+
+    confidence: Floats
+    accuracy: Floats
+    share: Floats
+
+
+def reliability(confidence: Floats, correct: NDArray[np.bool_]) -> Reliability:
+    """15 equal bins, each closed above; the first takes a confidence of 0 too."""
+    bins = np.searchsorted(np.linspace(0, 1, _BINS + 1)[1:-1], confidence)
+    counts = np.bincount(bins, minlength=_BINS)
+    used = counts > 0
+    mean_confidence, hit_rate = (
+        np.bincount(bins, x, _BINS)[used] / counts[used] for x in (confidence, correct)
+    )
+    return Reliability(mean_confidence, hit_rate, counts[used] / len(bins))
+
+
+def ece(probabilities: Floats, labels: Labels) -> float:
+    bins = reliability(probabilities.max(1), probabilities.argmax(1) == labels)
+    return float(np.sum(bins.share * np.abs(bins.confidence - bins.accuracy)))
+
+
+def risk_curve(probabilities: Floats, labels: Labels) -> Floats:
+    """The error rate among the 1, 2, ... most confident images. Ties share their errors evenly."""
+    wrong = probabilities.argmax(1) != labels
+    _, level, counts = np.unique(-probabilities.max(1), return_inverse=True, return_counts=True)
+    errors = np.repeat(np.bincount(level, wrong) / counts, counts)
+    risks: Floats = errors.cumsum() / np.arange(1, len(labels) + 1)
+    return risks
+
+
+def auroc(familiar: Floats, strange: Floats) -> float:
+    """The chance that a strange image scores higher than a familiar one; a tie counts half."""
+    ordered = np.sort(familiar)
+    below = np.searchsorted(ordered, strange, "left") + np.searchsorted(ordered, strange, "right")
+    return float(below.mean() / (2 * len(ordered)))
+
+
+def quality(probabilities: Floats, labels: Labels) -> dict[str, float]:
+    return {metric.__name__: metric(probabilities, labels) for metric in (accuracy, nll, brier, ece)}

@@ -1,0 +1,91 @@
+"""Puts a bundle together in memory."""
+
+import hashlib
+import io
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from PIL import Image
+from safetensors.torch import save
+
+from ap2serve.bundle import CHECKS, WEIGHTS, Bundle
+from ap2serve.manifest import Capabilities, Manifest
+from ap2serve.preprocessing import Preprocessing
+from ap2zoo.calibration.fits import Fits, Match
+from ap2zoo.exporting.graphs import Graphs
+from ap2zoo.exporting.reference import expected_outputs
+from ap2zoo.graph import anatomy
+from ap2zoo.graph.network import Network
+from ap2zoo.graph.storage import NETWORK, WEIGHT_PREFIX, network_json
+
+_CHECK_IMAGES = 2
+
+
+def assemble(
+    path: Path,
+    network: Network,
+    preprocessing: Preprocessing,
+    classes: Sequence[str],
+    fits: Fits,
+    *,
+    input_noise: bool = True,
+    extra_files: Mapping[str, bytes] | None = None,
+) -> Bundle:
+    """`path` is the model's folder, which gives the bundle its name."""
+    capabilities = Capabilities(
+        dropout=bool(anatomy.noise_sources(network)),
+        input_noise=input_noise,
+        novelty=fits.novelty is not None,
+    )
+    graphs = Graphs(network, preprocessing)
+    models = [graphs.ap1()]
+    if capabilities.dropout:
+        models += [graphs.ap2("ap2", fits.dropout, fits.novelty), graphs.ap2("ap2-raw", Match())]
+        models += [graphs.mc_stem(), graphs.mc()]
+    if input_noise:
+        models += [graphs.ap2("ap2-noise", fits.input_noise), graphs.ap2("ap2-noise-raw", Match())]
+        models += [graphs.mc_noise()]
+    tensors = graphs.stored | {WEIGHT_PREFIX + key: value for key, value in network.weights.items()}
+    weights = save({key: value.detach().contiguous().clone() for key, value in tensors.items()})
+    files = {WEIGHTS: weights, NETWORK: network_json(network), **(extra_files or {})}
+    for model in models:
+        onnx.checker.check_model(model, full_check=True)
+        files[f"{model.graph.name}.onnx"] = _with_external_weights(model, weights)
+    pixels = _check_pixels(preprocessing)
+    expected = expected_outputs(network, preprocessing, fits, capabilities, pixels)
+    checks = io.BytesIO()
+    np.savez_compressed(checks, allow_pickle=False, pixels=pixels, **expected)
+    files[CHECKS] = checks.getvalue()
+    manifest = Manifest(
+        name=path.resolve().name,
+        version=1,
+        classes=list(classes),
+        preprocessing=preprocessing,
+        capabilities=capabilities,
+        calibration=fits.calibration,
+        largest_activation=anatomy.largest_activation(network),
+        checksums={name: hashlib.sha256(content).hexdigest() for name, content in sorted(files.items())},
+    )
+    return Bundle(path, manifest, files)
+
+
+def _with_external_weights(model: onnx.ModelProto, weights: bytes) -> bytes:
+    """Points the graph at the tensors inside the safetensors file: a length, a JSON index, then raw data."""
+    data_start = 8 + int.from_bytes(weights[:8], "little")
+    index = json.loads(weights[8:data_start])
+    for tensor in model.graph.initializer:
+        if tensor.name in index:
+            start, end = index[tensor.name]["data_offsets"]
+            onnx.external_data_helper.set_external_data(tensor, WEIGHTS, data_start + start, end - start)
+            tensor.ClearField("raw_data")
+    return bytes(model.SerializeToString())
+
+
+def _check_pixels(preprocessing: Preprocessing) -> NDArray[np.uint8]:
+    """Smooth random pictures: a bundle must not carry its owner's images unasked."""
+    coarse = np.random.default_rng(0).integers(256, size=(_CHECK_IMAGES, 5, 5, 3), dtype=np.uint8)
+    return np.stack([preprocessing.pixels(Image.fromarray(picture)) for picture in coarse])

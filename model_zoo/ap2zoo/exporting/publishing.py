@@ -1,0 +1,98 @@
+"""The last steps of `train`, `export` and `calibrate`: calibrate, assemble, verify, measure, write."""
+
+import io
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ap2serve.bundle import SAMPLE_PREFIX
+from ap2serve.preprocessing import Preprocessing
+from ap2zoo.calibration.fits import Fits
+from ap2zoo.calibration.parts import Parts
+from ap2zoo.calibration.pipeline import calibrate
+from ap2zoo.data.images import Pixels
+from ap2zoo.exporting import findings
+from ap2zoo.exporting.assembly import assemble
+from ap2zoo.exporting.reference import verify
+from ap2zoo.exporting.writing import check_writable, write_bundle
+from ap2zoo.graph import anatomy
+from ap2zoo.graph.network import Network
+
+log = logging.getLogger(__name__)
+
+_VERIFIED_IMAGES = 3
+
+
+@dataclass(frozen=True)
+class Model:
+    """All that a bundle holds besides its calibration. `network` is already simplified."""
+
+    network: Network
+    preprocessing: Preprocessing
+    classes: Sequence[str]
+    input_noise: bool = True
+    samples: Mapping[str, bytes] = field(default_factory=dict)
+    provenance: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Settings:
+    exact: bool = False
+    effort: float = 1.0
+    seed: int = 0
+
+
+def publish(
+    model: Model, out: Path, parts: Parts | None, settings: Settings, test: Pixels | None = None
+) -> Path:
+    """Writes the next version in `out`, and returns its folder. Quality is measured on `test` if there is any."""
+    check_writable(out)
+    network, preprocessing = model.network, model.preprocessing
+    if parts is None:
+        log.warning("With no calibration data, variances are too small and there are no sets or novelty.")
+        fits = Fits()
+        pixels = np.random.default_rng(0).integers(
+            256, size=(_VERIFIED_IMAGES, *network.input_shape), dtype="u1"
+        )
+    else:
+        fits = calibrate(network, preprocessing, parts, input_noise=model.input_noise, **vars(settings))
+        pixels = parts.fitting.values[:_VERIFIED_IMAGES]
+    bundle = assemble(
+        out,
+        network,
+        preprocessing,
+        model.classes,
+        fits,
+        input_noise=model.input_noise,
+        extra_files=model.samples,
+    )
+    runtime = verify(bundle, network, fits, pixels)
+    quality = {}
+    if parts is not None:
+        cost = anatomy.cost(network, anatomy.noisy_nodes(network)) / min(settings.effort, 1)
+        if test is None:
+            quality = findings.measure(runtime, parts.held_out, "held-out", cost)
+        else:
+            shuffled = test.take(np.random.default_rng(0).permutation(len(test)))
+            quality = findings.measure(runtime, shuffled, "test", cost)
+    provenance = {**model.provenance, "calibration": vars(settings)}
+    manifest = bundle.manifest.model_copy(update={"quality": quality, "provenance": provenance})
+    path = write_bundle(replace(bundle, manifest=manifest), out)
+    log.info("Wrote %s", path)
+    return path
+
+
+def sample_pictures(data: Pixels, count: int) -> dict[str, bytes]:
+    """PNG files of the first image of each of the first `count` classes."""
+    _, firsts = np.unique(np.asarray(data.labels), return_index=True)
+    files = {}
+    for number, pixels in enumerate(data.values[firsts[:count]]):
+        file = io.BytesIO()
+        Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0)).save(file, "PNG")
+        files[f"{SAMPLE_PREFIX}{number}.png"] = file.getvalue()
+    return files

@@ -1,0 +1,92 @@
+"""Max and average pooling."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ap2zoo.moments.affine import UNCORRECTED, Correction
+from ap2zoo.moments.base import Moments, fused, per_channel
+from ap2zoo.moments.maxima import maximum
+
+_NEVER_THE_MAXIMUM = -1e9
+_VARIANCE_FLOOR = 1e-24
+
+
+def max_pool2d(
+    x: Moments,
+    kernel_size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int] = (0, 0),
+    ceil_mode: bool = False,
+) -> Moments:
+    """A tree of pairwise maxima, over rows and then columns. Overlapping windows count as independent."""
+    if x.variance is None:
+        return Moments(F.max_pool2d(x.mean, kernel_size, stride, padding, ceil_mode=ceil_mode))
+    if (*kernel_size, *stride, *padding, ceil_mode) == (2, 2, 2, 2, 0, 0, False):
+        mean, variance = _max_pool_2x2(x.mean, x.variance)
+        return Moments(mean, variance, x.coherence)
+    for axis in (2, 3):
+        x = _max_along(x, axis, kernel_size[axis - 2], stride[axis - 2], padding[axis - 2], ceil_mode)
+    return x
+
+
+@fused("MaxPool2x2")
+def _max_pool_2x2(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+    pooled = _max_along(_max_along(Moments(mean, variance), 2, 2, 2, 0, False), 3, 2, 2, 0, False)
+    return pooled.mean, pooled.variance_or_zero()
+
+
+def _max_along(x: Moments, axis: int, kernel: int, stride: int, padding: int, ceil_mode: bool) -> Moments:
+    size = x.mean.shape[axis]
+    count = (size + 2 * padding - kernel + (stride - 1) * ceil_mode) // stride + 1
+    if (count - 1) * stride >= size + padding:  # as in torch, no window starts in the padding
+        count -= 1
+    span = (count - 1) * stride + 1
+    after = max(span + kernel - 1 - size - padding, 0)
+    if padding or after:
+        pads = (padding, after) if axis == 3 else (0, 0, padding, after)
+        x = Moments(
+            F.pad(x.mean, pads, value=_NEVER_THE_MAXIMUM), F.pad(x.variance_or_zero(), pads), x.coherence
+        )
+
+    def taps(offset: int) -> Moments:
+        return x.map(lambda values: values[(*[slice(None)] * axis, slice(offset, offset + span, stride))])
+
+    return _max_of([taps(offset) for offset in range(kernel)])
+
+
+def _max_of(candidates: list[Moments]) -> Moments:
+    if len(candidates) == 1:
+        return candidates[0]
+    half = len(candidates) // 2
+    return maximum(_max_of(candidates[:half]), _max_of(candidates[half:]))
+
+
+def avg_pool2d(
+    x: Moments,
+    kernel_size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int] = (0, 0),
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    correction: Correction = UNCORRECTED,
+) -> Moments:
+    """Averaging n pixels divides their own variance by n, and leaves the part that they share."""
+
+    def average(values: Tensor, count_padding: bool = count_include_pad) -> Tensor:
+        return F.avg_pool2d(values, list(kernel_size), list(stride), list(padding), ceil_mode, count_padding)
+
+    if x.variance is None:
+        return Moments(average(x.mean))
+    # Windows at the border may have fewer pixels, so their divisors are read off an image of ones.
+    ones = torch.ones(1, 1, *x.mean.shape[2:], dtype=x.mean.dtype, device=x.mean.device)
+    sums = F.avg_pool2d(ones, list(kernel_size), list(stride), list(padding), ceil_mode, divisor_override=1)
+    own = average(x.variance) * (average(ones) / sums)
+    coherence = x.coherence if correction.coherence is None else per_channel(correction.coherence, x.mean)
+    if not isinstance(coherence, float) or coherence > 0:
+        own = own * (1 - coherence) + average((x.variance + _VARIANCE_FLOOR).sqrt()).square() * coherence
+    if correction.scale_out is not None:
+        own = own * per_channel(correction.scale_out, x.mean)
+    return Moments(average(x.mean), own, x.coherence)

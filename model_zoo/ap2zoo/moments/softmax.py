@@ -1,0 +1,51 @@
+"""The softmax of Gaussian logits: the paper's closed form for training, and quadrature for serving."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.quasirandom import SobolEngine
+
+from ap2zoo.moments.base import Moments, fused
+
+POINTS = 256
+_LOGISTIC_VARIANCE = math.pi**2 / 3
+
+
+def log_softmax(logits: Moments) -> Tensor:
+    """log E softmax by (13), with the Gumbel variance π²/6 added to each logit, normalised to sum to 1."""
+    if logits.variance is None:
+        return logits.mean.log_softmax(-1)
+    gaps = logits.mean[..., None, :] - logits.mean[..., :, None]  # [y, k]: μ_k − μ_y
+    spreads = logits.variance[..., None, :] + logits.variance[..., :, None]
+    return (-(gaps * (1 + spreads / _LOGISTIC_VARIANCE).rsqrt()).logsumexp(-1)).log_softmax(-1)
+
+
+def normal_points(dimensions: int, count: int = POINTS) -> Tensor:
+    """Fixed quasi-random standard normal points, (dimensions, count), in opposite pairs.
+
+    Where there are enough points, they are whitened so that their covariance is exactly the identity.
+    """
+    half = count // 2
+    uniform = SobolEngine(dimensions, scramble=True, seed=0).draw(half, dtype=torch.float64).T
+    points = torch.special.ndtri(uniform.clamp(0.25 / half, 1 - 0.25 / half))
+    if dimensions <= half:
+        left, _, right = torch.linalg.svd(points, full_matrices=False)
+        points = left @ right
+    points = points / points.square().mean(1, keepdim=True).sqrt()
+    return torch.cat([points, -points], 1).float()
+
+
+@fused("SoftmaxMoments")
+def softmax_moments(mean: Tensor, deviations: Tensor, temperature: Tensor) -> tuple[Tensor, ...]:
+    """Probabilities, their variances, entropy and mutual information over logits at `mean + deviations`.
+
+    `mean` is (images, classes) and `deviations` is (images, classes, points).
+    """
+    log_samples = ((mean[..., None] + deviations) / temperature).log_softmax(1)
+    samples = log_samples.exp()
+    probabilities = samples.mean(2)
+    variances = (samples - probabilities[..., None]).square().mean(2)
+    entropy = -(probabilities * probabilities.clamp_min(1e-30).log()).sum(1)
+    expected_entropy = -(samples * log_samples).sum(1).mean(1)
+    return probabilities, variances, entropy, (entropy - expected_entropy).clamp_min(0)

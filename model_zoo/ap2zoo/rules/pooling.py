@@ -1,0 +1,26 @@
+"""Rules for pooling."""
+
+import torch
+import torch.nn.functional as F
+
+from ap2zoo.moments import pooling
+from ap2zoo.moments.affine import Correction
+from ap2zoo.moments.base import Moments
+from ap2zoo.rules.table import RULES, Layer, Rule
+
+
+def _neutral_correction(layer: Layer, x: Moments) -> Correction:
+    channels = layer.shape[0]
+    return Correction(scale_out=torch.ones(channels), coherence=torch.full((channels,), x.coherence))
+
+
+RULES["max_pool2d"] = Rule(
+    plain=lambda layer, x: F.max_pool2d(x, **layer.attributes),
+    moments=lambda layer, x: pooling.max_pool2d(x, **layer.attributes),
+)
+
+RULES["avg_pool2d"] = Rule(
+    plain=lambda layer, x: F.avg_pool2d(x, **layer.attributes),
+    moments=lambda layer, x: pooling.avg_pool2d(x, **layer.attributes, correction=layer.correction),
+    neutral_correction=_neutral_correction,
+)

@@ -1,0 +1,1 @@
+"""From an ordinary `nn.Module` to a `Network`."""

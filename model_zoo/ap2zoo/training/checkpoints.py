@@ -1,0 +1,77 @@
+"""Checkpoints: one safetensors file a run, replaced atomically, and found again by its recipe and data."""
+
+import hashlib
+import logging
+import os
+from pathlib import Path
+
+import torch
+from pydantic import ValidationError
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save
+from torch import Tensor
+
+from ap2serve.errors import DataError
+from ap2zoo.training.recipe import Recipe
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+class Checkpoint:
+    def __init__(self, folder: Path, recipe: Recipe, data_digest: str) -> None:
+        self._recipe, self._data_digest = recipe, data_digest
+        run_id = hashlib.sha256((recipe.model_dump_json() + data_digest).encode()).hexdigest()[:12]
+        earlier = (path for path in sorted(folder.glob("*.safetensors")) if self._is_this_run(path))
+        self.path = next(earlier, folder / f"{run_id}.safetensors")
+
+    def save(self, step: int, weights: dict[str, Tensor], optimiser: torch.optim.Optimizer) -> None:
+        tensors = {f"weights/{key}": weight for key, weight in weights.items()}
+        for key, weight in weights.items():
+            tensors |= {f"{slot}/{key}": value for slot, value in optimiser.state.get(weight, {}).items()}
+        metadata = {
+            "format_version": str(FORMAT_VERSION),
+            "recipe": self._recipe.model_dump_json(),
+            "data": self._data_digest,
+            "step": str(step),
+        }
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        partial = self.path.with_suffix(".partial")
+        with partial.open("wb") as file:
+            file.write(save({key: t.detach().cpu().contiguous() for key, t in tensors.items()}, metadata))
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(self.path)
+
+    def restore(self, weights: dict[str, Tensor], optimiser: torch.optim.Optimizer) -> int:
+        """Loads the run's state, if it has any, and returns the number of steps done."""
+        if not self.path.exists():
+            return 0
+        if not self._is_this_run(self.path):
+            raise DataError(f"{self.path} is damaged or from a newer release. Delete it to start again.")
+        for name, value in load_file(self.path).items():
+            slot, _, key = name.partition("/")
+            weight = weights[key]
+            if slot == "weights":
+                weight.detach().copy_(value)
+            else:  # the fused optimiser needs its state laid out like the weight
+                same_layout = torch.empty_like(weight).copy_(value) if value.ndim else value.to(weight.device)
+                optimiser.state[weight][slot] = same_layout
+        return int(_metadata(self.path)["step"])
+
+    def _is_this_run(self, path: Path) -> bool:
+        try:
+            metadata = _metadata(path)
+            return (
+                metadata["format_version"] == str(FORMAT_VERSION)
+                and metadata["data"] == self._data_digest
+                and Recipe.model_validate_json(metadata["recipe"]) == self._recipe
+            )
+        except (SafetensorError, KeyError, ValidationError):
+            return False
+
+
+def _metadata(path: Path) -> dict[str, str]:
+    with safe_open(path, "pt") as file:
+        return file.metadata() or {}

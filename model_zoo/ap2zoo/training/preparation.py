@@ -1,0 +1,65 @@
+"""From a data set and a recipe to an untrained network and the pixels to train it on."""
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+
+from ap2serve.errors import DataError
+from ap2serve.preprocessing import Preprocessing
+from ap2zoo import architectures
+from ap2zoo.data.images import Images, Pixels
+from ap2zoo.data.sources import DataSet
+from ap2zoo.data.splits import split_by_class
+from ap2zoo.graph.network import Network
+from ap2zoo.tracing.trace import trace
+from ap2zoo.training.recipe import Recipe
+
+_PHOTO_SIDE = 32
+_IMAGES_FOR_STATISTICS = 2000
+
+
+class Prepared(NamedTuple):
+    network: Network
+    preprocessing: Preprocessing
+    training: Pixels
+    validation: Pixels
+
+
+def prepare(data: DataSet, recipe: Recipe) -> Prepared:
+    training_images, validation_images = _split(data, recipe)
+    shape = _input_shape(data.main, recipe.size)
+    torch.manual_seed(recipe.seed)
+    model = architectures.build(recipe.arch, shape, len(data.classes), recipe.dropout)
+    unscaled = Preprocessing(input_shape=shape, mean=(0,) * shape[0], std=(1,) * shape[0])
+    training = training_images.load(unscaled, data.classes)
+    validation = validation_images.load(unscaled, data.classes)
+    return Prepared(trace(model, shape), _standardising(unscaled, training), training, validation)
+
+
+def _split(data: DataSet, recipe: Recipe) -> tuple[Images, Images]:
+    if data.main.labels is None or len(data.classes) < 2:
+        raise DataError(
+            "Training needs at least two classes. Put each class's images in a folder of its name."
+        )
+    if data.validation:
+        return data.main, data.validation
+    rest, held_out = split_by_class(data.main.labels, recipe.validation_share, recipe.seed)
+    if not len(held_out):
+        raise DataError("Each class has only one image, which leaves none for validation.")
+    return data.main.take(rest), data.main.take(held_out)
+
+
+def _input_shape(images: Images, side: int | None) -> tuple[Literal[1, 3], int, int]:
+    """Arrays keep their own shape; files become small colour squares."""
+    first = images.sources[0]
+    if not isinstance(first, np.ndarray):
+        return 3, side or _PHOTO_SIDE, side or _PHOTO_SIDE
+    return 1 if first.ndim == 2 else 3, side or first.shape[0], side or first.shape[1]
+
+
+def _standardising(preprocessing: Preprocessing, training: Pixels) -> Preprocessing:
+    levels = training.values[:: max(len(training) // _IMAGES_FOR_STATISTICS, 1)] / np.float32(255)
+    mean = levels.mean((0, 2, 3), dtype=np.float64).round(3)
+    std = levels.std((0, 2, 3), dtype=np.float64).round(3).clip(0.01)
+    return preprocessing.model_copy(update={"mean": tuple(mean.tolist()), "std": tuple(std.tolist())})

@@ -1,1 +1,21 @@
 """Serving of image classifiers with their uncertainty. Never imports torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from ap2serve.errors import Ap2Error
+
+if TYPE_CHECKING:
+    from ap2serve.predictor import Predictor
+    from ap2serve.replies import Prediction, Reply
+
+__all__ = ["Ap2Error", "Prediction", "Predictor", "Reply"]
+
+_MODULES = {"Predictor": "predictor", "Prediction": "replies", "Reply": "replies"}
+
+
+def __getattr__(name: str) -> object:
+    # Imported on first use, so that `ap2 --help` waits for neither onnx nor Pillow.
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

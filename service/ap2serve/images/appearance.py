@@ -85,7 +85,7 @@ def _converted(image: Image.Image, mode: str) -> Image.Image:
 def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     """None where the profile is sRGB but for rounding, or is one that viewers too would ignore."""
     try:
-        transform = ImageCms.buildTransform(io.BytesIO(profile), _SRGB, mode, "RGB")  # type: ignore[arg-type]
+        transform = ImageCms.buildTransform(io.BytesIO(profile), _SRGB, mode, "RGB")
     except ImageCms.PyCMSError:
         return None
     colours = bytes(itertools.chain(*itertools.product(range(0, 256, 51), repeat=len(mode))))

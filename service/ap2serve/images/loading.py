@@ -13,7 +13,7 @@ from ap2serve.images.appearance import as_shown
 from ap2serve.images.formats import DEFAULT_MAX_MEGAPIXELS, check_size, explained, open_image
 from ap2serve.preprocessing import Preprocessing
 
-ImageSource = str | os.PathLike[str] | bytes | Image.Image | NDArray[np.uint8]
+ImageSource = str | os.PathLike[str] | bytes | bytearray | Image.Image | NDArray[np.uint8]
 
 # A JPEG this large is decoded at a half to an eighth of its size, if that leaves so many times the
 # model's resolution. Its pixels then come within a level or two of a full decode's.
@@ -39,8 +39,10 @@ def load_pixels(
                 return decode(open_image(file, name, max_megapixels), preprocessing, name)
         except OSError as error:
             raise ImageError(f"{name} cannot be read: {error.strerror}.") from error
+        except ValueError as error:  # a NUL, or letters that the locale lacks
+            raise ImageError(f"{name!r} is not a valid file name here: {error}.") from error
     name = name or "The image"
-    if isinstance(source, bytes | bytearray | memoryview):
+    if isinstance(source, bytes | bytearray):
         return decode(open_image(io.BytesIO(source), name, max_megapixels), preprocessing, name)
     image = source if isinstance(source, Image.Image) else _from_array(source, name)
     check_size(image.size, name, max_megapixels)

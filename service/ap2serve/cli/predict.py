@@ -1,0 +1,85 @@
+"""`ap2 predict`."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+from numpy.typing import NDArray
+
+from ap2serve.answers import answer, check_options, reply_fields
+from ap2serve.bundle import DEFAULT_MODEL, resolve
+from ap2serve.cli.writers import WRITERS, Writer
+from ap2serve.devices import choose_device
+from ap2serve.errors import Ap2Error, DataError
+from ap2serve.folders import image_files
+from ap2serve.images import DEFAULT_MAX_MEGAPIXELS, load_pixels
+from ap2serve.images.formats import align_pillow_limit
+from ap2serve.models import load_model
+from ap2serve.options import parse_options
+from ap2serve.predictor import BATCH_SIZE
+from ap2serve.preprocessing import Preprocessing
+from ap2serve.text import encodable, printable
+
+
+@click.command()
+@click.argument("paths", nargs=-1, required=True, type=click.Path(path_type=Path, readable=False))
+@click.option("--model", default=DEFAULT_MODEL, help="A built-in model's name, or a bundle's path.")
+@click.option("--version", metavar="N", help="Default: the highest.")
+@click.option("--method", default="ap2", help="ap2, ap1, or mc-N such as mc-100.")
+@click.option("--compare", metavar="METHODS", help="Further methods, comma-separated.")
+@click.option("--calibration", default="full", help="full, variance or none.")
+@click.option("--seed", metavar="N", help="Makes mc-N repeatable.")
+@click.option("--input-variance", metavar="V", help="Variance of pixel noise, for pixels from 0 to 1.")
+@click.option("--coverage", metavar="P", help="How often the set should hold the true class. Default: 0.95.")
+@click.option("--top-k", metavar="K", help="Keep only the k likeliest classes in JSON and CSV.")
+@click.option("--format", "output", type=click.Choice(list(WRITERS), case_sensitive=False), default="table")
+@click.option("--device", type=click.Choice(["auto", "cpu", "cuda"], case_sensitive=False), default="auto")
+@click.option("--threads", type=click.IntRange(min=1), help="Default: the CPU quota.")
+@click.option(
+    "--max-megapixels", type=click.FloatRange(0, 1e6, min_open=True), default=DEFAULT_MAX_MEGAPIXELS
+)
+def predict(
+    paths: tuple[Path, ...],
+    model: str,
+    output: str,
+    device: str,
+    threads: int | None,
+    max_megapixels: float,
+    **given: Any,
+) -> None:
+    """Score image files and folders, with no server.
+
+    An unreadable file is reported and the run goes on; the exit status is then 1.
+    """
+    options = parse_options(given.items()).seeded()
+    files = [file for path in paths for file in (image_files(path) if path.is_dir() else [path])]
+    if not files:
+        raise DataError(f"There are no images in {', '.join(map(str, paths))}.")
+    loaded = load_model(resolve(model, options.version), choose_device(device, threads))
+    check_options(loaded.manifest, options)
+    align_pillow_limit(max_megapixels)
+    preprocessing = loaded.manifest.preprocessing
+    writer = WRITERS[output](loaded, options, [encodable(str(file)) for file in files])
+    readable = _readable(files, preprocessing, max_megapixels, writer)
+    while batch := list(islice(readable, BATCH_SIZE)):
+        names, pixels = zip(*batch, strict=True)
+        answers = answer(loaded, preprocessing.normalise(np.stack(pixels)), options)
+        writer.write(reply_fields(loaded, names, answers, options))
+    writer.finish()
+    if writer.errors:
+        raise DataError(f"{len(writer.errors)} of {len(files)} files could not be read.")
+
+
+def _readable(
+    files: Sequence[Path], preprocessing: Preprocessing, max_megapixels: float, writer: Writer
+) -> Iterator[tuple[str, NDArray[np.uint8]]]:
+    for file in files:
+        name = encodable(str(file))
+        try:
+            yield name, load_pixels(file, preprocessing, name=name, max_megapixels=max_megapixels)
+        except Ap2Error as error:
+            click.echo(printable(str(error)), err=True)
+            writer.errors.append({"name": name, "error": str(error), "code": error.code})

@@ -1,0 +1,167 @@
+"""The output formats of `ap2 predict`. Each writes a batch at a time, so a stopped run keeps its rows."""
+
+import csv
+import json
+import sys
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ap2serve.answers import used_options
+from ap2serve.models import Model
+from ap2serve.options import Options
+from ap2serve.text import printable, spreadsheet_cell
+
+Fields = dict[str, Any]
+
+_MAX_COLUMN = 60
+
+
+class Writer(ABC):
+    def __init__(self, model: Model, options: Options, names: Sequence[str]) -> None:
+        self.errors: list[dict[str, str]] = []
+        self._model, self._options, self._names = model, options, names
+        self._started = False
+
+    def write(self, reply: Fields) -> None:
+        self._start_once()
+        self._write(reply)
+        sys.stdout.flush()
+
+    def finish(self) -> None:
+        self._start_once()
+
+    def _start_once(self) -> None:
+        # Not before the first batch has run, so that a refused option leaves no half-written output.
+        if not self._started:
+            self._started = True
+            self._start()
+
+    @abstractmethod
+    def _start(self) -> None: ...
+
+    @abstractmethod
+    def _write(self, reply: Fields) -> None: ...
+
+
+class TableWriter(Writer):
+    def _start(self) -> None:
+        columns = (
+            ["file", *self._names],
+            ["method", *self._options.methods],
+            ["label", *self._model.manifest.classes],
+        )
+        self._widths = [min(max(map(len, column)), _MAX_COLUMN) for column in columns]
+        self._row(["file", "method", "label"], "probability", "entropy", "novelty", "prediction set")
+
+    def _write(self, reply: Fields) -> None:
+        for estimate in _estimates(reply):
+            probability = f"{estimate['confidence']:.3f}"
+            if estimate["variances"] is not None:
+                place = 0 if estimate["class_indices"] else estimate["class_index"]
+                probability += f" ± {estimate['variances'][place] ** 0.5:.3f}"
+            novelty = "" if estimate["novelty"] is None else f"{estimate['novelty']:.2f}"
+            self._row(
+                [estimate["name"], estimate["method"], estimate["label"]],
+                probability,
+                f"{estimate['entropy']:.3f}",
+                f"{novelty} unfamiliar" if estimate["unfamiliar"] else novelty,
+                ", ".join(estimate["prediction_set"] or []),
+            )
+
+    def _row(self, texts: list[str], probability: str, entropy: str, novelty: str, members: str) -> None:
+        cells = [printable(text).ljust(width) for text, width in zip(texts, self._widths, strict=True)]
+        print(
+            "  ".join(
+                [*cells, f"{probability:13}", f"{entropy:7}", f"{novelty:15}", printable(members)]
+            ).rstrip()
+        )
+
+
+class JsonWriter(Writer):
+    """The reply of `/predict`, and `errors` for the files that could not be read."""
+
+    def _start(self) -> None:
+        self._timings_ms: Counter[str] = Counter()
+        self._separator = "\n"
+        head = {
+            "model": self._model.name,
+            "version": str(self._model.version),
+            "classes": self._model.manifest.classes,
+        }
+        print(json.dumps(head).removesuffix("}") + ', "predictions": [', end="")
+
+    def _write(self, reply: Fields) -> None:
+        self._timings_ms.update(reply["timings_ms"])
+        for prediction in reply["predictions"]:
+            print(self._separator + json.dumps(prediction), end="")
+            self._separator = ",\n"
+
+    def finish(self) -> None:
+        super().finish()
+        timings_ms = {method: round(ms, 3) for method, ms in self._timings_ms.items()}
+        tail = {"options": used_options(self._options), "timings_ms": timings_ms, "errors": self.errors}
+        print("\n], " + json.dumps(tail).removeprefix("{"))
+
+
+class CsvWriter(Writer):
+    """A row for each image and method. A file that could not be read has only its name and `error`."""
+
+    _NUMBERS = ("class_index", "confidence", "entropy", "mutual_information", "novelty")
+
+    def _start(self) -> None:
+        classes = self._model.manifest.classes
+        self._per_class = [f"{field}:{name}" for field in ("probability", "variance") for name in classes]
+        self._csv = csv.writer(sys.stdout, lineterminator="\n")
+        headings = [
+            "name",
+            "method",
+            "label",
+            *self._NUMBERS,
+            "unfamiliar",
+            "prediction_set",
+            *self._per_class,
+        ]
+        self._csv.writerow([*headings, "error"])
+        self._blanks = [""] * (len(headings) - 1)
+
+    def _write(self, reply: Fields) -> None:
+        count = len(reply["classes"])
+        for estimate in _estimates(reply):
+            per_class: list[float | None] = [None] * (2 * count)
+            for place, k in enumerate(estimate["class_indices"] or range(count)):
+                per_class[k] = estimate["probabilities"][place]
+                per_class[count + k] = estimate["variances"] and estimate["variances"][place]
+            self._csv.writerow(
+                [
+                    *(spreadsheet_cell(estimate[field]) for field in ("name", "method", "label")),
+                    *(_number(estimate[field]) for field in self._NUMBERS),
+                    {True: "true", False: "false", None: ""}[estimate["unfamiliar"]],
+                    spreadsheet_cell("|".join(estimate["prediction_set"] or [])),
+                    *map(_number, per_class),
+                    "",
+                ]
+            )
+
+    def finish(self) -> None:
+        super().finish()
+        for error in self.errors:
+            self._csv.writerow(
+                [spreadsheet_cell(error["name"]), *self._blanks, spreadsheet_cell(error["error"])]
+            )
+
+
+WRITERS: dict[str, type[Writer]] = {"table": TableWriter, "json": JsonWriter, "csv": CsvWriter}
+
+
+def _estimates(reply: Fields) -> Iterator[Fields]:
+    for prediction in reply["predictions"]:
+        yield prediction
+        yield from (
+            other for other in prediction["comparisons"].values() if other["method"] != prediction["method"]
+        )
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.7g}"

@@ -1,0 +1,74 @@
+"""The routes, put together into one ASGI application."""
+
+import signal
+import threading
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+from types import FrameType
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+from ap2serve.errors import Ap2Error
+from ap2serve.http import openapi, predict, status, v2, web
+from ap2serve.http.errors import RequestError
+from ap2serve.http.gateway import Gateway, internal_error, noted_error
+from ap2serve.http.service import Service
+from ap2serve.settings import Settings
+
+
+def create_app(settings: Settings) -> Gateway:
+    service = Service(settings)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        _report_draining(service)
+        yield
+        service.close()
+
+    app = FastAPI(
+        title="ap2serve",
+        summary="Image classifiers that say how sure they are, in one pass.",
+        version=version("ap2serve"),
+        docs_url=None,
+        redoc_url=None,
+        lifespan=lifespan,
+        exception_handlers={Ap2Error: _refuse, HTTPException: _refuse_route, Exception: _fail},
+    )
+    for routes in (predict, status, v2, web):
+        app.include_router(routes.router)
+    openapi.complete(app, with_keys=bool(settings.api_keys))
+    return Gateway(app, service, shortcuts={"/predict": predict.predict})
+
+
+async def _refuse(request: Request, error: Ap2Error) -> Response:
+    return noted_error(request.scope, error)
+
+
+async def _refuse_route(request: Request, error: HTTPException) -> Response:
+    if error.status_code == 405:
+        message, code = f"This route does not take {request.method}. See /docs.", "method_not_allowed"
+    elif error.status_code == 404:
+        message, code = "There is no such route. See /docs.", "not_found"
+    else:
+        message, code = f"{error.detail}.", None
+    response = noted_error(request.scope, RequestError(message, status=error.status_code, code=code))
+    response.headers.update(error.headers or {})
+    return response
+
+
+async def _fail(request: Request, _: Exception) -> Response:
+    return noted_error(request.scope, internal_error())
+
+
+def _report_draining(service: Service) -> None:
+    """Fails `/readyz` from SIGTERM on. uvicorn, which does the draining, has no hook for that moment."""
+    stop = signal.getsignal(signal.SIGTERM)
+    if threading.current_thread() is threading.main_thread() and callable(stop):
+
+        def drain(number: int, frame: FrameType | None) -> None:
+            service.draining = True
+            stop(number, frame)
+
+        signal.signal(signal.SIGTERM, drain)

@@ -1,0 +1,42 @@
+"""JSON and base64, as clients really write them."""
+
+import binascii
+import json
+from typing import Any
+
+from ap2serve.errors import ImageError, LimitError
+from ap2serve.http.errors import RequestError
+
+_URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
+
+
+def parse_json_object(data: bytes, max_values: int, advice: str) -> dict[str, Any]:
+    # A parsed value takes up to thirty times its bytes, so values are counted first.
+    if len(data) > max_values and sum(map(data.count, (b",", b"[", b"{"))) > max_values:
+        raise LimitError(f"The JSON has more than {max_values} values. {advice}", code="body_too_large")
+    try:
+        # Not strict: a shell pastes base64 into a string with its line breaks unescaped.
+        parsed = json.loads(data, strict=False)
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"The body is not valid JSON: {error}.", code="invalid_json") from None
+    if not isinstance(parsed, dict):
+        raise RequestError("The JSON must be an object, in braces.", code="invalid_json")
+    return parsed
+
+
+def decode_base64(text: object, name: str, index: int) -> bytes:
+    """Standard or URL-safe, with or without padding, line breaks or a `data:` prefix."""
+    if not isinstance(text, str):
+        raise ImageError(f"{name} must be a base64 string.", code="invalid_base64", index=index)
+    start = text[:256].lstrip().lower()
+    if start.startswith("data:"):
+        text = text.partition(",")[2]
+    elif "://" in start:
+        message = f"{name} is a URL, and none is ever fetched. Send the file's bytes in base64."
+        raise ImageError(message, code="invalid_base64", index=index)
+    try:
+        letters = text.encode("ascii").translate(_URL_SAFE_TO_STANDARD, delete=b" \t\r\n").rstrip(b"=")
+        return binascii.a2b_base64(letters + b"=" * (-len(letters) % 4), strict_mode=True)
+    except ValueError:
+        message = f"{name} is not valid base64. Encode the file's bytes, not its name."
+        raise ImageError(message, code="invalid_base64", index=index) from None

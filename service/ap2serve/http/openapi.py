@@ -1,0 +1,123 @@
+"""The parts of the OpenAPI document that FastAPI cannot infer, since these routes read their own bodies."""
+
+import base64
+import io
+import re
+from typing import Any
+
+from fastapi import FastAPI
+from PIL import Image, ImageDraw
+
+from ap2serve.http.errors import ErrorReply
+from ap2serve.http.tensors import InferenceRequest
+from ap2serve.options import Options
+
+Json = dict[str, Any]
+
+_ERRORS = {
+    400: "An image, an option or the body is bad.",
+    401: "The server has API keys, and the request has none of them.",
+    404: "There is no such model or version.",
+    408: "The body did not arrive in time.",
+    413: "The body, an image, or the number of images is over its limit.",
+    415: "The body is compressed.",
+    503: "The server is full or shutting down. Try again after `Retry-After` seconds.",
+    504: "The deadline passed.",
+}
+_BINARY = {"type": "string", "format": "binary"}
+
+
+def errors(*statuses: int) -> dict[int | str, Json]:
+    return {status: {"model": ErrorReply, "description": _ERRORS[status]} for status in statuses}
+
+
+def path_parameters(path: str) -> list[Json]:
+    schemas = {"model": {"type": "string"}, "version": {"type": "integer", "minimum": 1}}
+    examples = {"model": "fashion-mnist", "version": 1}
+    return [
+        {"name": name, "in": "path", "required": True, "schema": schemas[name], "example": examples[name]}
+        for name in re.findall(r"{(\w+)}", path)
+    ]
+
+
+def complete(app: FastAPI, with_keys: bool) -> None:
+    """Adds, at first use, the API key and the schemas that only `openapi_extra` refers to."""
+    infer = app.openapi
+
+    def document() -> Json:
+        if app.openapi_schema is None:
+            spec = infer()
+            request = InferenceRequest.model_json_schema(ref_template="#/components/schemas/{model}")
+            spec["components"]["schemas"] |= request.pop("$defs") | {"InferenceRequest": request}
+            if with_keys:
+                spec["components"]["securitySchemes"] = {"apiKey": {"type": "http", "scheme": "bearer"}}
+                spec["security"] = [{"apiKey": []}]
+            app.openapi_schema = spec
+        return app.openapi_schema
+
+    app.openapi = document  # type: ignore[method-assign]
+
+
+def _option_schemas() -> dict[str, Json]:
+    """Without defaults, which Swagger UI would send both in the query and in the form."""
+    schemas = {}
+    for name, schema in Options.model_json_schema()["properties"].items():
+        given = schema.get("anyOf", [schema])[0]
+        schemas[name] = {key: value for key, value in given.items() if key not in ("default", "title")}
+        schemas[name]["description"] = schema["description"]
+    return schemas
+
+
+def _example_image() -> str:
+    """A drawing of trousers, in base64."""
+    image, file = Image.new("L", (28, 28)), io.BytesIO()
+    ImageDraw.Draw(image).polygon([(9, 0), (18, 0), (19, 27), (16, 27), (14, 8), (12, 27), (9, 27)], fill=200)
+    image.save(file, "PNG")
+    return base64.b64encode(file.getvalue()).decode()
+
+
+_OPTIONS, _IMAGE = _option_schemas(), _example_image()
+_FILES = {"type": "array", "items": _BINARY, "minItems": 1, "description": "Image files."}
+_IMAGES = {"type": "array", "items": {"type": "string"}, "minItems": 1, "description": "Files in base64."}
+
+NO_KEY: Json = {"security": []}
+PREDICT_REPLIES = errors(*_ERRORS)
+PREDICT: Json = {
+    "parameters": [
+        {"name": name, "in": "query", "description": schema["description"], "schema": schema}
+        for name, schema in _OPTIONS.items()
+    ],
+    "requestBody": {
+        "required": True,
+        "content": {
+            "multipart/form-data": {
+                "schema": {"type": "object", "properties": {"file": _FILES}, "required": ["file"]}
+            },
+            "application/json": {
+                "schema": {
+                    "type": "object",
+                    "properties": {"images": _IMAGES, **_OPTIONS},
+                    "required": ["images"],
+                    "additionalProperties": False,
+                },
+                "example": {"images": [_IMAGE], "compare": "ap1,mc-100", "top_k": 3},
+            },
+            "application/octet-stream": {"schema": _BINARY},
+        },
+    },
+}
+INFER_REPLIES = errors(*_ERRORS) | {200: {"content": {"application/octet-stream": {"schema": _BINARY}}}}
+INFER: Json = {
+    "requestBody": {
+        "required": True,
+        "content": {
+            "application/json": {
+                "schema": {"$ref": "#/components/schemas/InferenceRequest"},
+                "example": {
+                    "inputs": [{"name": "image", "datatype": "BYTES", "shape": [1], "data": [_IMAGE]}],
+                    "parameters": {"method": "ap2"},
+                },
+            }
+        },
+    }
+}

@@ -1,0 +1,108 @@
+"""Running the application under uvicorn, in one process or several."""
+
+import functools
+import gc
+import logging
+import os
+import signal
+import socket
+import sys
+import tempfile
+from collections.abc import Callable
+
+import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.config import STARTUP_FAILURE
+from uvicorn.supervisors import Multiprocess
+
+from ap2serve.errors import Ap2Error
+from ap2serve.http.app import create_app
+from ap2serve.images.formats import align_pillow_limit
+from ap2serve.logs import configure_logging, log
+from ap2serve.settings import Settings
+
+# Longer than load balancers' usual 60 s, so that they close an idle connection first and never race us.
+_KEEP_ALIVE_S = 75
+
+
+def run_server(settings: Settings) -> None:
+    configure_logging(settings.log_level, settings.log_format)
+    # Bound at once, to report a taken port; it accepts connections only when the models are warm.
+    with _bind(settings.host, settings.port) as listener:
+        if settings.workers > 1:
+            _run_workers(settings, listener)
+            return
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once it has drained
+        app = _start(settings)
+        _announce(settings, listener)
+        uvicorn.Server(_config(lambda: app, settings)).run([listener])
+
+
+def _run_workers(settings: Settings, listener: socket.socket) -> None:
+    with tempfile.TemporaryDirectory(prefix="ap2-metrics-") as folder:
+        os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder  # workers read it as they import prometheus_client
+        supervisor = _Supervisor(_config(functools.partial(_start_worker, settings), settings), [listener])
+        _announce(settings, listener)
+        supervisor.run()
+    if any(worker.exitcode == STARTUP_FAILURE for worker in supervisor.processes):
+        raise Ap2Error("A worker could not start. The log above has the cause.")
+
+
+class _Supervisor(Multiprocess):
+    def terminate_all(self) -> None:
+        super().terminate_all()
+        for listener in self.sockets:  # or it would go on queueing connections that no worker takes
+            listener.close()
+
+
+def _start_worker(settings: Settings) -> ASGIApp:
+    configure_logging(settings.log_level, settings.log_format)
+    try:
+        return _start(settings)
+    except Ap2Error as error:
+        log(logging.ERROR, "cannot start", error=str(error))
+        sys.exit(STARTUP_FAILURE)
+
+
+def _start(settings: Settings) -> ASGIApp:
+    align_pillow_limit(settings.max_megapixels)
+    app = create_app(settings)
+    gc.collect()
+    gc.freeze()  # otherwise every full collection walks all the imported modules, and stalls requests
+    return app
+
+
+def _config(factory: Callable[[], ASGIApp], settings: Settings) -> uvicorn.Config:
+    return uvicorn.Config(
+        factory,
+        factory=True,
+        workers=settings.workers,
+        ws="none",
+        lifespan="on",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=_KEEP_ALIVE_S,
+        timeout_lame_duck=settings.drain_s,
+        timeout_graceful_shutdown=int(settings.timeout_s) + 2,
+        timeout_worker_healthcheck=60,  # loading a large model can hold the interpreter for many seconds
+    )
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+        if os.name == "posix":
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((host, port))
+    except OSError as error:
+        message = f"Cannot listen on {host} port {port}: {error.strerror}. Choose another --host or --port."
+        raise Ap2Error(message) from error
+    return listener
+
+
+def _announce(settings: Settings, listener: socket.socket) -> None:
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    log(logging.INFO, "serving", url=f"http://{host}:{listener.getsockname()[1]}", workers=settings.workers)

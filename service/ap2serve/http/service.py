@@ -1,0 +1,46 @@
+"""The state of one server process, which the routes share."""
+
+import logging
+import threading
+
+from starlette.requests import Request
+
+from ap2serve.devices import choose_device, usable_cores
+from ap2serve.logs import log
+from ap2serve.metrics import Metrics
+from ap2serve.pipeline import Pipeline
+from ap2serve.registry import Registry
+from ap2serve.settings import Settings
+
+
+class Service:
+    """Every model is loaded and warm by the time this exists."""
+
+    def __init__(self, settings: Settings) -> None:
+        device = choose_device(
+            settings.device, settings.threads or max(1, usable_cores() // settings.workers)
+        )
+        log(logging.INFO, "device chosen", device=device.name, threads=device.threads, reason=device.reason)
+        self.settings = settings
+        self.metrics = Metrics()
+        self.registry = Registry(settings.models, settings.default_model, device, self.metrics)
+        self.pipeline = Pipeline(settings, device.threads, self.metrics)
+        self.draining = False
+        self.held_body_bytes = 0
+        self._stop = threading.Event()
+        self._watcher = threading.Thread(
+            target=self.registry.watch, args=(settings.reload_s, self._stop), name="ap2-reload", daemon=True
+        )
+        if settings.reload_s:
+            self._watcher.start()
+
+    def close(self) -> None:
+        self._stop.set()
+        self.pipeline.close()
+        if self._watcher.is_alive():
+            self._watcher.join()
+
+
+def service_of(request: Request) -> Service:
+    service: Service = request.scope["ap2.service"]
+    return service

@@ -1,0 +1,159 @@
+"""Messages of the Open Inference Protocol, in JSON or with the binary tensor extension."""
+
+import math
+import struct
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, StrictInt, ValidationError
+
+from ap2serve.decoding import Upload
+from ap2serve.errors import ImageError
+from ap2serve.http.encodings import decode_base64, parse_json_object
+from ap2serve.http.errors import RequestError
+from ap2serve.pipeline import check_image_count
+from ap2serve.text import quoted
+
+HEADER_LENGTH = "Inference-Header-Content-Length"
+MAX_JSON_VALUES = 2_000_000
+
+_LENGTH = struct.Struct("<I")
+_Count = Annotated[StrictInt, Field(ge=0, lt=2**53)]
+_DATATYPES = {"f": ("FP32", "<f4"), "i": ("INT64", "<i8"), "b": ("BOOL", "?")}
+
+
+class _Message(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class InputParameters(_Message):
+    binary_data_size: _Count | None = None
+
+
+class InputTensor(_Message):
+    name: Literal["image", "input"] = Field(description="`image`: encoded files. `input`: preprocessed.")
+    shape: list[_Count] = Field(min_length=1, max_length=4)
+    datatype: Literal["BYTES", "FP32"]
+    parameters: InputParameters | None = None
+    data: list[Any] | None = Field(None, description="Base64 strings, or numbers, flat or nested.")
+
+
+class OutputParameters(_Message):
+    binary_data: bool | None = None
+
+
+class RequestedOutput(_Message):
+    name: str
+    parameters: OutputParameters | None = None
+
+
+class InferenceRequest(_Message):
+    id: str | None = Field(None, max_length=1024)
+    parameters: dict[str, Any] | None = Field(None, description="The options of `/predict`.")
+    inputs: list[InputTensor] = Field(min_length=1, max_length=1)
+    outputs: list[RequestedOutput] | None = Field(None, max_length=256)
+
+
+class OutputTensor(BaseModel):
+    name: str
+    shape: list[int]
+    datatype: str
+    parameters: InputParameters | None = None
+    data: list[float | bool | str] | None = None
+
+
+class InferenceResponse(BaseModel):
+    model_name: str
+    model_version: str
+    id: str | None = None
+    parameters: dict[str, JsonValue]
+    outputs: list[OutputTensor]
+
+
+def parse_request(
+    body: bytes, header_length: bytes | None, input_shape: tuple[int, ...], max_images: int
+) -> tuple[InferenceRequest, list[Upload] | NDArray[np.float32]]:
+    if header_length and not (header_length.isdigit() and int(header_length[:20]) <= len(body)):
+        raise RequestError(f"{HEADER_LENGTH} must be a number of bytes within the body's {len(body)}.")
+    split = int(header_length[:20]) if header_length else len(body)
+    fields = parse_json_object(body[:split], MAX_JSON_VALUES, "Send the tensor as binary data.")
+    try:
+        request = InferenceRequest.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        raise RequestError(f"{quoted('.'.join(map(str, first['loc'])))}: {first['msg']}.") from None
+    tensor, binary = request.inputs[0], memoryview(body)[split:]
+    declared = tensor.parameters.binary_data_size if tensor.parameters else None
+    if (declared is None) == (tensor.data is None):
+        raise RequestError(f"The input {tensor.name} needs either `data` or `binary_data_size`, not both.")
+    if (declared or 0) != len(binary):
+        raise RequestError(f"binary_data_size is {declared or 0}, but {len(binary)} bytes follow the JSON.")
+    check_image_count(tensor.shape[0], max_images)
+    return request, _files(tensor, binary) if tensor.name == "image" else _floats(tensor, binary, input_shape)
+
+
+def _files(tensor: InputTensor, binary: memoryview) -> list[Upload]:
+    count = tensor.shape[0]
+    if tensor.datatype != "BYTES" or tensor.shape[1:] not in ([], [1]):
+        raise RequestError(
+            f"image must be BYTES of shape [N], not {tensor.datatype} of shape {tensor.shape}."
+        )
+    if tensor.data is not None:
+        if len(tensor.data) != count:
+            raise RequestError(f"image has shape {tensor.shape}, but {len(tensor.data)} elements.")
+        texts = (item[0] if isinstance(item, list) and len(item) == 1 else item for item in tensor.data)
+        return [Upload(f"image-{i}", decode_base64(text, f"image-{i}", i)) for i, text in enumerate(texts)]
+    uploads: list[Upload] = []
+    end = 0
+    while len(uploads) < count and end + _LENGTH.size <= len(binary):
+        start = end + _LENGTH.size
+        end = start + _LENGTH.unpack_from(binary, end)[0]
+        uploads.append(Upload(f"image-{len(uploads)}", bytes(binary[start:end])))
+    if len(uploads) != count or end != len(binary):
+        raise RequestError(f"The binary data is not {count} elements, each a 4-byte length and its bytes.")
+    return uploads
+
+
+def _floats(tensor: InputTensor, binary: memoryview, input_shape: tuple[int, ...]) -> NDArray[np.float32]:
+    if tensor.datatype != "FP32" or tuple(tensor.shape[1:]) != input_shape:
+        wanted = ", ".join(map(str, input_shape))
+        raise RequestError(
+            f"input must be FP32 of shape [N, {wanted}], not {tensor.datatype} {tensor.shape}."
+        )
+    try:
+        values = np.frombuffer(binary, "<f4") if tensor.data is None else _numbers(tensor.data)
+        with np.errstate(over="ignore"):
+            floats = values.reshape(tensor.shape).astype(np.float32)
+    except (ValueError, OverflowError):
+        raise RequestError(f"input must hold {math.prod(tensor.shape)} numbers, to fill its shape.") from None
+    finite = np.isfinite(floats).all(axis=(1, 2, 3))
+    if not finite.all():
+        index = int(finite.argmin())
+        raise ImageError(f"Row {index} of input holds NaN or infinity.", code="invalid_input", index=index)
+    return floats
+
+
+def _numbers(data: list[Any]) -> NDArray[np.float64]:
+    # Checked before numpy sees them: it would widen every element to the longest string among them.
+    while data and all(isinstance(item, list) for item in data):
+        data = [inner for item in data for inner in item]
+    if not set(map(type, data)) <= {int, float}:
+        raise ValueError("not all numbers")
+    return np.array(data, np.float64)
+
+
+def write_output(name: str, values: NDArray[Any] | list[str], binary: bool) -> tuple[dict[str, Any], bytes]:
+    """An output's JSON entry, and the bytes that go after the JSON."""
+    if isinstance(values, list):
+        entry: dict[str, Any] = {"name": name, "shape": [len(values)], "datatype": "BYTES"}
+        if not binary:
+            return entry | {"data": values}, b""
+        content = b"".join(_LENGTH.pack(len(text)) + text for text in map(str.encode, values))
+    else:
+        datatype, layout = _DATATYPES[values.dtype.kind]
+        entry = {"name": name, "shape": values.shape, "datatype": datatype}
+        if not binary:
+            return entry | {"data": values.ravel().tolist()}, b""
+        content = values.astype(layout).tobytes()
+    return entry | {"parameters": {"binary_data_size": len(content)}}, content

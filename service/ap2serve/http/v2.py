@@ -1,0 +1,195 @@
+"""The Open Inference Protocol over REST, as KServe and Triton's clients speak it."""
+
+from importlib.metadata import version as installed_version
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from numpy.typing import NDArray
+from pydantic import BaseModel
+from pydantic_core import to_json
+
+from ap2serve.answers import RANKING, Answers, used_options
+from ap2serve.errors import OptionError
+from ap2serve.http import openapi
+from ap2serve.http.errors import RequestError
+from ap2serve.http.exchange import Exchange
+from ap2serve.http.service import service_of
+from ap2serve.http.status import readyz
+from ap2serve.http.tensors import (
+    HEADER_LENGTH,
+    InferenceRequest,
+    InferenceResponse,
+    parse_request,
+    write_output,
+)
+from ap2serve.models import Model
+from ap2serve.options import Options, parse_options
+from ap2serve.text import quoted
+
+router = APIRouter(tags=["Open Inference Protocol"])
+
+_MODEL, _VERSION = "/v2/models/{model}", "/v2/models/{model}/versions/{version}"
+_PER_IMAGE = {
+    "label": "BYTES",
+    "class_index": "INT64",
+    "confidence": "FP32",
+    "entropy": "FP32",
+    "mutual_information": "FP32",
+    "novelty": "FP32",
+    "unfamiliar": "BOOL",
+}
+_PER_CLASS = {
+    "probabilities": "FP32",
+    "variances": "FP32",
+    "logit_means": "FP32",
+    "logit_variances": "FP32",
+    "prediction_set": "BOOL",
+}
+
+
+class ServerMetadata(BaseModel):
+    name: str
+    version: str
+    extensions: list[str]
+
+
+class TensorMetadata(BaseModel):
+    name: str
+    datatype: str
+    shape: list[int]
+
+
+class ModelMetadata(BaseModel):
+    name: str
+    versions: list[str]
+    platform: str
+    inputs: list[TensorMetadata]
+    outputs: list[TensorMetadata]
+
+
+@router.get("/v2", responses=openapi.errors(401))
+async def server_metadata() -> ServerMetadata:
+    return ServerMetadata(
+        name="ap2serve", version=installed_version("ap2serve"), extensions=["binary_tensor_data"]
+    )
+
+
+@router.get("/v2/health/live", openapi_extra=openapi.NO_KEY)
+async def server_live() -> dict[str, bool]:
+    return {"live": True}
+
+
+@router.get("/v2/health/ready", responses=openapi.errors(503), openapi_extra=openapi.NO_KEY)
+async def server_ready(request: Request) -> dict[str, bool]:
+    await readyz(request)
+    return {"ready": True}
+
+
+async def model_metadata(request: Request) -> ModelMetadata:
+    model = _model(request)
+    classes, shape = len(model.manifest.classes), model.manifest.preprocessing.input_shape
+    return ModelMetadata(
+        name=model.name,
+        versions=[str(version) for version in service_of(request).registry.models.get(model.name, [])],
+        platform="onnx_onnxv1",
+        inputs=[
+            TensorMetadata(name="image", datatype="BYTES", shape=[-1]),
+            TensorMetadata(name="input", datatype="FP32", shape=[-1, *shape]),
+        ],
+        outputs=[
+            *(TensorMetadata(name=name, datatype=kind, shape=[-1]) for name, kind in _PER_IMAGE.items()),
+            *(
+                TensorMetadata(name=name, datatype=kind, shape=[-1, classes])
+                for name, kind in _PER_CLASS.items()
+            ),
+        ],
+    )
+
+
+async def model_ready(request: Request) -> dict[str, str | bool]:
+    await readyz(request)
+    return {"name": _model(request).name, "ready": True}
+
+
+async def infer(request: Request) -> Response:
+    """Takes one input, `image` or `input`. Outputs are named as the fields of `/predict`."""
+    return await Exchange(request).run(_infer)
+
+
+for _path in (_MODEL, _VERSION):
+    _named = {"parameters": openapi.path_parameters(_path)}
+    router.get(_path, responses=openapi.errors(400, 401, 404), openapi_extra=_named)(model_metadata)
+    router.get(f"{_path}/ready", responses=openapi.errors(400, 401, 404, 503), openapi_extra=_named)(
+        model_ready
+    )
+    router.post(
+        f"{_path}/infer",
+        response_model=InferenceResponse,
+        responses=openapi.INFER_REPLIES,
+        openapi_extra=_named | openapi.INFER,
+    )(infer)
+
+
+def _model(request: Request) -> Model:
+    named = parse_options(request.path_params.items())
+    return service_of(request).registry.find(request.path_params["model"], named.version)
+
+
+async def _infer(exchange: Exchange) -> Response:
+    model, pipeline = _model(exchange.request), exchange.service.pipeline
+    header_length = exchange.headers.get(HEADER_LENGTH.lower().encode())
+    shape, max_images = model.manifest.preprocessing.input_shape, exchange.service.settings.max_images
+    message, images = await pipeline.decoder.run(
+        lambda: parse_request(exchange.body, header_length, shape, max_images), len(exchange.body)
+    )
+    parameters = dict(message.parameters or {})
+    binary = parameters.pop("binary_data_output", False) is True
+    options = parse_options([*exchange.request.query_params.multi_items(), *parameters.items()]).seeded()
+    if options.model is not None or options.version is not None:
+        raise OptionError("Under /v2, the model and its version go in the path, not in the parameters.")
+    answers = await pipeline.answer(model, options, images)
+    response = await pipeline.decoder.run(
+        lambda: _response(model, options, message, answers, binary), answers.size_bytes
+    )
+    exchange.record(model, options, answers)
+    return response
+
+
+def _response(
+    model: Model, options: Options, message: InferenceRequest, answers: Answers, binary: bool
+) -> Response:
+    available = _outputs(model, options, answers)
+    wanted = {} if message.outputs else dict.fromkeys(available, binary)
+    for output in message.outputs or []:
+        if output.name not in available:
+            advice = f"This request has: {', '.join(available)}."
+            raise RequestError(f"There is no output {quoted(output.name)}. {advice}", code="unknown_output")
+        own = output.parameters.binary_data if output.parameters else None
+        wanted[output.name] = binary if own is None else own
+    entries, contents = zip(
+        *(write_output(name, available[name], raw) for name, raw in wanted.items()), strict=True
+    )
+    parameters = {name: value for name, value in used_options(options).items() if value is not None}
+    timings = {f"timings_ms.{method}": round(ms, 3) for method, ms in answers.timings_ms.items()}
+    header = to_json(
+        {
+            "model_name": model.name,
+            "model_version": str(model.version),
+            **({} if message.id is None else {"id": message.id}),
+            "parameters": {"method": options.method} | parameters | timings,
+            "outputs": entries,
+        }
+    )
+    if not any(wanted.values()):
+        return Response(header, media_type="application/json")
+    content = b"".join((header, *contents))
+    return Response(content, headers={HEADER_LENGTH: str(len(header))}, media_type="application/octet-stream")
+
+
+def _outputs(model: Model, options: Options, answers: Answers) -> dict[str, NDArray[Any] | list[str]]:
+    outputs: dict[str, NDArray[Any] | list[str]] = {}
+    for prefix, method in [("", options.method), *((f"comparisons.{m}.", m) for m in options.compare)]:
+        columns = answers.columns[method]
+        outputs[f"{prefix}label"] = [model.manifest.classes[k] for k in columns["class_index"].tolist()]
+        outputs |= {prefix + field: values for field, values in columns.items() if field != RANKING}
+    return outputs

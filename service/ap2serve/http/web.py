@@ -1,0 +1,89 @@
+"""The web page, `/docs`, and the routes that only the page uses. Nothing is loaded from another host."""
+
+import base64
+import io
+from importlib.resources import files
+from pathlib import Path
+
+from fastapi import APIRouter, Request, Response
+from PIL import Image
+from starlette.responses import FileResponse
+
+from ap2serve.http.errors import RequestError
+from ap2serve.http.exchange import Exchange
+from ap2serve.http.predict import read_submission, write_reply
+from ap2serve.http.service import service_of
+
+router = APIRouter(include_in_schema=False)
+
+_PAGE = Path(__file__).parent / "page"
+_SWAGGER = Path(str(files("fastapi_offline"))) / "static"
+_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+_ASSETS = {
+    path.name: path for path in (*_PAGE.iterdir(), *_SWAGGER.glob("swagger-ui*")) if path.suffix in _TYPES
+}
+_HEADERS = {
+    # Swagger UI sets inline styles; scripts stay confined to our own files.
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data: blob:; "
+    "style-src 'self' 'unsafe-inline'",
+    "Cache-Control": "no-cache",
+}
+
+
+@router.api_route("/", methods=["GET", "HEAD"])
+async def page() -> Response:
+    return await asset("index.html")
+
+
+@router.api_route("/docs", methods=["GET", "HEAD"])
+async def docs() -> Response:
+    return await asset("docs.html")
+
+
+@router.get("/static/{name}")
+async def asset(name: str) -> Response:
+    if name not in _ASSETS:
+        raise RequestError("There is no such file.", status=404, code="not_found")
+    return FileResponse(_ASSETS[name], headers=_HEADERS, media_type=_TYPES[_ASSETS[name].suffix])
+
+
+@router.get("/page/samples")
+async def samples(request: Request) -> dict[str, str]:
+    """The bundle's example pictures, in base64 by file name."""
+    model = service_of(request).registry.find(request.query_params.get("model"))
+    return {name: base64.b64encode(content).decode() for name, content in model.samples.items()}
+
+
+@router.post("/page/view")
+async def view(request: Request) -> Response:
+    """What the model sees of a picture, as a PNG. Browsers cannot decode all that the server can."""
+    return await Exchange(request).run(_view)
+
+
+@router.post("/page/predict")
+async def predict_view(request: Request) -> Response:
+    """`/predict` for a view, which must not be cropped twice. It is not counted in the drift metrics."""
+    return await Exchange(request).run(_predict_view)
+
+
+async def _view(exchange: Exchange) -> Response:
+    model, _, uploads = await read_submission(exchange)
+    if len(uploads) != 1:
+        raise RequestError("Send one image.")
+    pipeline = exchange.service.pipeline
+    with pipeline.place():
+        [pixels] = await pipeline.decoder.pixels(uploads, range(1), model.manifest.preprocessing)
+
+    def encode() -> bytes:
+        file = io.BytesIO()
+        Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0)).save(file, "PNG")
+        return file.getvalue()
+
+    return Response(await pipeline.decoder.run(encode, pixels.nbytes), media_type="image/png")
+
+
+async def _predict_view(exchange: Exchange) -> Response:
+    model, options, uploads = await read_submission(exchange)
+    as_it_is = model.manifest.preprocessing.model_copy(update={"resize": None})
+    answers = await exchange.service.pipeline.answer(model, options, uploads, as_it_is)
+    return await write_reply(exchange, model, options, uploads, answers)

@@ -1,0 +1,27 @@
+"""A loaded bundle, under the name and version by which requests find it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ap2serve.bundle import Bundle
+from ap2serve.devices import Device
+from ap2serve.manifest import Manifest
+from ap2serve.runtime import Runtime
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    name: str
+    version: int
+    runtime: Runtime
+    samples: dict[str, bytes]
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.runtime.manifest
+
+
+def load_model(path: Path, device: Device, name: str | None = None) -> Model:
+    bundle = Bundle.open(path)
+    manifest = bundle.manifest
+    return Model(name or manifest.name, manifest.version, Runtime(bundle, device), bundle.samples())

@@ -1,0 +1,120 @@
+"""A request's way from images to answers: limits, a place in the queue, decoding and batching."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ap2serve.answers import Answers, check_options
+from ap2serve.batching import Batcher
+from ap2serve.decoding import Decoder, Upload
+from ap2serve.errors import Ap2Error, ImageError, LimitError, OptionError
+from ap2serve.metrics import Metrics
+from ap2serve.models import Model
+from ap2serve.options import Options
+from ap2serve.preprocessing import Preprocessing
+from ap2serve.settings import Settings
+
+# A sampling request goes to the back of its queue after about so many samples, so long ones take turns.
+_SAMPLES_A_TURN = 1000
+
+
+class OverloadError(Ap2Error):
+    """The server has no room just now."""
+
+    code = "overloaded"
+    status = 503
+
+
+class Pipeline:
+    """Used from the event loop only."""
+
+    def __init__(self, settings: Settings, threads: int, metrics: Metrics) -> None:
+        self.decoder = Decoder(threads, settings.max_megapixels)
+        self._settings = settings
+        self._metrics = metrics
+        # Sampling has its own thread and only part of the queue, so it cannot shut one-pass requests out.
+        self._one_pass = Batcher("ap2-one-pass", settings.max_batch, metrics)
+        self._sampling = Batcher("ap2-sampling", settings.max_batch, metrics)
+        self._max_sampling_depth = max(1, settings.max_queue // 2)
+        self._depth = self._sampling_depth = 0
+        metrics.queue_capacity.set(settings.max_queue)
+
+    def check_room(self) -> None:
+        if self._depth >= self._settings.max_queue:
+            raise OverloadError("The queue is full. Try again shortly, add replicas, or raise --max-queue.")
+
+    async def answer(
+        self,
+        model: Model,
+        options: Options,
+        images: Sequence[Upload] | NDArray[np.float32],
+        preprocessing: Preprocessing | None = None,
+    ) -> Answers:
+        """`images` are encoded files, or a tensor that is already preprocessed."""
+        self._check_request(len(images), options)
+        check_options(model.manifest, options)
+        preprocessing = preprocessing or model.manifest.preprocessing
+        batcher, step = self._one_pass, self._settings.max_batch
+        if options.samples:
+            batcher, step = self._sampling, min(step, max(1, _SAMPLES_A_TURN // options.samples))
+        parts, decode_s = [], 0.0
+        with self.place(sampling=options.samples > 0):
+            # A batch at a time, so that a request holds few decoded images and lets others in between.
+            for start in range(0, len(images), step):
+                began = time.perf_counter()
+                if isinstance(images, np.ndarray):
+                    inputs = images[start : start + step]
+                else:
+                    span = range(len(images))[start : start + step]
+                    inputs = preprocessing.normalise(await self.decoder.pixels(images, span, preprocessing))
+                decode_s += time.perf_counter() - began
+                parts.append(await batcher.submit(model, options, inputs))
+        self._metrics.decode_seconds(model.name).observe(decode_s)
+        return Answers.joined(parts)
+
+    @contextmanager
+    def place(self, *, sampling: bool = False) -> Iterator[None]:
+        """Holds one of the queue's places."""
+        self.check_room()
+        if sampling and self._sampling_depth >= self._max_sampling_depth:
+            raise OverloadError("The queue for mc-N is full. Try again shortly, or use ap2.")
+        self._count(1, sampling)
+        try:
+            yield
+        finally:
+            self._count(-1, sampling)
+
+    def close(self) -> None:
+        for part in (self._one_pass, self._sampling, self.decoder):
+            part.close()
+
+    def _count(self, change: int, sampling: bool) -> None:
+        self._depth += change
+        self._sampling_depth += change * sampling
+        self._metrics.queue_depth.set(self._depth)
+
+    def _check_request(self, count: int, options: Options) -> None:
+        if count == 0:
+            raise ImageError(
+                "The request has no image. Send files in the field `file`, one image as the body, "
+                'or JSON such as {"images": ["<base64>"]}.',
+                code="no_images",
+            )
+        check_image_count(count, self._settings.max_images)
+        if options.samples > self._settings.max_samples:
+            raise OptionError(
+                f"The request asks for {options.samples} samples of each image; the limit is "
+                f"{self._settings.max_samples}. Ask for fewer, or raise --max-samples.",
+                code="too_many_samples",
+            )
+
+
+def check_image_count(count: int, max_images: int) -> None:
+    if count > max_images:
+        raise LimitError(
+            f"The request has more than {max_images} images. Split it, or raise --max-images.",
+            code="too_many_images",
+        )

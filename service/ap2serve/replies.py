@@ -1,0 +1,49 @@
+"""The reply of `POST /predict` and of `Predictor.predict`."""
+
+from pydantic import BaseModel, Field
+
+
+class Estimate(BaseModel):
+    """One method's answer for one image. Lists follow `classes`, or `class_indices` under `top_k`."""
+
+    name: str = Field(description="The file's name, or `image-0`, `image-1`, ... where there is none.")
+    method: str
+    label: str = Field(description="The likeliest class.")
+    class_index: int
+    confidence: float = Field(description="The probability of `label`.")
+    class_indices: list[int] | None = Field(description="Under `top_k`, the lists' classes, likeliest first.")
+    probabilities: list[float]
+    variances: list[float] | None = Field(
+        description="Variance of each probability under dropout and input noise. Null for `ap1`."
+    )
+    logit_means: list[float]
+    logit_variances: list[float] | None
+    entropy: float = Field(description="Of the probabilities, in nats.")
+    mutual_information: float | None = Field(description="The part of the entropy that is due to the noise.")
+    prediction_set: list[str] | None = Field(
+        description="Holds the true class as often as `coverage` says. Null where that was not fitted."
+    )
+    novelty: float | None = Field(description="The share of familiar images that look less unusual.")
+    unfamiliar: bool | None = Field(description="If true, do not trust the other numbers.")
+
+
+class Prediction(Estimate):
+    comparisons: dict[str, Estimate] = Field(description="The answers of the methods in `compare`.")
+
+
+class UsedOptions(BaseModel):
+    calibration: str
+    coverage: float
+    input_variance: float
+    seed: int | None = Field(description="Send it back to repeat an `mc-N` answer.")
+
+
+class Reply(BaseModel):
+    model: str
+    version: str
+    classes: list[str]
+    predictions: list[Prediction] = Field(description="In the order of the images.")
+    options: UsedOptions
+    timings_ms: dict[str, float] = Field(
+        description="Each method's time from the input tensor to its numbers, for the batch it ran in."
+    )

@@ -1,0 +1,37 @@
+"""What `ap2 serve` was told. docs/serving.md explains each setting."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ap2serve.images import DEFAULT_MAX_MEGAPIXELS
+
+
+@dataclass(frozen=True)
+class Settings:
+    models: Path | None = None
+    default_model: str | None = None
+    reload_s: float = 2.0
+
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+
+    device: str = "auto"
+    threads: int | None = None
+    workers: int = 1
+
+    max_batch: int = 32
+    max_queue: int = 256
+    max_body_mb: float = 128.0
+    max_megapixels: float = DEFAULT_MAX_MEGAPIXELS
+    max_images: int = 256
+    max_samples: int = 10_000
+    timeout_s: float = 60.0
+    drain_s: int = 0
+
+    log_level: str = "info"
+    log_format: str = "auto"
+
+    @property
+    def max_body_bytes(self) -> int:
+        return int(self.max_body_mb * 1e6)

@@ -1,0 +1,28 @@
+"""Users' names and values, made safe to repeat in replies, terminals and spreadsheets."""
+
+import unicodedata
+
+_MAX_QUOTED = 60
+
+
+def encodable(text: str) -> str:
+    """Escapes lone surrogates, which is how Python holds a file name that is not valid UTF-8."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def quoted(value: object) -> str:
+    """A value for an error message, cut to a readable length."""
+    if isinstance(value, list | dict):
+        return "a list" if isinstance(value, list) else "an object"
+    text = repr(value[: _MAX_QUOTED + 1] if isinstance(value, str | bytes) else value)
+    return text if len(text) <= _MAX_QUOTED else text[:_MAX_QUOTED] + "…"
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, which could move a terminal's cursor or forge a line."""
+    return "".join(ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") else c for c in text)
+
+
+def spreadsheet_cell(text: str) -> str:
+    """A leading apostrophe keeps a spreadsheet from running the text as a formula."""
+    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) or text[:1] in ("\t", "\r") else text

@@ -1,0 +1,70 @@
+"""The bundles that get timed. All but the built-in one have random weights, which cost the same."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+from ap2serve.bundle import DEFAULT_MODEL, Bundle, resolve
+from ap2serve.preprocessing import Preprocessing
+
+FOLDER = Path("build/speed")
+# name: architecture, input shape, classes, exact
+UNTRAINED = {
+    "built-in-exact": ("convnet", (1, 28, 28), 10, True),
+    "all-cnn": ("all-cnn", (3, 32, 32), 10, False),
+    "all-cnn-exact": ("all-cnn", (3, 32, 32), 10, True),
+    "100-classes": ("convnet", (1, 28, 28), 100, False),
+    "1000-classes": ("convnet", (1, 28, 28), 1000, False),
+}
+_IMAGES = 1200  # enough for the novelty fit to reach its full size
+
+
+def open_bundle(name):
+    return Bundle.open(resolve(DEFAULT_MODEL if name == "built-in" else FOLDER / name))
+
+
+def untrained_module(architecture, shape, classes):
+    """Batch norm has seen some noise, so that activations have the scale of a trained network's."""
+    import torch
+
+    from ap2zoo.architectures import build
+
+    torch.manual_seed(0)
+    module = build(architecture, shape, classes, 0.2)
+    for layer in module.modules():
+        if hasattr(layer, "momentum"):
+            layer.momentum = None
+    with torch.no_grad():
+        module.train()(torch.randn(16, *shape))
+    return module.eval()
+
+
+def export(name):
+    """A short calibration on noise, so that the graph has every part that a real one has."""
+    from ap2zoo.calibration.parts import divide
+    from ap2zoo.calibration.pipeline import calibrate
+    from ap2zoo.data.images import Pixels
+    from ap2zoo.exporting.assembly import assemble
+    from ap2zoo.exporting.writing import write_bundle
+    from ap2zoo.graph.simplify import simplify
+    from ap2zoo.tracing.trace import trace
+
+    architecture, shape, count, exact = UNTRAINED[name]
+    network = simplify(trace(untrained_module(architecture, shape, count), shape))
+    preprocessing = Preprocessing(input_shape=shape, mean=(0.5,) * shape[0], std=(0.29,) * shape[0])
+    classes = [str(index) for index in range(count)]
+    noise = np.random.default_rng(0).integers(256, size=(_IMAGES, *shape), dtype=np.uint8)
+    parts = divide(Pixels(noise, None), classes)
+    fits = calibrate(network, preprocessing, parts, input_noise=False, exact=exact, effort=1e-3)
+    shutil.rmtree(FOLDER / name, ignore_errors=True)
+    (FOLDER / name).mkdir(parents=True)
+    bundle = assemble(FOLDER / name, network, preprocessing, classes, fits, input_noise=False)
+    print(write_bundle(bundle, FOLDER / name), "factorised:", list(fits.dropout.tuning.factorised))
+
+
+if __name__ == "__main__":
+    import sys
+
+    for name in sys.argv[1:] or UNTRAINED:
+        export(name)

@@ -1,0 +1,44 @@
+"""The cost of ap2 in plain passes, against its targets."""
+
+from functools import partial
+
+import click
+
+from ap2serve.bench import interleaved_medians, measure, random_inputs
+from ap2serve.devices import choose_device
+from ap2serve.runtime import Runtime
+from benchmarks.speed.bundles import open_bundle
+from benchmarks.speed.report import print_hardware, print_header, print_row, verdict
+
+TARGETS = {"built-in": 1.5, "built-in-exact": 2.2, "all-cnn": 1.3, "all-cnn-exact": 2.1}
+
+
+@click.command()
+@click.option("--threads", default=1)
+@click.option("--rounds", default=41)
+def main(threads, rounds):
+    device = choose_device("cpu", threads)
+    print_hardware()
+    print_header("model", "batch", "ap1 ms", "ap2 ms", "ap2 / ap1", "target", "")
+    for name, target in TARGETS.items():
+        runtime = Runtime(open_bundle(name), device)
+        for batch in (1, 32):
+            slow = batch > 1 and name.startswith("all-cnn")
+            ap1, ap2 = measure(runtime, ["ap2"], batch, max(rounds // 4, 1) if slow else rounds)
+            figures = f"{ap1.median_ms:.3g}", f"{ap2.median_ms:.3g}", f"{ap2.times_ap1:.2f}"
+            print_row(name, batch, *figures, target, verdict(ap2.times_ap1 <= target))
+
+    print()
+    print_header("ap2 / ap1 at batch 1", "ONNX functions", f"{runtime.kernels} kernels, blocked")
+    for name in ("built-in", "all-cnn"):
+        native, functions = (Runtime(open_bundle(name), device, native=flag) for flag in (True, False))
+        inputs = random_inputs(native, 1)
+        jobs = {"ap1": (native, "ap1"), "functions": (functions, "ap2"), "native": (native, "ap2")}
+        times = interleaved_medians(
+            {job: partial(runtime.run, inputs, method) for job, (runtime, method) in jobs.items()}, rounds
+        )
+        print_row(name, *(f"{times[job] / times['ap1']:.2f}" for job in ("functions", "native")))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,17 @@
+"""The plain network as an MLServer runtime."""
+
+from mlserver import MLModel
+from mlserver.codecs import NumpyCodec
+from mlserver.types import InferenceResponse
+from plain_model import PlainModel
+
+
+class Classifier(MLModel):
+    async def load(self):
+        self.model = PlainModel(self.settings.parameters.extra["threads"])
+        return True
+
+    async def predict(self, payload):
+        pictures = [self.model.decode(text) for text in payload.inputs[0].data]
+        output = NumpyCodec.encode_output("probabilities", self.model.probabilities(pictures))
+        return InferenceResponse(model_name=self.name, outputs=[output])

@@ -19,7 +19,7 @@ def log(level: int, message: str, **fields: object) -> None:
         )
 
 
-class _Formatter(logging.Formatter):
+class Formatter(logging.Formatter):
     def __init__(self, as_json: bool) -> None:
         super().__init__()
         self._as_json = as_json
@@ -38,7 +38,7 @@ class _Formatter(logging.Formatter):
 def configure_logging(level: str, log_format: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(
-        _Formatter(log_format == "json" or (log_format == "auto" and not sys.stderr.isatty()))
+        Formatter(log_format == "json" or (log_format == "auto" and not sys.stderr.isatty()))
     )
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.captureWarnings(True)

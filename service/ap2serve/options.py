@@ -23,6 +23,7 @@ from ap2serve.text import quoted
 MAX_COMPARED = 8
 SEED_LIMIT = 2**53  # beyond it, JavaScript could not send a seed back
 
+_MAX_TEXT = 1000
 _METHOD = r"ap1|ap2|mc-[1-9][0-9]{0,8}"
 _EXPECTED = {
     "model": "a model's name",
@@ -45,7 +46,9 @@ def _methods(value: object) -> object:
     if isinstance(value, str):
         value = [value]
     if isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
-        return list(dict.fromkeys(re.findall(r"[^,\s]+", ",".join(value).lower()[:1000])))
+        if sum(map(len, value)) > _MAX_TEXT:
+            raise ValueError("too long")
+        return list(dict.fromkeys(re.findall(r"[^,\s]+", ",".join(value).lower())))
     return value
 
 

@@ -46,6 +46,10 @@ def read_label_csv(path: Path) -> list[tuple[Path, str]]:
         if not file or not label:
             lacks = f"{file!r} has no label" if file else "there is no path"
             raise DataError(f"{path}, line {row.line}: {lacks}. Fill it in, or remove the row.")
+        if "\n" in file + label:
+            raise DataError(
+                f"{path}, line {row.line}: a cell runs over several lines. Look for an unclosed quote."
+            )
         if header is not None and any(row.cells[len(rows[header].cells) :]):
             raise DataError(f"{path}, line {row.line} has more cells than the header. Quote the label.")
         entries.append((_locate(file, path.parent), unicodedata.normalize("NFC", label)))

@@ -61,7 +61,8 @@ def _start_worker(settings: Settings) -> ASGIApp:
         return _start(settings)
     except Ap2Error as error:
         log(logging.ERROR, "cannot start", error=str(error))
-        sys.exit(STARTUP_FAILURE)
+        # At once: while Python winds down, the supervisor would take the worker for hung, and wait.
+        os._exit(STARTUP_FAILURE)
 
 
 def _start(settings: Settings) -> ASGIApp:

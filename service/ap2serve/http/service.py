@@ -1,6 +1,7 @@
 """The state of one server process, which the routes share."""
 
 import logging
+import os
 import threading
 
 from starlette.requests import Request
@@ -20,7 +21,14 @@ class Service:
         device = choose_device(
             settings.device, settings.threads or max(1, usable_cores() // settings.workers)
         )
-        log(logging.INFO, "device chosen", device=device.name, threads=device.threads, reason=device.reason)
+        log(
+            logging.INFO,
+            "device chosen",
+            pid=os.getpid(),
+            device=device.name,
+            threads=device.threads,
+            reason=device.reason,
+        )
         self.settings = settings
         self.metrics = Metrics()
         self.registry = Registry(settings.models, settings.default_model, device, self.metrics)

@@ -1,0 +1,74 @@
+import asyncio
+import threading
+
+import numpy as np
+import pytest
+
+from ap2serve.answers import answer
+from ap2serve.batching import Batcher
+from ap2serve.devices import choose_device
+from ap2serve.errors import ImageError
+from ap2serve.metrics import Metrics
+from ap2serve.models import load_model
+from ap2serve.options import parse_options
+from tests.serve.helpers import BUNDLE
+
+AP2, AP1 = parse_options([]), parse_options([("compare", "ap1")])
+INPUTS = np.random.default_rng(0).normal(size=(8, 1, 1, 28, 28)).astype(np.float32)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return load_model(BUNDLE, choose_device("cpu", 1))
+
+
+@pytest.fixture
+def run_behind_a_pass(model, monkeypatch):
+    """Queues jobs while an earlier one holds the thread. Gives their outcomes, and the batch sizes that ran."""
+    sizes, entered, release, run = [], threading.Event(), threading.Event(), model.runtime.run
+
+    def held(inputs, method, **keywords):
+        entered.set()
+        release.wait(60)
+        sizes.extend([len(inputs)] if method == "ap2" else [])
+        return run(inputs, method, **keywords)
+
+    async def scenario(jobs, cancel):
+        batcher = Batcher("test", 4, Metrics())
+        first = asyncio.create_task(batcher.submit(model, AP2, INPUTS[0]))
+        assert await asyncio.to_thread(entered.wait, 60)  # it began alone, without waiting for company
+        tasks = [asyncio.create_task(batcher.submit(model, *job)) for job in jobs]
+        await asyncio.sleep(0)
+        for index in cancel:
+            tasks[index].cancel()
+        await asyncio.sleep(0)
+        release.set()
+        _, *outcomes = await asyncio.gather(first, *tasks, return_exceptions=True)
+        batcher.close()
+        return outcomes, sizes[1:]
+
+    monkeypatch.setattr(model.runtime, "run", held)
+    return lambda jobs, cancel=(): asyncio.run(scenario(jobs, cancel))
+
+
+def test_waiting_jobs_share_passes_and_get_their_own_answers(model, run_behind_a_pass):
+    jobs = [(AP1 if k in (1, 4) else AP2, inputs) for k, inputs in enumerate(INPUTS)]
+    outcomes, sizes = run_behind_a_pass(jobs)
+    assert sizes == [4, 2, 2]
+    for (options, inputs), outcome in zip(jobs, outcomes, strict=True):
+        for method, columns in answer(model, inputs, options).columns.items():
+            np.testing.assert_allclose(
+                outcome.columns[method]["probabilities"], columns["probabilities"], atol=1e-5
+            )
+
+
+def test_a_bad_job_fails_alone(run_behind_a_pass):
+    outcomes, _ = run_behind_a_pass(
+        [(AP2, INPUTS[1]), (AP2, np.full_like(INPUTS[2], 3e38)), (AP2, INPUTS[3])]
+    )
+    assert [isinstance(outcome, ImageError) for outcome in outcomes] == [False, True, False]
+
+
+def test_cancelled_jobs_never_run(run_behind_a_pass):
+    _, sizes = run_behind_a_pass([(AP2, inputs) for inputs in INPUTS[:3]], cancel=[0, 2])
+    assert sizes == [1]

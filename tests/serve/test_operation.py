@@ -1,0 +1,155 @@
+"""Logs, metrics, reloading, workers and shutdown, against real processes."""
+
+import http.client
+import json
+import logging
+import os
+import shutil
+import signal
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
+
+from ap2serve.logs import Formatter
+from tests.serve.helpers import (
+    AP2,
+    SAMPLES,
+    assert_error,
+    assert_same_answer,
+    copy_bundle,
+    encoded,
+    eventually,
+    paused,
+    serving,
+)
+
+
+def test_a_request_id_leads_to_its_log_line(server):
+    forged = 'x\n{"message": "request"}'
+    server.post("/predict", params={forged: 1}, headers={"X-Request-Id": "trace-1"})
+    made_up = server.post("/predict", content=SAMPLES[0], headers={"X-Request-Id": "a b"}).headers[
+        "X-Request-Id"
+    ]
+    eventually(lambda: server.events("request")[-1]["request_id"] == made_up)
+    refused, answered = server.events("request")[-2:]
+    assert (refused["request_id"], refused["status"], refused["code"]) == ("trace-1", 400, "unknown_option")
+    assert (len(made_up), answered["status"], answered["model"], answered["images"]) == (
+        32,
+        200,
+        "fashion-mnist",
+        1,
+    )
+
+
+def test_text_logs_keep_a_name_on_one_line():
+    record = logging.makeLogRecord(
+        {"msg": "request", "levelname": "INFO", "fields": {"error": "a\n\x1b[2J.png"}}
+    )
+    assert Formatter(as_json=False).format(record).endswith("request error=a\\n\\x1b[2J.png")
+
+
+def test_metrics_count_what_was_answered(server):
+    mine = {"model": "fashion-mnist"}
+    series = [
+        ("ap2_requests_total", {"route": "/predict", "status": "200"}),
+        ("ap2_request_seconds_count", mine | {"method": "ap1"}),
+        ("ap2_queue_seconds_count", mine | {"method": "ap1"}),
+        ("ap2_run_seconds_count", mine | {"method": "ap1"}),
+        ("ap2_decode_seconds_count", mine),
+        ("ap2_batch_size_sum", mine),
+        ("ap2_images_total", mine),
+        ("ap2_unfamiliar_images_total", mine),
+        ("ap2_prediction_set_size_sum", mine),
+        ("ap2_entropy_nats_sum", mine),
+    ]
+    before = [server.metric(name, **labels) for name, labels in series]
+    files = [("file", SAMPLES[0]), ("file", encoded(Image.new("L", (28, 28), 255)))]
+    answers = server.post("/predict?method=ap1", files=files).json()["predictions"]
+    changes = [
+        server.metric(name, **labels) - old for (name, labels), old in zip(series, before, strict=True)
+    ]
+    sizes, nats = sum(len(a["prediction_set"]) for a in answers), sum(a["entropy"] for a in answers)
+    assert changes == pytest.approx([1, 1, 1, 1, 1, 2, 2, 1, sizes, nats])
+    assert server.metric("ap2_model_info", provider="CPUExecutionProvider", version="1") == 1
+
+
+def test_clients_cannot_add_label_values(server):
+    server.get("/chosen-by-client")
+    server.get("/v2/models/chosen-by-client")
+    server.predict(method="mc-17")
+    text = server.get("/metrics").text
+    assert "chosen-by-client" not in text
+    assert "mc-17" not in text
+    assert all(family.name.startswith("ap2_") for family in text_string_to_metric_families(text))
+
+
+def test_reloading_fails_no_request(tmp_path, expected):
+    copy_bundle(tmp_path / "clothes/1")
+    versions, stop = [], threading.Event()
+
+    def ask(server):
+        while not stop.wait(0.005):
+            reply = server.post("/predict", content=SAMPLES[0]).raise_for_status().json()
+            assert_same_answer(reply["predictions"][0], expected[0])
+            versions.append(reply["version"])
+
+    with serving("--models", tmp_path, "--reload-s", 0.05) as server, ThreadPoolExecutor(1) as pool:
+        traffic = pool.submit(ask, server)
+        try:
+            copy_bundle(tmp_path / "clothes/3", format_version=99)
+            copy_bundle(tmp_path / "clothes/2")
+            eventually(lambda: traffic.done() or versions[-1:] == ["2"])
+            assert [refused["bundle"] for refused in server.get("/models").json()["refused"]] == ["clothes/3"]
+            assert server.metric("ap2_refused_bundles") == 1
+            shutil.rmtree(tmp_path / "clothes/2")
+            eventually(lambda: traffic.done() or versions[-1] == "1")
+            eventually(lambda: server.metric("ap2_model_info", version="2") == 0)
+        finally:
+            stop.set()
+        traffic.result()
+
+
+def test_sigterm_drains(expected):
+    with serving("--drain-s", 2) as server:
+        unfinished = server.connect("/predict", f"Content-Length: {len(SAMPLES[0])}")
+        server.process.terminate()
+        eventually(lambda: server.get("/readyz").status_code == 503)
+        assert_error(server.get("/v2/health/ready"), 503, "draining")
+        assert_same_answer(server.predict(), expected[0])
+        eventually(lambda: not server.is_listening())
+        with unfinished:
+            unfinished.sendall(SAMPLES[0])
+            response = http.client.HTTPResponse(unfinished)
+            response.begin()
+            assert_same_answer(json.loads(response.read())["predictions"][0], expected[0])
+        assert server.process.wait(60) == 0
+
+
+def test_workers_share_their_metrics_even_after_one_is_killed():
+    with serving("--workers", 2, "--max-queue", 10) as server:
+        eventually(lambda: server.metric("ap2_queue_capacity") == 20)
+        workers = [event["pid"] for event in server.events("device chosen")]
+        for worker in workers:  # so that each takes some of the requests
+            with paused(worker):
+                for _ in range(3):
+                    httpx.post(f"{server.url}/predict", content=SAMPLES[0], trust_env=False, timeout=60)
+        assert server.metric("ap2_images_total") == 6
+        os.kill(workers[0], signal.SIGKILL)
+        eventually(lambda: len(server.events("model loaded")) == 3 and server.is_listening())
+        eventually(lambda: server.metric("ap2_queue_capacity") == 20)
+        assert server.metric("ap2_images_total") == 6
+        assert server.metric("ap2_model_info") == 1
+    assert server.process.returncode == 0
+
+
+def test_workers_that_cannot_start_end_the_server(tmp_path):
+    command = [*AP2, "serve", "--port", "0", "--workers", "2", "--models", str(tmp_path)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 1
+    assert "holds no bundle" in result.stderr
+    assert "Traceback" not in result.stderr

@@ -1,0 +1,72 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ap2serve.errors import OptionError
+from ap2serve.options import Options, parse_options
+
+
+def test_case_spaces_and_blanks_do_not_matter():
+    typed = {
+        " Method": " MC-10 ",
+        "compare": "AP1 , ap2,,ap1",
+        "calibration": "None",
+        "seed": " 7",
+        "top_k": "",
+    }
+    clean = {"method": "mc-10", "compare": ["ap1", "ap2"], "calibration": "none", "seed": 7}
+    options = parse_options(typed.items())
+    assert options == parse_options(clean.items())
+    assert (options.methods, options.samples, options.top_k) == (("mc-10", "ap1", "ap2"), 10, None)
+
+
+def test_repeated_options():
+    assert parse_options([("compare", "ap1"), ("compare", "mc-5")]).compare == ("ap1", "mc-5")
+    assert parse_options([("seed", "3"), ("seed", 3)]).seed == 3
+    with pytest.raises(OptionError, match="twice"):
+        parse_options([("method", "ap1"), ("method", "ap2")])
+
+
+def test_an_unknown_option_gets_a_suggestion():
+    with pytest.raises(OptionError, match="Did you mean top_k"):
+        parse_options([("topk", "3")])
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    {
+        "method": ["ap3", "mc", "mc-0", "mc--1", "mc-1.5", "mc-" + "9" * 5000, 2],
+        "compare": ["ap1,nope", [1], ",".join(f"mc-{n}" for n in range(1, 10)), "," * 2000 + "nope"],
+        "calibration": ["yes"],
+        "seed": [-1, 2**53, 1.5, True],
+        "input_variance": [-0.1, "nan", "inf", 2, "0,01"],
+        "coverage": [0, 1, 95],
+        "top_k": [0, "all"],
+        "version": [0, "latest"],
+    }.items(),
+)
+def test_a_bad_value_is_refused_by_its_name(name, values):
+    for value in values:
+        with pytest.raises(OptionError, match=f"^{name} must be .{{1,150}}$"):
+            parse_options([(name, value)])
+
+
+def test_a_seed_is_drawn_only_for_sampling():
+    sampling = parse_options([("compare", "mc-2")])
+    assert sampling.seeded().seed != sampling.seeded().seed
+    assert parse_options([]).seeded().seed is None
+    assert parse_options([("method", "mc-2"), ("seed", 0)]).seeded().seed == 0
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(), st.lists, max_leaves=3
+)
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(st.sampled_from(list(Options.model_fields)), JSON)
+def test_any_json_is_read_or_refused(name, value):
+    try:
+        assert parse_options([(name, value)]).methods
+    except OptionError as error:
+        assert name in str(error)

@@ -1,0 +1,99 @@
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+from ap2serve import models
+from ap2serve.devices import choose_device
+from ap2serve.errors import Ap2Error, BundleError
+from ap2serve.metrics import Metrics
+from ap2serve.registry import Registry
+from tests.serve.helpers import copy_bundle
+
+
+@pytest.fixture
+def open_registry(tmp_path, monkeypatch):
+    # Bundles are read and verified, but no sessions are built: test_operation.py reloads real ones.
+    def runtime(bundle, device):
+        return SimpleNamespace(manifest=bundle.manifest, device=device, kernels="none")
+
+    monkeypatch.setattr(models, "Runtime", runtime)
+    return lambda folder=tmp_path, default=None: Registry(folder, default, choose_device("cpu"), Metrics())
+
+
+def served(registry):
+    return {name: list(versions) for name, versions in registry.models.items()}
+
+
+def test_names_versions_and_defaults(tmp_path, open_registry):
+    for path in ("birds/2", "birds/10", "plants/1"):
+        copy_bundle(tmp_path / path)
+    registry = open_registry()
+    assert served(registry) == {"birds": [2, 10], "plants": [1]}
+    assert (registry.find("BIRDS").version, registry.find("birds", 2).version) == (10, 2)
+    with pytest.raises(Ap2Error, match="Several models are served: birds, plants"):
+        registry.find(None)
+    assert open_registry(default="plants").find(None).name == "plants"
+    with pytest.raises(Ap2Error, match="no model 'fish'"):
+        open_registry(default="fish")
+    assert served(open_registry(tmp_path / "birds")) == {"fashion-mnist": [2, 10]}
+    assert served(open_registry(tmp_path / "birds/2")) == {"fashion-mnist": [2]}
+
+
+def test_a_lone_model_stays_the_default(tmp_path, open_registry):
+    copy_bundle(tmp_path / "plants/1")
+    registry = open_registry()
+    first = registry.find(None)
+    copy_bundle(tmp_path / "birds/1")
+    registry.refresh()
+    assert served(registry) == {"birds": [1], "plants": [1]}
+    assert registry.find(None) is first
+
+
+def test_bad_versions_are_refused_by_name_until_they_are_mended(tmp_path, open_registry):
+    copy_bundle(tmp_path / "birds/1")
+    registry = open_registry()
+    weights = copy_bundle(tmp_path / "birds/2") / "weights.safetensors"
+    whole = weights.read_bytes()
+    weights.write_bytes(whole[:1000])
+    copy_bundle(tmp_path / "birds/3", format_version=99)
+    (tmp_path / "birds/4").mkdir()
+    registry.refresh()
+    assert served(registry) == {"birds": [1]}
+    for bundle, cause in {
+        "birds/2": "half copied",
+        "birds/3": "version 99",
+        "birds/4": "manifest.json",
+    }.items():
+        assert cause in registry.refused[bundle]
+    weights.write_bytes(whole)
+    registry.refresh()
+    assert (served(registry), list(registry.refused)) == ({"birds": [1, 2]}, ["birds/3", "birds/4"])
+
+
+def test_a_version_damaged_in_place_keeps_serving(tmp_path, open_registry):
+    bundle = copy_bundle(tmp_path / "birds/1")
+    registry = open_registry()
+    before = registry.find(None)
+    (bundle / "manifest.json").write_text("{")
+    registry.refresh()
+    assert (registry.find(None), list(registry.refused)) == (before, ["birds/1"])
+
+
+def test_deleting_rolls_back_but_never_to_nothing(tmp_path, open_registry):
+    for path in ("birds/1", "birds/2"):
+        copy_bundle(tmp_path / path)
+    registry = open_registry()
+    for deleted, after_each_scan in [("birds/2", [2, 1]), ("birds", [1, 1, 1])]:
+        shutil.rmtree(tmp_path / deleted)
+        for version in after_each_scan:
+            registry.refresh()
+            assert registry.find(None).version == version
+
+
+def test_nothing_to_serve_is_an_error(tmp_path, open_registry):
+    with pytest.raises(BundleError, match="holds no bundle"):
+        open_registry()
+    copy_bundle(tmp_path / "birds/1", format_version=99)
+    with pytest.raises(BundleError, match="version 99"):
+        open_registry()

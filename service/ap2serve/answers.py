@@ -14,7 +14,7 @@ from ap2serve.manifest import Manifest
 from ap2serve.models import Model
 from ap2serve.options import Options
 from ap2serve.replies import Estimate
-from ap2serve.scores import UNFAMILIAR_ABOVE, Scores
+from ap2serve.scores import UNFAMILIAR_ABOVE, Scores, family
 
 Columns = dict[str, NDArray[Any]]  # field -> a row for each image; a field that would be null is absent
 
@@ -60,6 +60,7 @@ def answer(
     """Runs every method in `options` on one batch."""
     scores, timings_ms = {}, {}
     for method in options.methods:
+        _warm_up(model, inputs, method, options)
         start = time.perf_counter()
         scores[method] = model.runtime.run(
             inputs,
@@ -103,6 +104,17 @@ def used_options(options: Options) -> dict[str, Any]:
         "input_variance": options.input_variance,
         "seed": options.seed,
     }
+
+
+def _warm_up(model: Model, inputs: NDArray[np.float32], method: str, options: Options) -> None:
+    """The runtime loads its rarer graphs at their first use, which must not count as a method's time."""
+    kind = (family(method), options.calibration, options.input_variance > 0)
+    if (options.calibration == "none" or options.input_variance) and kind not in model.warm:
+        cheapest = "mc-1" if family(method) == "mc" else method
+        model.runtime.run(
+            inputs[:1], cheapest, calibration=options.calibration, input_variance=options.input_variance
+        )
+        model.warm.add(kind)
 
 
 def _sets(

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,12 +18,14 @@ from ap2serve.models import Model
 from ap2serve.options import Options
 from ap2serve.scores import family
 
+Inputs = NDArray[np.uint8] | NDArray[np.float32]  # pixels, or a tensor that is already normalised
+
 
 @dataclass(slots=True, eq=False)
 class _Job:
     model: Model
     options: Options
-    inputs: NDArray[np.float32]
+    inputs: Inputs
     key: Hashable  # jobs with equal keys may share a batch
     future: asyncio.Future[Answers]
     queued_at: float = field(default_factory=time.perf_counter)
@@ -40,11 +43,12 @@ class Batcher:
         self._thread = threading.Thread(target=self._work, name=name, daemon=True)
         self._thread.start()
 
-    async def submit(self, model: Model, options: Options, inputs: NDArray[np.float32]) -> Answers:
+    async def submit(self, model: Model, options: Options, inputs: Inputs) -> Answers:
         future: asyncio.Future[Answers] = asyncio.get_running_loop().create_future()
         # Sampling fills its own batches, and runs alone so that it can be stopped alone.
         shared = (
             model,
+            inputs.dtype,
             options.methods,
             options.calibration,
             options.input_variance,
@@ -103,7 +107,9 @@ class Batcher:
     def _run(self, batch: list[_Job], cancelled: Callable[[], bool]) -> list[Answers | Exception]:
         model, options = batch[0].model, batch[0].options
         try:
-            inputs = batch[0].inputs if len(batch) == 1 else np.concatenate([job.inputs for job in batch])
+            inputs: NDArray[Any] = np.concatenate([job.inputs for job in batch])
+            if inputs.dtype == np.uint8:
+                inputs = model.manifest.preprocessing.normalise(inputs)
             answers = answer(model, inputs, options, cancelled)
         except Exception as error:
             if len(batch) == 1:

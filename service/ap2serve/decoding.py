@@ -23,6 +23,8 @@ _INLINE_BYTES = 8192
 _INLINE_PIXELS = 128 * 128
 _INLINE_SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff")
 _INLINE_BODY_BYTES = 65_536
+# So many in one round of the event loop, or a burst of them would keep the probes waiting.
+_INLINE_A_ROUND = 16
 # Larger pictures share one thread, so at most one of them is in memory at a time.
 _ORDINARY_PIXELS = 16_000_000
 _MAX_THREADS = 8
@@ -39,6 +41,7 @@ class Decoder:
     def __init__(self, threads: int, max_megapixels: float) -> None:
         self._max_megapixels = max_megapixels
         self._ordinary = ThreadPoolExecutor(min(max(threads, 2), _MAX_THREADS), "ap2-decode")
+        self._inline = asyncio.Semaphore(_INLINE_A_ROUND)
         self._large = ThreadPoolExecutor(1, "ap2-decode-large")
 
     async def pixels(
@@ -64,10 +67,11 @@ class Decoder:
                     break
             return True
 
-        first = uploads[span[0]].data
+        loop, first = asyncio.get_running_loop(), uploads[span[0]].data
         if len(span) == 1 and len(first) <= _INLINE_BYTES and first.startswith(_INLINE_SIGNATURES):
+            await self._inline.acquire()
+            loop.call_soon(self._inline.release)
             take_turn(_INLINE_PIXELS, 0)
-        loop = asyncio.get_running_loop()
         while len(done) < len(span):
             if not await loop.run_in_executor(self._ordinary, take_turn, _ORDINARY_PIXELS, _TURN_S):
                 await loop.run_in_executor(self._large, take_turn, math.inf, 0)

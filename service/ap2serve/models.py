@@ -1,6 +1,6 @@
 """A loaded bundle, under the name and version by which requests find it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ap2serve.bundle import Bundle
@@ -15,6 +15,7 @@ class Model:
     version: int
     runtime: Runtime
     samples: dict[str, bytes]
+    warm: set[tuple[object, ...]] = field(default_factory=set)  # the kinds of request that have run once
 
     @property
     def manifest(self) -> Manifest:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ap2serve.answers import Answers, check_options
-from ap2serve.batching import Batcher
+from ap2serve.batching import Batcher, Inputs
 from ap2serve.decoding import Decoder, Upload
 from ap2serve.errors import Ap2Error, ImageError, LimitError, OptionError
 from ap2serve.metrics import Metrics
@@ -28,6 +28,10 @@ class OverloadError(Ap2Error):
     status = 503
 
 
+def queue_full() -> OverloadError:
+    return OverloadError("The queue is full. Try again shortly, add replicas, or raise --max-queue.")
+
+
 class Pipeline:
     """Used from the event loop only."""
 
@@ -40,11 +44,12 @@ class Pipeline:
         self._sampling = Batcher("ap2-sampling", settings.max_batch, metrics)
         self._max_sampling_depth = max(1, settings.max_queue // 2)
         self._depth = self._sampling_depth = 0
+        self.is_full = False
         metrics.queue_capacity.set(settings.max_queue)
 
     def check_room(self) -> None:
-        if self._depth >= self._settings.max_queue:
-            raise OverloadError("The queue is full. Try again shortly, add replicas, or raise --max-queue.")
+        if self.is_full:
+            raise queue_full()
 
     async def answer(
         self,
@@ -65,11 +70,12 @@ class Pipeline:
             # A batch at a time, so that a request holds few decoded images and lets others in between.
             for start in range(0, len(images), step):
                 began = time.perf_counter()
+                inputs: Inputs
                 if isinstance(images, np.ndarray):
                     inputs = images[start : start + step]
                 else:
                     span = range(len(images))[start : start + step]
-                    inputs = preprocessing.normalise(await self.decoder.pixels(images, span, preprocessing))
+                    inputs = await self.decoder.pixels(images, span, preprocessing)
                 decode_s += time.perf_counter() - began
                 parts.append(await batcher.submit(model, options, inputs))
         self._metrics.decode_seconds(model.name).observe(decode_s)
@@ -94,6 +100,11 @@ class Pipeline:
     def _count(self, change: int, sampling: bool) -> None:
         self._depth += change
         self._sampling_depth += change * sampling
+        # A full queue opens again only at three quarters. With one place free, every waiting request would be
+        # read in the hope of it, and most would then be refused at far greater cost.
+        self.is_full = self._depth >= self._settings.max_queue or (
+            self.is_full and self._depth > 0.75 * self._settings.max_queue
+        )
         self._metrics.queue_depth.set(self._depth)
 
     def _check_request(self, count: int, options: Options) -> None:

@@ -128,11 +128,12 @@ NO_SAMPLE_LIMIT = ("--max-samples", "900000000")
 
 
 @contextmanager
-def serving(*flags, key=None, **variables):
+def serving(*flags, key=None, threads=1, **variables):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("AP2_")}
     environment |= variables | ({"AP2_API_KEY": key} if key else {})
+    environment |= {"AP2_THREADS": str(threads)} if threads else {}
     with tempfile.TemporaryDirectory() as folder, (Path(folder) / "log").open("w") as log:
-        command = [*AP2, "serve", "--port", "0", "--threads", "1", "--device", "cpu", *map(str, flags)]
+        command = [*AP2, "serve", "--port", "0", "--device", "cpu", *map(str, flags)]
         process = subprocess.Popen(command, stderr=log, env=environment)
         try:
             server = Server(process, Path(log.name), key)

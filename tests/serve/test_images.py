@@ -84,6 +84,14 @@ def test_every_png_type_matches_its_values(channels, depth, transparency, interl
     assert np.abs(seen(data) - over_background(values[..., :channels] * 255 / white, alpha)).max() < 2
 
 
+@pytest.mark.parametrize("kind", ["GIF", "WEBP", "TIFF", "AVIF", "HEIF"])
+def test_transparency_in_the_other_formats(kind):
+    opaque = COLUMNS < 16
+    picture = Image.fromarray(np.dstack([CLEAN, opaque.astype(np.uint8) * 255]))
+    data = encoded(picture, kind, **({} if kind == "TIFF" else {"quality": 95}))
+    assert np.abs(seen(data) - over_background(CLEAN, opaque.astype(float))).mean() < 3
+
+
 @pytest.mark.parametrize("depth", [1, 2, 4, 8])
 def test_palettes_with_alpha(depth):
     random = np.random.default_rng(0)
@@ -157,6 +165,7 @@ def test_paths_images_and_arrays_agree(tmp_path):
         (encoded(PICTURE, "PPM"), "supported format"),
         (b"http://localhost/photo.png", "URL"),
         (encoded(PICTURE)[:20], "damaged"),
+        (encoded(PICTURE).replace(b"\n", b""), "sent as text"),
         (encoded(PICTURE, "JPEG")[:-60], "cut short"),
         (encoded(Image.fromarray(GREY.astype(np.float32)), "TIFF"), "outside 0 to 1"),
         (encoded(Image.fromarray(GREY.astype(np.int32)), "TIFF"), "32-bit"),

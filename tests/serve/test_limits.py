@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -9,7 +10,17 @@ import httpx
 import pytest
 from PIL import Image
 
-from tests.serve.helpers import SAMPLES, assert_error, assert_same_answer, b64, encoded, eventually, paused
+from tests.serve.helpers import (
+    NO_SAMPLE_LIMIT,
+    SAMPLES,
+    assert_error,
+    assert_same_answer,
+    b64,
+    encoded,
+    eventually,
+    paused,
+    serving,
+)
 
 
 def error_on(connection):
@@ -83,6 +94,23 @@ def test_unfinished_uploads_are_bounded_and_leave_room_for_small_requests(strict
     eventually(is_room_for_a_large_upload)
 
 
+def test_an_endless_or_malformed_head_is_refused(strict_server):
+    with socket.create_connection(("127.0.0.1", strict_server.port), timeout=60) as connection:
+        connection.sendall(b"GET /healthz HTTP/1.1\r\nCookie: " + b"x" * 65_536)
+        assert error_on(connection) == (431, "headers_too_large")
+    with strict_server.connect("/predict?method= ap1", "Content-Length: 0") as connection:
+        assert error_on(connection) == (400, "invalid_request")
+
+
+def test_a_connection_outlives_early_and_bodiless_replies(strict_server):
+    with strict_server.connect("/predict", "Content-Length: 10\r\nExpect: 100-continue") as connection:
+        assert connection.recv(100).startswith(b"HTTP/1.1 100")
+    for _ in range(2):
+        assert strict_server.client.head("/healthz").status_code == 200
+        assert_error(strict_server.post("/predict", content=bytes(2_000_000)), 413, "body_too_large")
+        assert strict_server.post("/predict", content=SAMPLES[0] + bytes(400_000)).status_code == 200
+
+
 def test_deadlines(strict_server):
     with strict_server.connect("/predict", "Content-Length: 10\r\nX-Timeout-S: 0.05") as stalled:
         assert error_on(stalled) == (408, "upload_timeout")
@@ -105,6 +133,28 @@ def test_sampling_blocks_nothing_else_and_stops_when_its_client_leaves(strict_se
     wait_for_depth(strict_server, 0)
     strict_server.predict(method="mc-2")
     assert strict_server.metric("ap2_requests_total", status="499") == gone + 2
+
+
+def test_a_full_queue_sheds_work_but_answers_probes(expected):
+    with serving("--max-queue", 1, *NO_SAMPLE_LIMIT) as server:
+        routes = {
+            "/predict?top_k=1": "/predict",
+            "/v2/models/fashion-mnist/infer": "/v2/models/{model}/infer",
+            "/v2/models/fashion-mnist/versions/1/infer": "/v2/models/{model}/versions/{version}/infer",
+        }
+        with server.endless_request():
+            wait_for_depth(server, 1)
+            for path, route in routes.items():
+                for connection in ("keep-alive", "close"):  # the first is shed below the application
+                    headers = {"X-Request-Id": "mine", "Connection": connection}
+                    shed = server.post(path, content=bytes(300_000), headers=headers)
+                    assert_error(shed, 503, "overloaded", "--max-queue")
+                    assert (shed.headers["Retry-After"], shed.headers["X-Request-Id"]) == ("1", "mine")
+                    assert server.get("/readyz").status_code == 200
+                assert server.metric("ap2_requests_total", route=route, status="503") == 2
+            assert server.metric("ap2_errors_total", code="overloaded") == 6
+        wait_for_depth(server, 0)
+        assert_same_answer(server.predict(), expected[0])
 
 
 def test_a_burst_is_answered_rightly_or_shed(strict_server, expected):

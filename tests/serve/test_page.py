@@ -120,11 +120,6 @@ def test_a_key_a_cropping_model_and_names_that_look_like_markup(visit, tmp_path)
 def test_an_upload_from_the_docs(visit, server, expected):
     page = visit(server, "/docs")
     page.get_by_text("/predict", exact=True).first.click()
-    chooser = page.locator("input[type=file]")
-    add = page.get_by_role("button", name="Add string item")
-    expect(add).to_be_visible()
-    if not chooser.count():
-        add.click()
     upload(page, "a.png", SAMPLES[0], "input[type=file]")
     with page.expect_response("**/predict*") as answered:
         page.get_by_role("button", name="Execute").click()

@@ -22,9 +22,9 @@ def create_app(settings: Settings) -> Gateway:
     service = Service(settings)
 
     @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+    async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Service]]:
         _report_draining(service)
-        yield
+        yield {"service": service}  # for the protocol
         service.close()
 
     app = FastAPI(

@@ -7,6 +7,8 @@ from typing import Any
 from ap2serve.errors import ImageError, LimitError
 from ap2serve.http.errors import RequestError
 
+# Not strict: a shell pastes base64 into a string with its line breaks unescaped.
+_DECODER = json.JSONDecoder(strict=False)
 _URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
 
 
@@ -15,8 +17,7 @@ def parse_json_object(data: bytes, max_values: int, advice: str) -> dict[str, An
     if len(data) > max_values and sum(map(data.count, (b",", b"[", b"{"))) > max_values:
         raise LimitError(f"The JSON has more than {max_values} values. {advice}", code="body_too_large")
     try:
-        # Not strict: a shell pastes base64 into a string with its line breaks unescaped.
-        parsed = json.loads(data, strict=False)
+        parsed = _DECODER.decode(data.decode(json.detect_encoding(data)))
     except (ValueError, RecursionError) as error:
         raise RequestError(f"The body is not valid JSON: {error}.", code="invalid_json") from None
     if not isinstance(parsed, dict):

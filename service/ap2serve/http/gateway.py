@@ -40,9 +40,7 @@ class Gateway:
             return
         started = time.perf_counter()
         path, headers = scope["path"], dict(scope["headers"])
-        request_id = headers.get(b"x-request-id", b"")
-        if not _REQUEST_ID.fullmatch(request_id):
-            request_id = b"%032x" % random.getrandbits(128)
+        request_id = request_id_for(headers)
         notes: dict[str, object] = {}  # what the route adds to the log line
         scope.update({"ap2.service": self.service, "ap2.notes": notes, "ap2.started": started})
         status = 0
@@ -93,6 +91,11 @@ class Gateway:
             cause = "The API key is wrong" if given else "This server needs an API key"
             message = f"{cause}. Send `Authorization: Bearer KEY` or `X-API-Key: KEY`."
             raise RequestError(message, status=401, code="unauthorized")
+
+
+def request_id_for(headers: dict[bytes, bytes]) -> bytes:
+    given = headers.get(b"x-request-id", b"")
+    return given if _REQUEST_ID.fullmatch(given) else b"%032x" % random.getrandbits(128)
 
 
 def noted_error(scope: Scope, error: Ap2Error) -> Response:

@@ -17,12 +17,14 @@ from uvicorn.supervisors import Multiprocess
 
 from ap2serve.errors import Ap2Error
 from ap2serve.http.app import create_app
+from ap2serve.http.protocol import Protocol
 from ap2serve.images.formats import align_pillow_limit
 from ap2serve.logs import configure_logging, log
 from ap2serve.settings import Settings
 
 # Longer than load balancers' usual 60 s, so that they close an idle connection first and never race us.
 _KEEP_ALIVE_S = 75
+_ACCEPTS_A_ROUND = 16
 
 
 def run_server(settings: Settings) -> None:
@@ -35,13 +37,15 @@ def run_server(settings: Settings) -> None:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once it has drained
         app = _start(settings)
         _announce(settings, listener)
-        uvicorn.Server(_config(lambda: app, settings)).run([listener])
+        uvicorn.Server(_config(lambda: app, settings)).run(_copies(listener))
 
 
 def _run_workers(settings: Settings, listener: socket.socket) -> None:
     with tempfile.TemporaryDirectory(prefix="ap2-metrics-") as folder:
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder  # workers read it as they import prometheus_client
-        supervisor = _Supervisor(_config(functools.partial(_start_worker, settings), settings), [listener])
+        supervisor = _Supervisor(
+            _config(functools.partial(_start_worker, settings), settings), _copies(listener)
+        )
         _announce(settings, listener)
         supervisor.run()
     if any(worker.exitcode == STARTUP_FAILURE for worker in supervisor.processes):
@@ -78,6 +82,7 @@ def _config(factory: Callable[[], ASGIApp], settings: Settings) -> uvicorn.Confi
         factory,
         factory=True,
         workers=settings.workers,
+        http=Protocol,
         ws="none",
         lifespan="on",
         log_config=None,
@@ -102,6 +107,11 @@ def _bind(host: str, port: int) -> socket.socket:
         message = f"Cannot listen on {host} port {port}: {error.strerror}. Choose another --host or --port."
         raise Ap2Error(message) from error
     return listener
+
+
+def _copies(listener: socket.socket) -> list[socket.socket]:
+    """uvloop accepts one connection a round from each socket. Under load, probes would wait in the backlog."""
+    return [listener, *(listener.dup() for _ in range(_ACCEPTS_A_ROUND - 1 if os.name == "posix" else 0))]
 
 
 def _announce(settings: Settings, listener: socket.socket) -> None:

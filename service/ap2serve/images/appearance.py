@@ -40,6 +40,8 @@ def as_shown(image: Image.Image, background: tuple[int, int, int], name: str) ->
 
 
 def _turn(image: Image.Image) -> Image.Transpose | None:
+    if not image.info:  # no metadata at all: spares a plain PNG the search
+        return None
     try:
         return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # viewers show a picture with damaged EXIF as it is stored

@@ -85,6 +85,10 @@ def _unidentified(start: bytes, name: str) -> ImageError:
         accepts = Image.OPEN[kind][1]
         if accepts and len(start) == 16 and accepts(start):
             return ImageError(f"{name} begins like a {kind} file, but its header is damaged. Save it again.")
+    if start.startswith(b"\x89PNG"):
+        return ImageError(
+            f"{name} is a PNG that was damaged by being sent as text. With curl, use --data-binary."
+        )
     if start.startswith((b"http://", b"https://")):
         return ImageError(f"{name} is a URL, and none is ever fetched. Send the file itself.")
     return ImageError(f"{name} is not an image in a supported format. {_ADVICE}", code="unsupported_format")

@@ -64,7 +64,18 @@ def _pixels(image: Image.Image, preprocessing: Preprocessing, name: str) -> NDAr
     with explained(name):
         _rescale_colour_key(image)
         image.load()
-        return preprocessing.pixels(as_shown(image, preprocessing.background, name))
+        shown = as_shown(image, preprocessing.background, name)
+        if (
+            preprocessing.resize is None
+            and (len(shown.mode), shown.height, shown.width) == preprocessing.input_shape
+        ):
+            # Nothing to fit, and at this size three needless copies cost as much as the decoding.
+            return (
+                np.frombuffer(shown.tobytes(), np.uint8)
+                .reshape(shown.height, shown.width, -1)
+                .transpose(2, 0, 1)
+            )
+        return preprocessing.pixels(shown)
 
 
 def _reduce_jpeg(image: Image.Image, preprocessing: Preprocessing) -> None:

@@ -1,5 +1,7 @@
 """Training, calibration and export: everything that needs torch."""
 
 from ap2zoo.api import export
+from ap2zoo.insertion import insert_dropout
+from ap2zoo.tracing.user_rules import rule
 
-__all__ = ["export"]
+__all__ = ["export", "insert_dropout", "rule"]

@@ -1,18 +1,35 @@
 """`ap2zoo.export`."""
 
+import logging
+import math
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, Literal
 
+import numpy as np
+from pydantic import ValidationError
 from torch import nn
 
-from ap2serve.preprocessing import Preprocessing
+from ap2serve.errors import OptionError
+from ap2serve.preprocessing import Interpolation, Preprocessing
 from ap2zoo.calibration.parts import divide
+from ap2zoo.data.images import listed
 from ap2zoo.data.sources import open_data
 from ap2zoo.errors import ModelError
 from ap2zoo.exporting.publishing import Model, Settings, publish
-from ap2zoo.graph.anatomy import noise_sources
+from ap2zoo.exporting.writing import check_writable
+from ap2zoo.graph import anatomy
+from ap2zoo.graph.network import Network, Node
 from ap2zoo.graph.simplify import simplify
+from ap2zoo.terminal import printing
+from ap2zoo.tracing.agreement import check_agreement
 from ap2zoo.tracing.trace import trace
+
+log = logging.getLogger(__name__)
+
+_COMPARED_IMAGES = 8
+_MAX_WEIGHT_BYTES = 1.9e9  # an ONNX graph holds 2 GiB
 
 
 def export(
@@ -21,18 +38,133 @@ def export(
     *,
     input_shape: Sequence[int],
     classes: Sequence[str],
-    mean: Sequence[float],
-    std: Sequence[float],
+    mean: float | Sequence[float],
+    std: float | Sequence[float],
+    resize: int | Sequence[int] | None = None,
+    crop: int | Sequence[int] | None = None,
+    interpolation: Interpolation = "bilinear",
+    channel_order: Literal["rgb", "bgr"] = "rgb",
+    background: Sequence[int] = (0, 0, 0),
     calibration_data: str | Path | None = None,
+    input_noise: bool | None = None,
     exact: bool = False,
     effort: float = 1.0,
+    seed: int = 0,
 ) -> Path:
-    """Writes the model as the next version in the folder `out`, and returns that version's folder."""
-    preprocessing = Preprocessing.model_validate({"input_shape": input_shape, "mean": mean, "std": std})
-    network = simplify(trace(model, input_shape))
-    if not noise_sources(network):
-        raise ModelError("The model has no dropout, so all its variances would be zero.")
-    parts = None
-    if calibration_data is not None:
-        parts = divide(open_data(calibration_data).main.load(preprocessing, classes), classes)
-    return publish(Model(network, preprocessing, classes), Path(out), parts, Settings(exact, effort))
+    """Writes the model as the next version in the folder `out`, prints what it found, and returns the version.
+
+    `input_shape` is (channels, height, width), and `classes` follow the order of the logits. `mean` and `std`
+    apply to pixels from 0 to 1. `resize` and `crop` are torchvision's `Resize` and `CenterCrop`; with neither,
+    pictures are stretched. `input_noise` is offered where the model allows it, unless False; True also admits
+    a model with no dropout. docs/own-model.md has the rest.
+    """
+    details = {"interpolation": interpolation, "channel_order": channel_order, "background": background}
+    preprocessing = _preprocessing(input_shape, mean, std, resize, crop, details)
+    names = _class_names(classes)
+    if not (0 < effort < math.inf and 0 <= seed < 2**53):
+        raise OptionError("effort must be positive, and seed a whole number from 0 to below 2⁵³.")
+    with printing(err=False):
+        data = None if calibration_data is None else open_data(calibration_data)
+        network = simplify(trace(model, preprocessing.input_shape))
+        _check_fit(network, names, input_noise)
+        _report_sites(network)
+        parts, pixels = None, np.empty((0, *network.input_shape), np.uint8)
+        if data is not None:
+            if data.test and not data.validation:
+                log.warning("Calibrating on a training split. If the model saw it, it will be overconfident.")
+            parts = divide((data.validation or data.main).load(preprocessing, names), names, seed)
+            pixels = parts.fitting.values[:_COMPARED_IMAGES]
+        gap = check_agreement(model, network, preprocessing, pixels)
+        log.info("Agreement: ap1 is within %.1e of the model's own softmax", gap)
+        check_writable(Path(out))
+        offers_noise = input_noise is not False and not anatomy.has_opaque_stem(network)
+        provenance = {"model": type(model).__name__, "difference_from_model": gap}
+        described = Model(network, preprocessing, names, offers_noise, provenance=provenance)
+        return publish(described, Path(out), parts, Settings(exact, effort, seed))
+
+
+def _preprocessing(
+    input_shape: Sequence[int], mean: Any, std: Any, resize: Any, crop: Any, details: dict[str, Any]
+) -> Preprocessing:
+    shape = tuple(np.ravel(input_shape).tolist())
+    if len(shape) != 3 or shape[0] not in (1, 3):
+        raise OptionError(
+            f"The input's shape must be (channels, height, width) with 1 or 3 channels, not {shape}."
+        )
+    if crop is not None:
+        if np.ravel(crop).tolist() * (2 // np.size(crop)) != list(shape[1:]):
+            raise OptionError(
+                f"The crop is what the model sees, so it must be {shape[1]}×{shape[2]}, not {crop}."
+            )
+        resize = resize or max(shape[1:])
+    if resize is not None and np.size(resize) == 1:
+        resize = np.ravel(resize).item()
+    levels = {"mean": np.ravel(mean).tolist(), "std": np.ravel(std).tolist()}
+    levels = {name: values * shape[0] if len(values) == 1 else values for name, values in levels.items()}
+    # torchvision names its interpolations by an enum.
+    details["interpolation"] = getattr(details["interpolation"], "value", details["interpolation"])
+    try:
+        preprocessing = Preprocessing.model_validate(
+            {"input_shape": shape, "resize": resize, **levels, **details}
+        )
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = f"{first['loc'][0]}: " if first["loc"] else ""
+        raise OptionError(f"{where}{first['msg'].removeprefix('Value error, ')}.") from error
+    if max(map(abs, preprocessing.mean)) > 2:
+        raise OptionError("mean and std apply to pixels from 0 to 1. Divide both by 255.")
+    return preprocessing
+
+
+def _class_names(classes: Sequence[str]) -> list[str]:
+    if isinstance(classes, str | set | frozenset | dict) or len(classes) < 2:
+        raise OptionError("classes must be a list of at least two names, in the order of the model's logits.")
+    names = [str(name) for name in classes]
+    if not all(name.strip() for name in names):
+        raise OptionError("A class has an empty name.")
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise OptionError(f"Several classes are called {listed(repeated)}. Give each a name of its own.")
+    return names
+
+
+def _check_fit(network: Network, classes: Sequence[str], input_noise: bool | None) -> None:
+    (logits,) = network.output.shape
+    if logits != len(classes):
+        raise ModelError(
+            f"The model gives {logits} logits, but {len(classes)} classes are named. Name one for each."
+        )
+    if sum(weight.nbytes for weight in network.weights.values()) > _MAX_WEIGHT_BYTES:
+        raise ModelError(
+            f"The model's weights exceed the limit of {_MAX_WEIGHT_BYTES / 1e9} GB for a bundle."
+        )
+    if input_noise and anatomy.has_opaque_stem(network):
+        raise ModelError(
+            "Input noise needs a moment rule for every layer, and some before the first dropout have none. "
+            "Register them with ap2zoo.rule, or export without input noise."
+        )
+    if not anatomy.noise_sources(network) and not input_noise:
+        raise ModelError(
+            "The model has no dropout, so all its variances would be zero. There are two ways forward:\n"
+            "  Insert dropout with ap2zoo.insert_dropout(model, 0.2), fine-tune, and export that copy.\n"
+            "  Propagate input noise alone: pass input_noise=True, or --input-noise. "
+            "Requests then need an input_variance."
+        )
+
+
+def _report_sites(network: Network) -> None:
+    sites = anatomy.noise_sources(network)
+    lines = [f"  {site.name}: {_kind(site)} at rate {site.attributes['rate']:.3g}" for site in sites]
+    log.info("%s", "\n".join([f"Dropout sites: {len(sites)}", *lines]))
+    if not sites:
+        log.warning(
+            "The model has no dropout. ap2 and mc-N answer only requests that give an input_variance."
+        )
+    if network.output.op == "sigmoid":
+        log.warning("The model ends in a sigmoid, whose outputs will be taken for logits. Is it multi-label?")
+
+
+def _kind(site: Node) -> str:
+    mask_shape = tuple(site.attributes["mask_shape"])
+    if mask_shape == site.shape:
+        return "dropout"
+    return "stochastic depth" if math.prod(mask_shape) == 1 else "channel dropout"

@@ -78,7 +78,10 @@ ARCHITECTURES = {
 
 def build(name: str, input_shape: Sequence[int], classes: int, dropout: float) -> nn.Module:
     if name not in ARCHITECTURES:
-        raise ModelError(f"There is no architecture {name!r}. Choose from {', '.join(ARCHITECTURES)}.")
+        raise ModelError(
+            f"There is no architecture {name!r}. Choose from {', '.join(ARCHITECTURES)}, "
+            "or a pretrained backbone such as timm/resnet18.a1_in1k."
+        )
     architecture = ARCHITECTURES[name]
     if min(input_shape[1:]) < architecture.smallest_side:
         raise ModelError(f"{name} needs images of {architecture.smallest_side} pixels a side. Raise --size.")

@@ -1,7 +1,6 @@
 """What the zoo's commands share."""
 
 import functools
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -10,17 +9,11 @@ import torch
 
 from ap2serve.devices import choose_device
 from ap2serve.images.formats import DEFAULT_MAX_MEGAPIXELS, align_pillow_limit
+from ap2zoo.terminal import printing
 
 Command = Callable[..., None]
 
 DATA_HELP = "Class folders, a CSV of paths and labels, an IDX folder, or fashion-mnist, mnist or cifar10."
-
-
-class _Terminal(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        # File and class names must not reach the terminal as control codes.
-        text = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in record.getMessage())
-        click.echo(f"Warning: {text}" if record.levelno >= logging.WARNING else text, err=True)
 
 
 def zoo_command(command: Command) -> Command:
@@ -31,13 +24,8 @@ def zoo_command(command: Command) -> Command:
     def run(threads: int | None, **options: Any) -> None:
         torch.set_num_threads(choose_device("cpu", threads).threads)
         align_pillow_limit(DEFAULT_MAX_MEGAPIXELS)
-        log, terminal = logging.getLogger("ap2zoo"), _Terminal()
-        log.setLevel(logging.INFO)
-        log.addHandler(terminal)
-        try:
+        with printing(err=True):
             command(**options)
-        finally:
-            log.removeHandler(terminal)
 
     return run
 

@@ -4,6 +4,7 @@ import logging
 from dataclasses import asdict
 from typing import Any
 
+from ap2serve import bench
 from ap2serve.runtime import Runtime
 from ap2zoo.data.images import Pixels
 from ap2zoo.evaluation import metrics
@@ -33,6 +34,13 @@ def measure(runtime: Runtime, data: Pixels, kind: str, cost: float) -> dict[str,
             runtime, data.take(slice(min(max(int(_WORK / cost), 8), 200)))
         )
     return found
+
+
+def report_cost(runtime: Runtime) -> None:
+    """Printed but not kept, since it depends on the hardware and on what else it is doing."""
+    plain, *others = bench.measure(runtime, ["ap2", "mc-10"], batch=1, rounds=3)
+    ratios = ", ".join(f"{cost.method} {cost.times_ap1:.2f} times that" for cost in others)
+    log.info("Cost of one image here: ap1 %.2f ms, %s", plain.median_ms, ratios)
 
 
 def _fidelity(runtime: Runtime, data: Pixels) -> dict[str, Any]:

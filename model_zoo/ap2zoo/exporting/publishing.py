@@ -80,6 +80,7 @@ def publish(
         else:
             shuffled = test.take(np.random.default_rng(0).permutation(len(test)))
             quality = findings.measure(runtime, shuffled, "test", cost)
+    findings.report_cost(runtime)
     provenance = {**model.provenance, "calibration": vars(settings)}
     manifest = bundle.manifest.model_copy(update={"quality": quality, "provenance": provenance})
     path = write_bundle(replace(bundle, manifest=manifest), out)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from onnx import TensorProto
 from torch import Tensor
 
 from ap2zoo.exporting.symbols import TRANSLATIONS, Recorder
@@ -12,6 +13,9 @@ _TO_THE_END = 2**62
 _SAME_ARGUMENTS = {
     **{name: name.capitalize() for name in ("abs", "add", "div", "erf", "exp", "log", "mul", "neg", "pow")},
     **{name: name.capitalize() for name in ("relu", "sigmoid", "softplus", "sqrt", "sub", "tanh")},
+    **{name: name.capitalize() for name in ("cos", "reciprocal", "sign", "sin", "where")},
+    **{"gt": "Greater", "ge": "GreaterOrEqual", "lt": "Less", "le": "LessOrEqual", "eq": "Equal"},
+    **{"logical_and": "And", "logical_or": "Or", "logical_not": "Not"},
     **{"radd": "Add", "rmul": "Mul", "truediv": "Div", "matmul": "MatMul"},
     **{"maximum": "Max", "minimum": "Min", "clamp_min": "Max", "clamp_max": "Min"},
 }
@@ -55,6 +59,14 @@ TRANSLATIONS.update(
     reshape=lambda onnx, x, *shape: onnx.op("Reshape", x, list(shape)),
     permute=lambda onnx, x, *order: onnx.op("Transpose", x, perm=list(order)),
     index_select=lambda onnx, x, dim, index: onnx.op("Gather", x, index, axis=dim),
+    expand=lambda onnx, x, *shape: onnx.op("Expand", x, [max(size, 1) for size in shape]),
+    float=lambda onnx, x: onnx.op("Cast", x, to=TensorProto.FLOAT),
+    prelu=lambda onnx, x, slope: onnx.op("PRelu", x, onnx.op("Reshape", slope, [-1, *[1] * (x.ndim - 2)])),
+    elu=lambda onnx, x, alpha, inplace: onnx.op("Elu", x, alpha=float(alpha)),
+    gelu=lambda onnx, x, approximate="none": onnx.op("Gelu", x, approximate=approximate),
+    silu=lambda onnx, x, inplace: onnx.op("Mul", x, onnx.op("Sigmoid", x)),
+    hardsigmoid=lambda onnx, x, inplace=False: onnx.op("HardSigmoid", x, alpha=1 / 6, beta=0.5),
+    hardswish=lambda onnx, x, inplace=False: onnx.op("HardSwish", x),
 )
 
 
@@ -85,6 +97,12 @@ def _conv2d(
 def _batch_norm(onnx: Recorder, x: Tensor, running_mean: Tensor, running_var: Tensor, **rest: Any) -> str:
     inputs = (x, rest["weight"], rest["bias"], running_mean, running_var)
     return onnx.op("BatchNormalization", *inputs, epsilon=float(rest["eps"]))
+
+
+@translates("layer_norm")
+def _layer_norm(onnx: Recorder, x: Tensor, normalized_shape: Sequence[int], **rest: Any) -> str:
+    settings = {"axis": -len(normalized_shape), "epsilon": float(rest["eps"])}
+    return onnx.op("LayerNormalization", x, rest["weight"], rest["bias"], **settings)
 
 
 def _window(

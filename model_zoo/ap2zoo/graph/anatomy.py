@@ -54,4 +54,10 @@ def cost(network: Network, only: Collection[str] | None = None) -> int:
 
 
 def largest_activation(network: Network) -> int:
-    return max(math.prod(shape) for shape in (network.input_shape, *(node.shape for node in network.nodes)))
+    sizes = (node.attributes.get("largest_activation", math.prod(node.shape)) for node in network.nodes)
+    return int(max(math.prod(network.input_shape), *sizes))
+
+
+def has_opaque_stem(network: Network) -> bool:
+    """Such a stem has no moment rule, so it cannot carry input noise, and it cannot be trained."""
+    return any(node.op == "opaque" for node in network.nodes)

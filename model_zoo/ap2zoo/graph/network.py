@@ -40,5 +40,17 @@ class Network:
         return [node for node in self.nodes if name in node.inputs]
 
     def to(self, *device_or_dtype: Any) -> "Network":
-        weights = {key: weight.detach().to(*device_or_dtype) for key, weight in self.weights.items()}
-        return replace(self, weights=weights)
+        floats = {key: weight for key, weight in self.weights.items() if weight.is_floating_point()}
+        moved = {key: weight.detach().to(*device_or_dtype) for key, weight in floats.items()}
+        return replace(self, weights=self.weights | moved)
+
+    def ending_at(self, name: str) -> "Network":
+        """Without the nodes and weights that this node does not need."""
+        needed, nodes = {name}, []
+        for node in reversed(self.nodes):
+            if node.name in needed:
+                needed.update(node.inputs)
+                nodes.append(node)
+        used = {key for node in nodes for key in node.weights.values()}
+        weights = {key: weight for key, weight in self.weights.items() if key in used}
+        return replace(self, nodes=tuple(reversed(nodes)), weights=weights)

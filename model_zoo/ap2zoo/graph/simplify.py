@@ -5,24 +5,39 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ap2zoo.graph.formulas import fuse_formulas
 from ap2zoo.graph.network import INPUT, Network, Node
+
+_RISING = ("clip", "sigmoid", "hardsigmoid", "tanh", "softplus")
+_POOLS = ("max_pool2d", "avg_pool2d", "adaptive_max_pool2d", "adaptive_avg_pool2d")
 
 
 def simplify(network: Network) -> Network:
-    """Pools before activations, folds batch norm into the layer before it, and drops unused weights."""
-    for rewrite in (_pool_before_activation, _norm_before_pool, _fold_norm):
+    """Delays dropout, pools before activations, and folds batch norm into the layer before it."""
+    network = fuse_formulas(network)
+    for rewrite in (_delay_dropout, _pool_before_activation, _norm_before_pool, _fold_norm):
         for name in [node.name for node in network.nodes]:
             second = network.node(name)
             source = second.inputs[0]
             if source != INPUT and len(network.readers(source)) == 1:
                 network = rewrite(network, network.node(source), second)
-    used = {key for node in network.nodes for key in node.weights.values()}
-    return replace(network, weights={key: value for key, value in network.weights.items() if key in used})
+    return network.ending_at(network.output.name)
+
+
+def _delay_dropout(network: Network, first: Node, second: Node) -> Network:
+    """A mask passes unchanged through ReLU, and a channel's mask through pooling. Neither then has to treat
+    Bernoulli noise as Gaussian, or shared noise as independent.
+    """
+    if first.op != "dropout":
+        return network
+    by_channel = all(size == 1 for size in first.attributes["mask_shape"][1:])
+    commutes = second.op in ("leaky_relu", "prelu") or (by_channel and second.op in _POOLS)
+    return _swap(network, first, second, second.shape) if commutes else network
 
 
 def _pool_before_activation(network: Network, first: Node, second: Node) -> Network:
     """The rule for a maximum assumes Gaussians, which rectified units are not."""
-    rising = first.op == "leaky_relu" and first.attributes["alpha"] >= 0
+    rising = first.op in _RISING or (first.op == "leaky_relu" and first.attributes["alpha"] >= 0)
     return _swap(network, first, second, second.shape) if rising and second.op == "max_pool2d" else network
 
 

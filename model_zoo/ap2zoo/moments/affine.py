@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ap2zoo.moments.base import Moments, per_channel
+from ap2zoo.moments.base import Channels, Moments, per_channel
 
 _TINY = 1e-30
 
@@ -39,7 +39,49 @@ def linear(x: Moments, weight: Tensor, bias: Tensor | None, correction: Correcti
     mean = F.linear(x.mean, weight, correction.of_bias(bias))
     if x.variance is None:
         return Moments(mean)
-    return Moments(mean, F.linear(x.variance, correction.of_variance_weight(weight.square())))
+    squares = correction.of_variance_weight(weight.square())
+    if channels := coherent_channels(x):
+        return Moments(
+            mean, _flattened_variance(x.variance, weight, squares, channels, x.coherence, correction)
+        )
+    variance = F.linear(x.variance, squares)
+    if mean.ndim > 2 and x.channel_axis() == mean.ndim - 1:  # a 1×1 convolution with the channels last
+        return Moments(mean, variance, x.coherence, Channels.along(mean.ndim - 1, mean.shape))
+    return Moments(mean, variance)
+
+
+def coherent_channels(x: Moments) -> Channels | None:
+    """The channels of a flattened image whose pixels share noise."""
+    return x.channels if x.coherence > 0 and x.mean.ndim == 2 else None
+
+
+def _flattened_variance(
+    variance: Tensor,
+    weight: Tensor,
+    squares: Tensor,
+    channels: Channels,
+    coherence: float,
+    correction: Correction,
+) -> Tensor:
+    """The shared part is Σ over channels of (Σ over pixels of w·σ)², which costs one more matrix product."""
+    share = correction.coherence
+    if share is None:
+        share = torch.full((channels.number,), coherence, dtype=weight.dtype, device=weight.device)
+    share = share.reshape(-1, 1)
+    outputs, inputs = weight.shape
+    pixels = inputs // channels.number
+    layout = (pixels // channels.stride, *channels)
+    own = F.linear(variance, (squares.reshape(outputs, *layout) * (1 - share)).reshape(outputs, inputs))
+    std = (
+        (variance + _TINY)
+        .sqrt()
+        .reshape(-1, *layout)
+        .permute(2, 0, 1, 3)
+        .reshape(channels.number, -1, pixels)
+    )
+    by_channel = (weight.reshape(outputs, *layout) * share.sqrt()).permute(2, 1, 3, 0)
+    shared = (std @ by_channel.reshape(channels.number, pixels, outputs)).square().sum(0)
+    return own + (shared if correction.scale_out is None else shared * correction.scale_out)
 
 
 def conv2d(

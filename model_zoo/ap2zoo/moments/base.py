@@ -1,12 +1,24 @@
 """The pair that AP2 propagates, and the mark for formulas that export as one fused op."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
+
+
+class Channels(NamedTuple):
+    """Where channels lie in a rearranged image: unit number i belongs to channel i // stride % number."""
+
+    number: int
+    stride: int
+
+    @classmethod
+    def along(cls, axis: int, shape: Sequence[int]) -> "Channels":
+        return cls(shape[axis], math.prod(shape[axis + 1 :]))
 
 
 class Moments(NamedTuple):
@@ -19,6 +31,20 @@ class Moments(NamedTuple):
     mean: Tensor
     variance: Tensor | None = None
     coherence: float = 0.0
+    channels: Channels | None = None  # None: along axis 1
+
+    def with_values(self, mean: Tensor, variance: Tensor | None) -> "Moments":
+        """The result of a step that treats each unit alone, and so keeps what the units share."""
+        return self._replace(mean=mean, variance=variance)
+
+    def channel_axis(self) -> int | None:
+        """None where a reshape has merged the channels with other axes, or split them."""
+        if self.channels is None:
+            return 1
+        shape = self.mean.shape
+        return next(
+            (axis for axis in range(1, len(shape)) if Channels.along(axis, shape) == self.channels), None
+        )
 
     def variance_or_zero(self) -> Tensor:
         return torch.zeros_like(self.mean) if self.variance is None else self.variance
@@ -26,7 +52,7 @@ class Moments(NamedTuple):
     def map(self, rearrange: Callable[[Tensor], Tensor]) -> "Moments":
         """Moves means and variances alike, as a reshape does."""
         variance = None if self.variance is None else rearrange(self.variance)
-        return Moments(rearrange(self.mean), variance, self.coherence)
+        return self.with_values(rearrange(self.mean), variance)
 
 
 FUSED_OPS: dict[Callable[..., Any], tuple[str, Callable[..., Any]]] = {}

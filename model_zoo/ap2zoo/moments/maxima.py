@@ -90,12 +90,12 @@ class _Maximum(torch.autograd.Function):
 
 @fused("Relu")
 def _leaky_relu(mean: Tensor, variance: Tensor, *, alpha: float) -> Any:
-    return _LeakyRelu.apply(mean, variance, alpha)
+    return _LeakyRelu.apply(mean, variance, alpha)  # type: ignore[no-untyped-call]
 
 
 @fused("Max")
 def _maximum(mean1: Tensor, variance1: Tensor, mean2: Tensor, variance2: Tensor) -> Any:
-    return _Maximum.apply(mean1, variance1, mean2, variance2)
+    return _Maximum.apply(mean1, variance1, mean2, variance2)  # type: ignore[no-untyped-call]
 
 
 def leaky_relu(x: Moments, alpha: float = 0.0) -> Moments:
@@ -103,7 +103,7 @@ def leaky_relu(x: Moments, alpha: float = 0.0) -> Moments:
     if x.variance is None:
         return Moments(F.leaky_relu(x.mean, alpha))
     mean, variance = _leaky_relu(x.mean, x.variance, alpha=alpha)
-    return Moments(mean, variance, x.coherence)
+    return x.with_values(mean, variance)
 
 
 def maximum(x: Moments, y: Moments) -> Moments:
@@ -111,4 +111,4 @@ def maximum(x: Moments, y: Moments) -> Moments:
     if x.variance is None and y.variance is None:
         return Moments(torch.maximum(x.mean, y.mean))
     mean, variance = _maximum(x.mean, x.variance_or_zero(), y.mean, y.variance_or_zero())
-    return Moments(mean, variance, x.coherence)
+    return x.with_values(mean, variance)

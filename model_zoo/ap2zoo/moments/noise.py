@@ -11,7 +11,8 @@ def dropout(x: Moments, rate: float, *, shared_by_pixels: bool = False) -> Momen
         return Moments(x.mean, _first_dropout(x.mean, rate=rate), float(shared_by_pixels))
     # Old and new noise count as equally strong here; calibration fits the true share for each channel.
     coherence = (x.coherence + shared_by_pixels) / 2
-    return Moments(x.mean, _dropout(x.mean, x.variance, rate=rate), coherence)
+    channels = None if shared_by_pixels else x.channels
+    return Moments(x.mean, _dropout(x.mean, x.variance, rate=rate), coherence, channels)
 
 
 @fused("FirstDropout")

@@ -10,7 +10,7 @@ from ap2zoo.moments.affine import UNCORRECTED, Correction
 from ap2zoo.moments.base import Moments, fused, per_channel
 from ap2zoo.moments.maxima import maximum
 
-_NEVER_THE_MAXIMUM = -1e9
+NEVER_THE_MAXIMUM = -1e9
 _VARIANCE_FLOOR = 1e-24
 
 
@@ -23,7 +23,7 @@ def max_pool2d(
 ) -> Moments:
     """A tree of pairwise maxima, over rows and then columns. Overlapping windows count as independent."""
     if x.variance is None:
-        return Moments(F.max_pool2d(x.mean, kernel_size, stride, padding, ceil_mode=ceil_mode))
+        return Moments(F.max_pool2d(x.mean, [*kernel_size], [*stride], [*padding], ceil_mode=ceil_mode))
     if (*kernel_size, *stride, *padding, ceil_mode) == (2, 2, 2, 2, 0, 0, False):
         mean, variance = _max_pool_2x2(x.mean, x.variance)
         return Moments(mean, variance, x.coherence)
@@ -48,20 +48,20 @@ def _max_along(x: Moments, axis: int, kernel: int, stride: int, padding: int, ce
     if padding or after:
         pads = (padding, after) if axis == 3 else (0, 0, padding, after)
         x = Moments(
-            F.pad(x.mean, pads, value=_NEVER_THE_MAXIMUM), F.pad(x.variance_or_zero(), pads), x.coherence
+            F.pad(x.mean, pads, value=NEVER_THE_MAXIMUM), F.pad(x.variance_or_zero(), pads), x.coherence
         )
 
     def taps(offset: int) -> Moments:
         return x.map(lambda values: values[(*[slice(None)] * axis, slice(offset, offset + span, stride))])
 
-    return _max_of([taps(offset) for offset in range(kernel)])
+    return max_of([taps(offset) for offset in range(kernel)])
 
 
-def _max_of(candidates: list[Moments]) -> Moments:
+def max_of(candidates: list[Moments]) -> Moments:
     if len(candidates) == 1:
         return candidates[0]
     half = len(candidates) // 2
-    return maximum(_max_of(candidates[:half]), _max_of(candidates[half:]))
+    return maximum(max_of(candidates[:half]), max_of(candidates[half:]))
 
 
 def avg_pool2d(

@@ -1,6 +1,15 @@
 """Importing this package fills the rule table."""
 
-from ap2zoo.rules import activations, affine, noise, pooling, shapes  # noqa: F401
+from ap2zoo.rules import (  # noqa: F401
+    activations,
+    affine,
+    arithmetic,
+    noise,
+    opaque,
+    pooling,
+    programs,
+    shapes,
+)
 from ap2zoo.rules.table import RULES
 
 __all__ = ["RULES"]

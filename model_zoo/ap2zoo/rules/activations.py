@@ -1,10 +1,15 @@
 """Rules for activations."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ap2zoo.moments import maxima
+from ap2zoo.moments import activations, maxima
+from ap2zoo.moments.base import per_channel
+from ap2zoo.moments.combining import scale
 from ap2zoo.rules.table import RULES, Layer, Rule
 
 
@@ -14,3 +19,36 @@ def _leaky_relu_plain(layer: Layer, x: Tensor) -> Tensor:
 
 
 RULES["leaky_relu"] = Rule(_leaky_relu_plain, lambda layer, x: maxima.leaky_relu(x, **layer.attributes))
+
+RULES["prelu"] = Rule(
+    plain=lambda layer, x: F.prelu(x, layer.weights["weight"]),
+    moments=lambda layer, x: activations.prelu(x, per_channel(layer.weights["weight"], x.mean)),
+)
+
+RULES["clip"] = Rule(
+    plain=lambda layer, x: x.clamp(layer.attributes["low"], layer.attributes["high"]),
+    moments=lambda layer, x: activations.clip(x, **layer.attributes),
+)
+
+RULES["hardsigmoid"] = Rule(
+    plain=lambda layer, x: F.hardsigmoid(x),
+    moments=lambda layer, x: activations.clip(scale(x, 1 / 6, 0.5), 0.0, 1.0),
+)
+
+# The tanh form of GELU stays within 0.0005 of the exact one, so both take the same moments.
+RULES["gelu"] = Rule(lambda layer, x: F.gelu(x, **layer.attributes), lambda layer, x: activations.gelu(x))
+RULES["silu"] = Rule(lambda layer, x: F.silu(x), lambda layer, x: activations.silu(x))
+RULES["hardswish"] = Rule(lambda layer, x: F.hardswish(x), lambda layer, x: activations.hardswish(x))
+
+
+def _integrated(function: Callable[..., Tensor]) -> Rule:
+    return Rule(
+        plain=lambda layer, x: function(x, **layer.attributes),
+        moments=lambda layer, x: activations.integrate(partial(function, **layer.attributes), x),
+    )
+
+
+RULES["sigmoid"] = _integrated(torch.sigmoid)
+RULES["tanh"] = _integrated(torch.tanh)
+RULES["elu"] = _integrated(F.elu)
+RULES["softplus"] = _integrated(F.softplus)

@@ -1,4 +1,6 @@
-"""Rules for linear layers, convolutions and batch norm."""
+"""Rules for linear layers, convolutions and normalisation."""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from torch import Tensor
 from ap2zoo.moments import affine
 from ap2zoo.moments.affine import Correction
 from ap2zoo.moments.base import Moments
+from ap2zoo.moments.normalising import layer_norm
 from ap2zoo.rules.table import RULES, Layer, Rule
 
 _MOMENTUM = 0.1
@@ -19,6 +22,8 @@ def _weight_and_bias(layer: Layer) -> tuple[Tensor, Tensor | None]:
 def _neutral_correction(layer: Layer, x: Moments) -> Correction:
     outputs, inputs, *kernel = layer.weights["weight"].shape
     coherence = torch.full((inputs,), x.coherence) if max(kernel, default=1) > 1 else None
+    if channels := affine.coherent_channels(x):
+        coherence = torch.full((channels.number,), x.coherence)
     return Correction(torch.ones(inputs), torch.ones(outputs), torch.zeros(outputs), coherence)
 
 
@@ -38,8 +43,8 @@ RULES["conv2d"] = Rule(
 
 
 def _batch_norm_plain(layer: Layer, x: Tensor) -> Tensor:
-    weights = [layer.weights[role] for role in ("running_mean", "running_var", "weight", "bias")]
-    return F.batch_norm(x, *weights, layer.training, _MOMENTUM, layer.attributes["eps"])  # type: ignore[arg-type]
+    arguments: dict[str, Any] = {**layer.weights, **layer.attributes}
+    return F.batch_norm(x, **arguments, training=layer.training, momentum=_MOMENTUM)
 
 
 def _batch_norm_moments(layer: Layer, x: Moments) -> Moments:
@@ -53,3 +58,13 @@ def _batch_norm_moments(layer: Layer, x: Moments) -> Moments:
 
 
 RULES["batch_norm"] = Rule(_batch_norm_plain, _batch_norm_moments)
+
+
+def _layer_norm_plain(layer: Layer, x: Tensor) -> Tensor:
+    weight, bias = _weight_and_bias(layer)
+    return F.layer_norm(x, weight.shape, weight, bias, **layer.attributes)
+
+
+RULES["layer_norm"] = Rule(
+    _layer_norm_plain, lambda layer, x: layer_norm(x, **layer.weights, **layer.attributes)
+)

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from ap2zoo.moments import pooling
+from ap2zoo.moments import adaptive, pooling
 from ap2zoo.moments.affine import Correction
 from ap2zoo.moments.base import Moments
 from ap2zoo.rules.table import RULES, Layer, Rule
@@ -23,4 +23,14 @@ RULES["avg_pool2d"] = Rule(
     plain=lambda layer, x: F.avg_pool2d(x, **layer.attributes),
     moments=lambda layer, x: pooling.avg_pool2d(x, **layer.attributes, correction=layer.correction),
     neutral_correction=_neutral_correction,
+)
+
+RULES["adaptive_avg_pool2d"] = Rule(
+    plain=lambda layer, x: adaptive.adaptive_avg_pool2d(Moments(x), layer.shape[1:]).mean,
+    moments=lambda layer, x: adaptive.adaptive_avg_pool2d(x, layer.shape[1:]),
+)
+
+RULES["adaptive_max_pool2d"] = Rule(
+    plain=lambda layer, x: adaptive.adaptive_max_pool2d(Moments(x), layer.shape[1:]).mean,
+    moments=lambda layer, x: adaptive.adaptive_max_pool2d(x, layer.shape[1:]),
 )

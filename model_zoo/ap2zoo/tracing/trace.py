@@ -1,93 +1,86 @@
-"""Traces a module with `torch.export` and converts its ops to nodes."""
+"""From a module to a `Network`, or to a list of all that stands in the way."""
 
-import copy
-from collections.abc import Sequence
-from typing import Any
+import logging
+from collections.abc import Iterable, Sequence
 
-import torch
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
 from ap2zoo.errors import ModelError
-from ap2zoo.graph.network import INPUT, Network, Node
-from ap2zoo.tracing.converters import CONVERTERS, Step, UnsupportedError, Value, Weight
+from ap2zoo.graph.network import INPUT, Network
+from ap2zoo.graph.recording import op_name
+from ap2zoo.tracing import calls
+from ap2zoo.tracing.capture import Capture, capture
+from ap2zoo.tracing.conversion import Conversion, Lost
+from ap2zoo.tracing.stem import with_opaque_stem
+from ap2zoo.tracing.values import Value
+
+log = logging.getLogger(__name__)
+
+_SOFTMAX_ENDINGS = (["softmax"], ["log_softmax"], ["log", "softmax"], ["exp", "log_softmax"])
 
 
 def trace(model: nn.Module, input_shape: Sequence[int]) -> Network:
     """The model's graph with dropout on and batch norm on its running statistics. The model is not changed."""
-    program = _export(model, input_shape)
-    stored = {**program.state_dict, **program.constants}
-    converter = _Converter()
-    placeholders = program.graph.find_nodes(op="placeholder")
-    for spec, call in zip(program.graph_signature.input_specs, placeholders, strict=True):
-        if spec.target is None:
-            converter.values[call] = Value(INPUT, tuple(input_shape))
-        else:
-            converter.values[call] = Weight(spec.target, stored[spec.target].detach())
-    for call in program.graph.nodes:
-        if call.op == "call_function" and isinstance(call.meta.get("val"), Tensor | list | tuple):
-            converter.convert(call)
-    if converter.refusals:
-        raise ModelError("\n".join(["These layers have no moment rule:", *converter.refusals]))
-    network = Network(tuple(input_shape), tuple(converter.nodes), converter.weights)
-    if not network.nodes or len(network.output.shape) != 1:
-        raise ModelError("The model must return one tensor of logits, shaped (batch, classes).")
-    return network
-
-
-def _export(model: nn.Module, input_shape: Sequence[int]) -> torch.export.ExportedProgram:
-    clone = copy.deepcopy(model).cpu().float().train()
-    for module in clone.modules():
-        if isinstance(module, nn.modules.batchnorm._BatchNorm):
-            module.eval()
-    example = torch.zeros(2, *input_shape)
-    try:
-        return torch.export.export(clone, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
-    except Exception as error:  # the model's own code runs here, and may raise anything
-        cause = str(error).strip().partition("\n")[0]
+    captured = capture(model, input_shape)
+    logits = _before_softmax(captured.output)
+    if len(calls.image_shape(logits, captured) or ()) != 1:
+        found = tuple(logits.meta["val"].shape[1:])
         raise ModelError(
-            f"The model cannot be traced on images shaped {tuple(input_shape)}: {cause}"
-        ) from error
+            f"The model must return logits shaped (batch, classes), and gives {found} for an image."
+        )
+    graph = captured.module.graph
+    writes = calls.hidden_writes(graph, calls.ancestors([logits]))
+    wanted = calls.ancestors([logits, *writes])
+    needed = [call for call in graph.nodes if call in wanted]
+    conversion = Conversion(captured, needed, writes)
+    noisy = calls.noisy_calls(needed)
+    if blocking := [call for call in conversion.refusals if call in noisy or logits not in noisy]:
+        raise _refusal(blocking, conversion, captured)
+    if not isinstance(conversion.values[logits], Value) or conversion.values[logits].name == INPUT:
+        raise ModelError("The model's output does not depend on the image.")
+    whole = Network(tuple(input_shape), tuple(conversion.nodes), conversion.weights)
+    network = whole.ending_at(conversion.values[logits].name)
+    if not conversion.refusals:
+        return network
+    stem = [call for call in needed if call not in noisy]
+    if any(isinstance(conversion.values[source], Lost) for call in noisy for source in call.all_input_nodes):
+        raise _refusal(conversion.refusals, conversion, captured)
+    ops = sorted({op_name(call) for call in conversion.refusals})
+    log.info("The layers before the first dropout run as they are; these have no rule: %s", ", ".join(ops))
+    return with_opaque_stem(network, captured, stem, _stem_outputs(network, stem, conversion))
 
 
-class _Converter:
-    def __init__(self) -> None:
-        self.values: dict[fx.Node, Value | Weight] = {}
-        self.nodes: list[Node] = []
-        self.weights: dict[str, Tensor] = {}
-        self.refusals: list[str] = []
+def _before_softmax(output: fx.Node) -> fx.Node:
+    """The bundle applies its own softmax, to the logits' whole distribution."""
+    for ending in _SOFTMAX_ENDINGS:
+        call = output
+        for op in ending:
+            if op_name(call) != op or calls.arguments(call).get("dim", 1) not in (1, -1):
+                break
+            call = call.all_input_nodes[0]
+        else:
+            return call
+    return output
 
-    def convert(self, call: fx.Node) -> None:
-        op = str(getattr(call.target, "__name__", call.target)).partition(".")[0].removesuffix("_")
-        path, _ = list((call.meta.get("nn_module_stack") or {"": ("", "")}).values())[-1]
-        name = self._unused(path or op)
-        shape = tuple(getattr(call.meta["val"], "shape", (0,))[1:])
-        try:
-            if op not in CONVERTERS:
-                raise UnsupportedError
-            result = CONVERTERS[op](**self._arguments(call))
-        except UnsupportedError as error:
-            self.refusals.append(f"  {name} ({', '.join([op, *error.args])})")
-            result = Value(name, shape)
-        self.values[call] = self._add(name, result, shape) if isinstance(result, Step) else result
 
-    def _arguments(self, call: fx.Node) -> dict[str, Any]:
-        schema = call.target._schema.arguments  # type: ignore[union-attr]
-        given = {argument.name: argument.default_value for argument in schema}
-        given |= dict(zip(given, call.args, strict=False)) | call.kwargs
-        named = {"input" if name == "self" else name: value for name, value in given.items()}
-        return dict(fx.node.map_arg(named, self.values.get))  # type: ignore[arg-type]
+def _stem_outputs(network: Network, stem: Iterable[fx.Node], conversion: Conversion) -> dict[str, fx.Node]:
+    values = ((conversion.values[call], call) for call in stem)
+    by_name = {value.name: call for value, call in values if isinstance(value, Value)}
+    needed = {network.output.name}
+    for node in reversed(network.nodes):
+        if node.name in needed and node.name not in by_name:
+            needed.update(node.inputs)
+    return {name: call for name, call in by_name.items() if name in needed and name != INPUT}
 
-    def _add(self, name: str, step: Step, shape: tuple[int, ...]) -> Value:
-        keys = {}
-        for role, weight in step.weights.items():
-            if weight is not None:
-                keys[role], tensor = weight if isinstance(weight, Weight) else (f"{name}.{role}", weight)
-                self.weights[keys[role]] = tensor
-        inputs = tuple(value.name for value in step.inputs)
-        self.nodes.append(Node(name, step.op, inputs, shape, step.attributes, keys))
-        return Value(name, shape)
 
-    def _unused(self, name: str) -> str:
-        taken = {INPUT, *(node.name for node in self.nodes)}
-        candidates = (name if repeat == 1 else f"{name}#{repeat}" for repeat in range(1, len(taken) + 2))
-        return next(candidate for candidate in candidates if candidate not in taken)
+def _refusal(refused: Iterable[fx.Node], conversion: Conversion, captured: Capture) -> ModelError:
+    lines = dict.fromkeys(f"  {calls.place(call, captured)}: {conversion.refusals[call]}" for call in refused)
+    advice = (
+        "Register rules with ap2zoo.rule, or keep dropout after these layers: "
+        "whatever comes before the first dropout runs as it is."
+    )
+    if not calls.noisy_calls(captured.module.graph.nodes):
+        advice = (
+            f"The model also has no dropout; ap2zoo.insert_dropout adds it before the last layer. {advice}"
+        )
+    return ModelError("\n".join(["These layers have no moment rule:", *lines, advice]))

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,18 +16,20 @@ from tqdm import tqdm
 from ap2serve.preprocessing import Preprocessing
 from ap2zoo.data.images import Pixels
 from ap2zoo.errors import ModelError
-from ap2zoo.graph.network import INPUT, Network
+from ap2zoo.graph.network import Network
 from ap2zoo.graph.run import TorchSampler, run_moments, run_plain
 from ap2zoo.moments.base import Moments
 from ap2zoo.moments.softmax import log_softmax
 from ap2zoo.training.augment import augment
 from ap2zoo.training.checkpoints import Checkpoint
+from ap2zoo.training.freezing import Features, fast_layout, trained_nodes
 from ap2zoo.training.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
 _CHECKPOINT_EVERY_S = 60
 _WARM_UP_SHARE = 0.05
+_NEW_CLASSIFIER_PACE = 10  # times the learning rate of pretrained layers
 _STATISTICS = ("running_mean", "running_var")
 
 
@@ -40,12 +43,18 @@ def train(
     device: str = "cpu",
 ) -> Network:
     """Returns the last epoch's weights. Validation only reports, which leaves it clean for calibration."""
-    network, optimiser = _trainable(network, recipe, device)
+    trained = trained_nodes(network, recipe.tune)
+    network, changing, optimiser = _trainable(network, trained, recipe, device)
+    features, held_out = (
+        Features(network, trained, preprocessing, data.values, device) for data in (training, validation)
+    )
+    labels = torch.as_tensor(training.labels, device=device)
+    class_weights = _balancing(labels, network.output.shape[0]) if recipe.balance else None
     checkpoint = Checkpoint(checkpoints, recipe, _digest(training, preprocessing))
     batch_size = min(recipe.batch_size, len(training))
     steps_per_epoch = len(training) // batch_size
     epochs = recipe.warm_start_epochs + recipe.epochs
-    done = checkpoint.restore(network.weights, optimiser)
+    done = checkpoint.restore(changing, optimiser)
     if done:
         log.info("Resuming from %s at step %d of %d", checkpoint.path, done, epochs * steps_per_epoch)
     saved_at = time.monotonic()
@@ -60,53 +69,65 @@ def train(
         ):
             random = np.random.default_rng([recipe.seed, epoch, done])
             torch.manual_seed(int(random.integers(2**62)))
-            batch = training.take(indices)
-            batch = replace(batch, values=augment(batch.values, recipe.flip, recipe.shift, random))
-            inputs, labels = _tensors(batch, preprocessing, device)
-            loss = F.nll_loss(_log_probabilities(network, inputs, analytic, training=True), labels)
-            _descend(optimiser, loss, recipe.learning_rate * _schedule(done / (epochs * steps_per_epoch)))
+            varied = partial(augment, flip=recipe.flip, shift=recipe.shift, random=random)
+            known = features.of(indices, varied if recipe.flip or recipe.shift else None)
+            log_probabilities = _log_probabilities(network, known, trained, analytic, training=True)
+            losses = F.nll_loss(log_probabilities, labels[indices], class_weights, reduction="sum")
+            _descend(
+                optimiser,
+                losses / batch_size,
+                recipe.learning_rate * _schedule(done / (epochs * steps_per_epoch)),
+            )
             done += 1
             if done % steps_per_epoch == 0 or time.monotonic() - saved_at > _CHECKPOINT_EVERY_S:
-                checkpoint.save(done, network.weights, optimiser)
+                checkpoint.save(done, changing, optimiser)
                 saved_at = time.monotonic()
-        accuracy, nll = _validate(network, validation, preprocessing, analytic, batch_size, device)
+        accuracy, nll = _validate(network, held_out, validation, trained, analytic, batch_size)
         log.info("%s: validation accuracy %.2f%%, NLL %.4f", title, 100 * accuracy, nll)
     return replace(
         network, weights={key: w.detach().cpu().contiguous() for key, w in network.weights.items()}
     )
 
 
-def _trainable(network: Network, recipe: Recipe, device: str) -> tuple[Network, torch.optim.Optimizer]:
-    statistics = {key for node in network.nodes for role, key in node.weights.items() if role in _STATISTICS}
+def _trainable(
+    network: Network, trained: set[str], recipe: Recipe, device: str
+) -> tuple[Network, dict[str, Tensor], torch.optim.Optimizer]:
+    """A copy on the device, those of its weights that training changes, and their optimiser."""
     weights = {
-        key: _fast_layout(weight.detach().to(device, copy=True)).requires_grad_(key not in statistics)
-        for key, weight in network.weights.items()
+        key: fast_layout(weight.detach().to(device, copy=True)) for key, weight in network.weights.items()
     }
-    learned = [weight for weight in weights.values() if weight.requires_grad]
-    groups = [
-        {"params": [weight for weight in learned if weight.ndim > 1], "weight_decay": recipe.weight_decay},
-        {"params": [weight for weight in learned if weight.ndim <= 1], "weight_decay": 0.0},
+    # A formula's constants are no parameters.
+    nodes = [node for node in network.nodes if node.name in trained and node.weights and node.op != "program"]
+    roles = {key: role for node in nodes for role, key in node.weights.items()}
+    classifier = nodes[-1].weights.values() if recipe.pretrained else ()
+    groups: dict[tuple[float, int], list[Tensor]] = {}
+    for key, role in roles.items():
+        if role not in _STATISTICS:
+            decay = recipe.weight_decay if role == "weight" and weights[key].ndim > 1 else 0.0
+            pace = _NEW_CLASSIFIER_PACE if key in classifier else 1
+            groups.setdefault((decay, pace), []).append(weights[key].requires_grad_())
+    settings = [
+        {"params": group, "weight_decay": decay, "pace": pace} for (decay, pace), group in groups.items()
     ]
-    return replace(network, weights=weights), torch.optim.AdamW(groups, fused=True)
+    changing = {key: weights[key] for key in roles}
+    return replace(network, weights=weights), changing, torch.optim.AdamW(settings, fused=True)
 
 
-def _fast_layout(tensor: Tensor) -> Tensor:
-    return tensor.to(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
+def _balancing(labels: Tensor, classes: int) -> Tensor:
+    """Weights that average 1 over the images, and give each class the same total."""
+    return len(labels) / (classes * labels.bincount(minlength=classes).clamp_min(1))
 
 
-def _tensors(batch: Pixels, preprocessing: Preprocessing, device: str) -> tuple[Tensor, Tensor]:
-    inputs = torch.from_numpy(preprocessing.normalise(batch.values))
-    return _fast_layout(inputs.to(device)), torch.as_tensor(batch.labels, device=device)
-
-
-def _log_probabilities(network: Network, inputs: Tensor, analytic: bool, *, training: bool) -> Tensor:
+def _log_probabilities(
+    network: Network, known: dict[str, Tensor], trained: set[str], analytic: bool, *, training: bool
+) -> Tensor:
     if analytic:
-        values = run_moments(network, {INPUT: Moments(inputs)}, training=training)
-        return log_softmax(values[network.output.name])
-    sampler = TorchSampler() if training else None
-    return run_plain(network, {INPUT: inputs}, sampler, training=training)[network.output.name].log_softmax(
-        -1
-    )
+        moments = {name: Moments(values) for name, values in known.items()}
+        return log_softmax(
+            run_moments(network, moments, only=trained, training=training)[network.output.name]
+        )
+    values = run_plain(network, known, TorchSampler() if training else None, only=trained, training=training)
+    return values[network.output.name].log_softmax(-1)
 
 
 def _schedule(progress: float) -> float:
@@ -118,7 +139,7 @@ def _descend(optimiser: torch.optim.Optimizer, loss: Tensor, learning_rate: floa
     if not loss.isfinite():
         raise ModelError("Training diverged: the loss is no longer finite. Lower --learning-rate.")
     for group in optimiser.param_groups:
-        group["lr"] = learning_rate
+        group["lr"] = learning_rate * group["pace"]
     optimiser.zero_grad()
     loss.backward()
     optimiser.step()
@@ -126,12 +147,15 @@ def _descend(optimiser: torch.optim.Optimizer, loss: Tensor, learning_rate: floa
 
 @torch.no_grad()
 def _validate(
-    network: Network, data: Pixels, preprocessing: Preprocessing, analytic: bool, batch_size: int, device: str
+    network: Network, features: Features, data: Pixels, trained: set[str], analytic: bool, batch_size: int
 ) -> tuple[float, float]:
     correct = loss = 0.0
     for start in range(0, len(data), batch_size):
-        inputs, labels = _tensors(data.take(slice(start, start + batch_size)), preprocessing, device)
-        log_probabilities = _log_probabilities(network, inputs, analytic, training=False)
+        rows = np.arange(start, min(start + batch_size, len(data)))
+        log_probabilities = _log_probabilities(
+            network, features.of(rows), trained, analytic, training=False
+        ).cpu()
+        labels = torch.as_tensor(data.labels)[rows]
         correct += float((log_probabilities.argmax(1) == labels).sum())
         loss += float(F.nll_loss(log_probabilities, labels, reduction="sum"))
     return correct / len(data), loss / len(data)

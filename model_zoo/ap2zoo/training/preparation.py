@@ -1,22 +1,29 @@
 """From a data set and a recipe to an untrained network and the pixels to train it on."""
 
+import logging
+from collections import Counter
 from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 
-from ap2serve.errors import DataError
+from ap2serve.errors import DataError, OptionError
 from ap2serve.preprocessing import Preprocessing
 from ap2zoo import architectures
-from ap2zoo.data.images import Images, Pixels
+from ap2zoo.calibration.parts import LEAST_IMAGES
+from ap2zoo.data.images import Images, Pixels, listed
 from ap2zoo.data.sources import DataSet
 from ap2zoo.data.splits import split_by_class
 from ap2zoo.graph.network import Network
 from ap2zoo.tracing.trace import trace
+from ap2zoo.training import backbones
 from ap2zoo.training.recipe import Recipe
+
+log = logging.getLogger(__name__)
 
 _PHOTO_SIDE = 32
 _IMAGES_FOR_STATISTICS = 2000
+_UNBALANCED_FROM = 10  # times as many images in the largest class as in the smallest
 
 
 class Prepared(NamedTuple):
@@ -28,8 +35,16 @@ class Prepared(NamedTuple):
 
 def prepare(data: DataSet, recipe: Recipe) -> Prepared:
     training_images, validation_images = _split(data, recipe)
-    shape = _input_shape(data.main, recipe.size)
     torch.manual_seed(recipe.seed)
+    if recipe.pretrained:
+        network, preprocessing = backbones.pretrained(recipe, len(data.classes))
+        loaded = (images.load(preprocessing, data.classes) for images in (training_images, validation_images))
+        return Prepared(network, preprocessing, *loaded)
+    if recipe.tune != "all":
+        raise OptionError(
+            f"{recipe.arch} is not pretrained, so --tune {recipe.tune} would leave random layers."
+        )
+    shape = _input_shape(data.main, recipe.size)
     model = architectures.build(recipe.arch, shape, len(data.classes), recipe.dropout)
     unscaled = Preprocessing(input_shape=shape, mean=(0,) * shape[0], std=(1,) * shape[0])
     training = training_images.load(unscaled, data.classes)
@@ -42,11 +57,21 @@ def _split(data: DataSet, recipe: Recipe) -> tuple[Images, Images]:
         raise DataError(
             "Training needs at least two classes. Put each class's images in a folder of its name."
         )
+    counts = Counter(data.main.labels)
+    (commonest, most), *_, (rarest, fewest) = counts.most_common()
+    if most >= _UNBALANCED_FROM * fewest and not recipe.balance:
+        advice = "The model will learn these odds; --balance makes it treat the classes as equally likely."
+        log.warning("%r has %d images, and %r only %d. %s", commonest, most, rarest, fewest, advice)
     if data.validation:
         return data.main, data.validation
-    rest, held_out = split_by_class(data.main.labels, recipe.validation_share, recipe.seed)
-    if not len(held_out):
-        raise DataError("Each class has only one image, which leaves none for validation.")
+    if single := sorted(name for name, count in counts.items() if count == 1):
+        raise DataError(
+            f"There is only one image of {listed(single)}, which leaves none for validation. Add more, or leave "
+            "the class out."
+        )
+    # A small set gives up to half of its images, so that calibration has enough however the classes round.
+    share = max(recipe.validation_share, min((LEAST_IMAGES + len(counts) / 2) / len(data.main), 0.5))
+    rest, held_out = split_by_class(data.main.labels, share, recipe.seed)
     return data.main.take(rest), data.main.take(held_out)
 
 

@@ -1,8 +1,21 @@
 """Everything that decides the result of a training run."""
 
-from typing import Literal
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
+
+TIMM_PREFIX = "timm/"
+
+Tune = Literal["all", "last-stage", "head"]
+
+# Where the defaults for a pretrained backbone differ.
+FINE_TUNING = {
+    "tune": "last-stage",
+    "epochs": 4,
+    "batch_size": 32,
+    "learning_rate": 0.001,
+    "validation_share": 0.2,
+}
 
 
 class Recipe(BaseModel):
@@ -23,3 +36,15 @@ class Recipe(BaseModel):
     shift: int = Field(0, ge=0)
     validation_share: float = Field(0.1, gt=0, lt=1)
     seed: int = Field(0, ge=0)
+    tune: Tune = "all"
+    balance: bool = False
+
+    @classmethod
+    def chosen(cls, arch: str, **choices: Any) -> Self:
+        """None stands for the architecture's default."""
+        given = {name: choice for name, choice in choices.items() if choice is not None}
+        return cls(arch=arch, **(FINE_TUNING | given if arch.startswith(TIMM_PREFIX) else given))
+
+    @property
+    def pretrained(self) -> bool:
+        return self.arch.startswith(TIMM_PREFIX)

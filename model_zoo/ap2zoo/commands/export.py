@@ -1,0 +1,89 @@
+"""`ap2 export`."""
+
+import ast
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+
+from ap2serve.preprocessing import Interpolation
+from ap2zoo import api
+from ap2zoo.commands.common import DATA_HELP, calibration_options, zoo_command
+from ap2zoo.loading import build_model, load_weights, read_classes
+
+log = logging.getLogger(__name__)
+
+
+def _numbers(kind: type[float]) -> Callable[[str], list[float]]:
+    def numbers(text: str) -> list[float]:
+        try:
+            return [kind(part) for part in text.strip("()[]").replace("x", ",").split(",")]
+        except ValueError:
+            raise click.BadParameter(
+                f"{text!r} is not {'whole ' * (kind is int)}numbers with commas between."
+            ) from None
+
+    return numbers
+
+
+def _arguments(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+    arguments = {}
+    for pair in pairs:
+        name, equals, text = pair.partition("=")
+        if not equals or not name.isidentifier():
+            raise click.BadParameter(f"{pair!r} is not NAME=VALUE.")
+        try:
+            arguments[name] = ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+        except (ValueError, SyntaxError):
+            arguments[name] = text
+    return arguments
+
+
+@click.command()
+@click.argument("model")
+@click.option(
+    "--arg", "arguments", multiple=True, callback=_arguments, help="NAME=VALUE for MODEL's call; repeatable."
+)
+@click.option(
+    "--weights",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A state dict or checkpoint, from torch.save or as safetensors.",
+)
+@click.option(
+    "--out", required=True, type=click.Path(path_type=Path), help="The model's folder; gets a new version."
+)
+@click.option(
+    "--input-shape", required=True, type=_numbers(int), help="Channels, height and width: 3,224,224."
+)
+@click.option("--classes", required=True, help="In the logits' order: cat,dog, or a file with a name a line.")
+@click.option("--mean", required=True, type=_numbers(float), help="Of each channel, for pixels from 0 to 1.")
+@click.option("--std", required=True, type=_numbers(float), help="Likewise.")
+@click.option(
+    "--resize",
+    type=_numbers(int),
+    help="The shorter side, or height and width, before the centre is cropped.  [default: stretch to fit]",
+)
+@click.option("--interpolation", type=click.Choice(get_args(Interpolation)), default="bilinear")
+@click.option("--channel-order", type=click.Choice(["rgb", "bgr"]), default="rgb")
+@click.option("--background", type=_numbers(int), default="0,0,0", help="What shows through transparency.")
+@click.option("--calibration-data", "--data", help=f"Images that were not trained on. {DATA_HELP}")
+@click.option(
+    "--input-noise/--no-input-noise",
+    default=None,
+    help="Offer input_variance; given, it admits a model with no dropout.  [default: where possible]",
+)
+@calibration_options
+@zoo_command
+def export(model: str, arguments: dict[str, Any], weights: Path | None, classes: str, **options: Any) -> None:
+    """Turn a PyTorch model into a bundle.
+
+    MODEL is package.module:name or file.py:name, and names an nn.Module, its class, or a function that makes it.
+    """
+    names, module = read_classes(classes), build_model(model, arguments)
+    if weights:
+        load_weights(module, weights)
+    else:
+        log.warning("No --weights were given, so the bundle gets those that %s comes with.", model)
+    click.echo(api.export(module, classes=names, **options))

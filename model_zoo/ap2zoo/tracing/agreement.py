@@ -1,0 +1,77 @@
+"""Compares the exported ap1 graph with the model itself, in evaluation mode."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ap2serve.devices import choose_device
+from ap2serve.preprocessing import Preprocessing
+from ap2serve.sessions import Session
+from ap2zoo.errors import ModelError
+from ap2zoo.exporting.graphs import Graphs
+from ap2zoo.graph.network import INPUT, Network
+from ap2zoo.tracing.capture import class_scores, first_line, private_copy
+
+TOLERANCE = 1e-4
+_LOG_TOLERANCE = 1e-3  # a saturated softmax would hide any difference, so its logarithm is compared too
+_SMALLEST = 1e-30
+_DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, torch.dropout, torch.feature_dropout)
+
+
+class _DropoutOff(TorchFunctionMode):
+    """Models written for sampling keep dropout on in evaluation mode."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return args[0] if func in _DROPOUTS and args else func(*args, **(kwargs or {}))
+
+
+def check_agreement(
+    model: nn.Module, network: Network, preprocessing: Preprocessing, pixels: NDArray[np.uint8]
+) -> float:
+    """The largest difference of a probability, on `pixels` and on some made-up pictures."""
+    inputs = preprocessing.normalise(np.concatenate([made_up_pictures(preprocessing, 3), pixels]))
+    expected = _probabilities(model, torch.tensor(inputs)).numpy()
+    session = Session(Graphs(network, preprocessing).ap1(), choose_device("cpu", torch.get_num_threads()))
+    outputs = session.run({INPUT: inputs, "temperature": np.ones(1, np.float32)})
+    found = outputs[session.output_names.index("probabilities")]
+    if not np.isfinite(expected).all():
+        raise ModelError("The model gives values that are not finite. Are its weights whole?")
+    gap = float(np.abs(found - expected).max()) if found.shape == expected.shape else 1.0
+    if not gap <= TOLERANCE or _log_gap(found, expected) > _LOG_TOLERANCE:
+        raise ModelError(
+            f"Nothing was written, because the export disagrees with the model in evaluation mode: "
+            f"probabilities differ by {gap:.2g}. Between train() and eval(), the model may differ only in "
+            "dropout, stochastic depth and batch norm, and its noise must leave the mean unchanged."
+        )
+    return gap
+
+
+def made_up_pictures(preprocessing: Preprocessing, count: int) -> NDArray[np.uint8]:
+    coarse = np.random.default_rng(1).integers(256, size=(count, 9, 9, 3), dtype=np.uint8)
+    return np.stack([preprocessing.pixels(Image.fromarray(picture)) for picture in coarse])
+
+
+def _probabilities(model: nn.Module, inputs: Tensor) -> Tensor:
+    clone = private_copy(model)
+    clone.eval()
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), _DropoutOff():
+            scores = class_scores(clone(inputs)).float()
+    except Exception as error:  # the model's own code runs here
+        raise ModelError(f"The model fails in evaluation mode: {first_line(error)}") from error
+    normalised = bool((scores >= 0).all()) and torch.allclose(scores.sum(-1), torch.ones(()), atol=1e-4)
+    return scores if normalised else scores.softmax(-1)
+
+
+def _log_gap(found: NDArray[np.float32], expected: NDArray[np.float32]) -> float:
+    logs, true_logs = (np.log(np.maximum(values, _SMALLEST)) for values in (found, expected))
+    return float(np.abs(logs - true_logs).max() / np.abs(true_logs).max())

@@ -1,0 +1,111 @@
+"""Which nodes are trained, and what the frozen ones feed them."""
+
+import math
+import shutil
+import tempfile
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from tqdm import tqdm
+
+from ap2serve.preprocessing import Preprocessing
+from ap2zoo.graph import anatomy
+from ap2zoo.graph.network import INPUT, Network
+from ap2zoo.graph.run import run_plain
+from ap2zoo.training.recipe import Tune
+
+_BATCH = 32
+_MAX_BYTES_IN_MEMORY = 1 << 30
+
+Augmentation = Callable[[NDArray[np.uint8]], NDArray[np.uint8]]
+
+
+def trained_nodes(network: Network, tune: Tune) -> set[str]:
+    """The head is what follows the dropout. The last stage is what runs at the lowest resolution."""
+    noisy = anatomy.noisy_nodes(network)
+    if tune == "head" or anatomy.has_opaque_stem(network):
+        return noisy
+    start = _start_of_last_stage(network) if tune == "last-stage" else 0
+    return noisy | {node.name for node in network.nodes[start:]}
+
+
+def _start_of_last_stage(network: Network) -> int:
+    """Moves back to the start of a block, where one tensor carries everything."""
+    nodes = network.nodes
+    pixels = {at: math.prod(node.shape[1:]) for at, node in enumerate(nodes) if node.op == "conv2d"}
+    start = min((at for at in pixels if pixels[at] > 1), key=pixels.__getitem__, default=0)
+    while len(_read_by(network, {node.name for node in nodes[start:]})) > 1:
+        start -= 1
+    return start
+
+
+def _read_by(network: Network, names: set[str]) -> list[str]:
+    read = (name for node in network.nodes if node.name in names for name in node.inputs)
+    return list(dict.fromkeys(name for name in read if name not in names))
+
+
+def fast_layout(tensor: Tensor) -> Tensor:
+    return tensor.to(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
+
+
+class Features:
+    """What the trained nodes read for each image. The frozen nodes run only once, if the disk has room."""
+
+    def __init__(
+        self,
+        network: Network,
+        trained: set[str],
+        preprocessing: Preprocessing,
+        pixels: NDArray[np.uint8],
+        device: str,
+    ) -> None:
+        self._network, self._preprocessing, self._pixels, self._device = (
+            network,
+            preprocessing,
+            pixels,
+            device,
+        )
+        self._frozen = {node.name for node in network.nodes} - trained
+        self._names = _read_by(network, trained)
+
+    def of(self, rows: NDArray[np.int64], augment: Augmentation | None = None) -> dict[str, Tensor]:
+        """Augmented images differ each time, so the cache cannot serve them."""
+        if augment or self._cache is None:
+            return self._computed(augment(self._pixels[rows]) if augment else self._pixels[rows])
+        return {name: self._placed(values[rows]) for name, values in self._cache.items()}
+
+    def _placed(self, values: NDArray[np.float32]) -> Tensor:
+        return fast_layout(torch.from_numpy(values).to(self._device))
+
+    @torch.no_grad()
+    def _computed(self, pixels: NDArray[np.uint8]) -> dict[str, Tensor]:
+        inputs = self._placed(self._preprocessing.normalise(pixels))
+        values = run_plain(self._network, {INPUT: inputs}, only=self._frozen)
+        return {name: fast_layout(values[name]) for name in self._names}
+
+    @cached_property
+    def _cache(self) -> dict[str, NDArray[np.float32]] | None:
+        shapes = {name: (len(self._pixels), *self._network.shape_of(name)) for name in self._names}
+        size = 4 * sum(map(math.prod, shapes.values()))
+        on_disk = size > _MAX_BYTES_IN_MEMORY
+        if not self._frozen or (on_disk and size > shutil.disk_usage(tempfile.gettempdir()).free / 2):
+            return None
+        cache = {
+            name: _on_disk(shape) if on_disk else np.empty(shape, np.float32)
+            for name, shape in shapes.items()
+        }
+        for start in tqdm(
+            range(0, len(self._pixels), _BATCH), "Running the frozen layers", leave=False, disable=None
+        ):
+            for name, values in self._computed(self._pixels[start : start + _BATCH]).items():
+                cache[name][start : start + _BATCH] = values.cpu().numpy()
+        return cache
+
+
+def _on_disk(shape: tuple[int, ...]) -> NDArray[np.float32]:
+    with tempfile.TemporaryFile() as backing:  # the mapping outlives the handle
+        return np.memmap(backing, np.float32, "w+", shape=shape)

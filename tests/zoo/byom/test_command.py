@@ -1,0 +1,145 @@
+"""`ap2 export`, and the files that it reads."""
+
+import os
+import sys
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
+from ap2serve.errors import DataError
+from ap2zoo.errors import ModelError
+from ap2zoo.loading import build_model, load_weights, read_classes
+from tests.zoo.byom.models import assert_ap1_is_the_model, runtime_of
+
+SOURCE = """
+from torch import nn
+
+def net(classes=2, activation="Tanh"):
+    return nn.Sequential(nn.Flatten(), nn.Dropout(0.1), getattr(nn, activation)(), nn.Linear(100, classes))
+
+class Net(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 2)
+
+ready, number = Net(), lambda: 7
+"""
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    (tmp_path / "their_model.py").write_text(SOURCE)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    sys.modules.pop("their_model", None)
+
+
+def test_a_model_and_its_weights_become_a_bundle(ap2, tmp_path):
+    model = build_model("their_model:net", {"classes": 3, "activation": "GELU"})
+    torch.save(model.state_dict(), "weights.pt")
+    result = ap2(
+        *(
+            "export",
+            "their_model.py:net",
+            "--arg",
+            "classes=3",
+            "--arg",
+            "activation=GELU",
+            "--weights",
+            "weights.pt",
+        ),
+        *(
+            "--input-shape",
+            "1,10,10",
+            "--classes",
+            "a, b,c",
+            "--mean",
+            "0.3",
+            "--std",
+            "0.2",
+            "--resize",
+            "12",
+        ),
+        *("--no-input-noise", "--threads", 1, "--out", "mine"),
+    )
+    assert (result.exit_code, result.stdout) == (0, f"mine{os.sep}1\n"), result.output
+    assert "1: dropout at rate 0.1" in result.stderr
+    runtime = runtime_of(tmp_path / "mine" / "1")
+    assert (runtime.manifest.classes, runtime.manifest.preprocessing.resize) == (["a", "b", "c"], 12)
+    assert_ap1_is_the_model(runtime, model)
+
+
+@pytest.mark.parametrize("path", ["their_model:Net", "their_model.py:ready"])
+def test_a_class_or_an_instance_may_be_named(path):
+    assert build_model(path, {}).weight.shape == (2, 3)
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [
+        ("their_model", "no import path"),
+        ("their_modle:net", "No module named 'their_modle'"),
+        ("missing.py:net", "No such file"),
+        ("their_model:nte", "no attribute 'nte'"),
+        ("their_model:number", "gives a int"),
+    ],
+)
+def test_a_bad_import_path_is_explained(path, message):
+    with pytest.raises(ModelError, match=message):
+        build_model(path, {})
+
+
+SAVERS = {
+    "plain.safetensors": save_file,
+    "legacy.pth": lambda state, path: torch.save(state, path, _use_new_zipfile_serialization=False),
+    "checkpoint.tar": lambda state, path: torch.save({"epoch": 3, "model_state_dict": state}, path),
+    "parallel.pt": lambda state, path: torch.save(
+        {f"module.{key}": value for key, value in state.items()}, path
+    ),
+    "lightning.ckpt": lambda state, path: torch.save(
+        {"state_dict": {f"model.{k}": v for k, v in state.items()}}, path
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SAVERS)
+def test_weights_load_as_people_save_them(name, tmp_path):
+    saved, fresh = nn.Linear(3, 2), nn.Linear(3, 2)
+    SAVERS[name](saved.state_dict(), tmp_path / name)
+    load_weights(fresh, tmp_path / name)
+    assert torch.equal(fresh.weight, saved.weight)
+
+
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("unpickled",)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ({"weight": MakesAFolder()}, "pickled objects"),
+        (nn.Linear(3, 2), "state_dict"),
+        ({"weight": torch.zeros(2, 3), "gain": torch.ones(1)}, "lacks 'bias'. The model has no 'gain'"),
+        (nn.Linear(3, 5).state_dict(), "size mismatch for weight"),
+        (torch.zeros(3), "no state dict"),
+    ],
+)
+def test_other_files_are_refused_and_never_run(content, message, tmp_path):
+    torch.save(content, "weights.pt")
+    with pytest.raises(ModelError, match=message):
+        load_weights(nn.Linear(3, 2), tmp_path / "weights.pt")
+    assert not (tmp_path / "unpickled").exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_class_names_are_read_from_any_editor_s_file(encoding, tmp_path):
+    (tmp_path / "classes.txt").write_bytes("crème brûlée \r\ntench, Tinca tinca\r\n\r\n".encode(encoding))
+    assert read_classes("classes.txt") == ["crème brûlée", "tench, Tinca tinca"]
+
+
+def test_a_missing_class_file_is_not_taken_for_a_class():
+    with pytest.raises(DataError, match=r"classes\.txt cannot be read"):
+        read_classes("classes.txt")

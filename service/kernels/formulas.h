@@ -10,25 +10,36 @@ struct Moments {
   float mean, variance;
 };
 
-// The terms that (18), (19), (22) and (24) share, for a Gaussian with mean `gap` and variance `spread`.
+// ReLU and the maximum both rest on the positive part of one Gaussian, the gap between two candidates.
+// It is worked out in two steps, `standardise` and `rectify`, which the CPU runs as separate loops.
+struct Standardised {
+  float deviation;
+  float t;  // |mean| / deviation, up to where the tails no longer count in float32
+};
+
+AP2_INLINE Standardised standardise(Moments gap) {
+  const float deviation = sqrtf(gap.variance);
+  return {deviation, capped(fabsf(gap.mean) / deviation, 5.5f)};  // 0/0 lands on the cap too
+}
+
+// The terms that (18), (19), (22) and (24) share.
 struct Rectified {
-  float lean;    // the chance of being above zero, minus a half
-  float lift;    // how far the mean of the positive part lies above max(gap, 0)
+  float lean;    // the chance of being on the mean's side of zero, minus a half
+  float lift;    // how far the mean of the positive part lies above max(mean, 0)
   float shrink;  // minus the last term of (19), in units of the variance
 };
 
-// With t = |gap| / std, both Phi(-t) and g = phi(t) - t Phi(-t) are eighth powers of nearly straight
-// curves. fit_tails.py fits those, which is as accurate as erf and exp in float32, at half the work.
-AP2_INLINE Rectified rectify(float gap, float spread) {
-  const float deviation = sqrtf(spread);
-  const float t = capped(fabsf(gap) / deviation, 5.5f);  // 0/0 lands on the cutoff too
+// Both Phi(-t) and g = phi(t) - t Phi(-t) are eighth powers of nearly straight curves. fit_tails.py fits
+// those, which is about as accurate as erf and exp in float32, and less work.
+AP2_INLINE Rectified rectify(Standardised gap) {
+  const float t = gap.t;
   const float tail =
       eighth_power(septic(t, 3.902831236e-06f, -4.322400846e-05f, -6.649432883e-06f, 1.557254921e-03f,
                           -7.081023945e-04f, -3.191608123e-02f, -9.145900611e-02f, 9.170040624e-01f));
   const float g =
       eighth_power(septic(t, 2.686333206e-06f, -2.973279399e-05f, -1.008729222e-05f, 9.647129927e-04f,
                           1.081420175e-03f, -2.085033892e-02f, -1.396655513e-01f, 8.914844607e-01f));
-  return {copysignf(0.5f - tail, gap), deviation * g, g * (t + g)};
+  return {0.5f - tail, gap.deviation * g, g * (t + g)};
 }
 
 // Scaled Bernoulli noise keeps the mean and gives variance (v + p m^2) / (1 - p).
@@ -39,22 +50,28 @@ struct Dropout {
   AP2_INLINE float variance(Moments x) const { return x.variance * scale + added(x.mean); }
 };
 
-// (22) and (24).
-AP2_INLINE Moments leaky_relu(Moments x, float alpha) {
-  const float spread = positive_part(x.variance), bend = 1 - alpha;
-  const Rectified r = rectify(x.mean, spread);
-  const float above = positive_part(x.mean), plain = above + alpha * (x.mean - above);
-  const float gain = (1 + alpha * alpha) / 2 + (1 - alpha * alpha) * r.lean - bend * bend * r.shrink;
-  return {plain + bend * r.lift, spread * positive_part(gain)};
+AP2_INLINE Moments gap_of(Moments x) { return {x.mean, positive_part(x.variance)}; }
+AP2_INLINE Moments gap_of(Moments a, Moments b) {
+  return {a.mean - b.mean, positive_part(a.variance + b.variance)};
 }
 
-// (18) and (19), for independent Gaussians.
-AP2_INLINE Moments maximum(Moments a, Moments b) {
-  const float spread = positive_part(a.variance + b.variance);
-  const Rectified r = rectify(a.mean - b.mean, spread);
-  const float variance = a.variance * (0.5f + r.lean) + b.variance * (0.5f - r.lean) - spread * r.shrink;
+// (22) and (24), given `r` of gap_of(x).
+AP2_INLINE Moments leaky_relu(Moments x, float alpha, Rectified r) {
+  const float bend = 1 - alpha, lean = copysignf(r.lean, x.mean);
+  const float above = positive_part(x.mean), plain = above + alpha * (x.mean - above);
+  const float gain = (1 + alpha * alpha) / 2 + (1 - alpha * alpha) * lean - bend * bend * r.shrink;
+  return {plain + bend * r.lift, gap_of(x).variance * positive_part(gain)};
+}
+
+// (18) and (19) for independent Gaussians, given `r` of gap_of(a, b).
+AP2_INLINE Moments maximum(Moments a, Moments b, Rectified r) {
+  const Moments gap = gap_of(a, b);
+  const float lean = copysignf(r.lean, gap.mean);
+  const float variance = a.variance * (0.5f + lean) + b.variance * (0.5f - lean) - gap.variance * r.shrink;
   return {larger(a.mean, b.mean) + r.lift, positive_part(variance)};
 }
+
+AP2_INLINE Moments maximum(Moments a, Moments b) { return maximum(a, b, rectify(standardise(gap_of(a, b)))); }
 
 // The random numbers of one key at one site. Each depends only on its counter, so order is free.
 class Stream {

@@ -34,8 +34,10 @@ struct ReluJob {
   float alpha;
   Dropout dropout;
   AP2_INLINE ReluJob row(int64_t) const { return *this; }
-  AP2_INLINE void operator()(int64_t i) const {
-    const Moments y = leaky_relu(in[i], alpha);
+  AP2_INLINE void operator()(int64_t i) const { finish(i, rectify(standardise(gap(i)))); }
+  AP2_INLINE Moments gap(int64_t i) const { return gap_of(in[i]); }
+  AP2_INLINE void finish(int64_t i, Rectified r) const {
+    const Moments y = leaky_relu(in[i], alpha, r);
     out.store(i, {y.mean, dropout.variance(y)});
   }
 };
@@ -61,6 +63,8 @@ struct MaxJob {
   MomentsOut out;
   AP2_INLINE MaxJob row(int64_t) const { return *this; }
   AP2_INLINE void operator()(int64_t i) const { out.store(i, maximum(a[i], b[i])); }
+  AP2_INLINE Moments gap(int64_t i) const { return gap_of(a[i], b[i]); }
+  AP2_INLINE void finish(int64_t i, Rectified r) const { out.store(i, maximum(a[i], b[i], r)); }
 };
 
 // A row is one line of the output.

@@ -14,6 +14,32 @@ AP2_INLINE void walk_row(const Row row, int64_t begin, int64_t end) {
   for (int64_t i = begin; i < end; ++i) row(i);
 }
 
+constexpr int64_t tile = 256;
+
+// In one loop, these formulas are a chain too long for the processor to overlap with the next element's.
+template <class Row>
+AP2_INLINE void walk_in_stages(const Row row, int64_t begin, int64_t end) {
+  alignas(64) float deviation[tile], t[tile], lean[tile], lift[tile], shrink[tile];
+  for (int64_t start = begin; start < end; start += tile) {
+    const int64_t count = std::min(tile, end - start);
+#pragma omp simd
+    for (int64_t i = 0; i < count; ++i) {
+      const Standardised gap = standardise(row.gap(start + i));
+      deviation[i] = gap.deviation, t[i] = gap.t;
+    }
+#pragma omp simd
+    for (int64_t i = 0; i < count; ++i) {
+      const Rectified r = rectify({deviation[i], t[i]});
+      lean[i] = r.lean, lift[i] = r.lift, shrink[i] = r.shrink;
+    }
+#pragma omp simd
+    for (int64_t i = 0; i < count; ++i) row.finish(start + i, {lean[i], lift[i], shrink[i]});
+  }
+}
+
+AP2_INLINE void walk_row(ReluJob row, int64_t begin, int64_t end) { walk_in_stages(row, begin, end); }
+AP2_INLINE void walk_row(MaxJob row, int64_t begin, int64_t end) { walk_in_stages(row, begin, end); }
+
 template <class Job>
 AP2_INLINE void walk(const Job& job, int64_t columns, int64_t begin, int64_t end) {
   for (int64_t r = begin / columns; r * columns < end; ++r) {
@@ -25,7 +51,6 @@ AP2_INLINE void walk(const Job& job, int64_t columns, int64_t begin, int64_t end
 // halves, with all the left columns before all the right ones.
 template <int64_t block>
 AP2_INLINE void walk_windows(const MaxPoolJob& job, int64_t columns, int64_t begin, int64_t end) {
-  constexpr int64_t tile = 256;
   alignas(64) float means[2][2 * tile], variances[2][2 * tile];
   int64_t r = begin / columns, column = begin % columns;
   MaxPoolJob::Row row = job.row(r);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <memory>
 
 #include "ops.h"
 
@@ -14,15 +15,15 @@ struct SoftmaxJob {
   float coldness;  // 1 / temperature
 };
 
-// Vectors run along the points. Computing each exponential twice keeps the scratch space free of the
-// number of classes.
+// Vectors run along the points. `scratch` holds 3 + classes rows of them.
 AP2_INLINE void softmax_moments(const SoftmaxJob job, int64_t image, float* scratch) {
   const int64_t points = job.points;
-  float *peak = scratch, *total = peak + points, *weighted = total + points, *p = weighted + points;
+  float *peak = scratch, *total = peak + points, *weighted = total + points,
+        *exponentials = weighted + points;
   const float* means = job.mean + image * job.classes;
   const float* deviations = job.deviations + image * job.classes * points;
   std::fill(peak, total, -INFINITY);
-  std::fill(total, p, 0.0f);
+  std::fill(total, exponentials, 0.0f);
 
   for (int64_t k = 0; k < job.classes; ++k) {
     const float mean = means[k], *deviation = deviations + k * points;
@@ -34,21 +35,24 @@ AP2_INLINE void softmax_moments(const SoftmaxJob job, int64_t image, float* scra
 #pragma omp simd
     for (int64_t q = 0; q < points; ++q) {
       const float z = larger(-87.0f, (mean + deviation[q] - peak[q]) * job.coldness), e = exp_of_negative(z);
+      exponentials[k * points + q] = e;
       total[q] += e;
       weighted[q] += e * z;
     }
   }
-  float point_entropy = 0;
+  float point_entropy = 0, *share = peak;  // the peaks are no longer needed
 #pragma omp simd reduction(+ : point_entropy)
-  for (int64_t q = 0; q < points; ++q) point_entropy += log_of_positive(total[q]) - weighted[q] / total[q];
+  for (int64_t q = 0; q < points; ++q) {
+    point_entropy += log_of_positive(total[q]) - weighted[q] / total[q];
+    share[q] = 1 / total[q];
+  }
 
   double entropy = 0;
   for (int64_t k = 0; k < job.classes; ++k) {
-    const float mean = means[k], *deviation = deviations + k * points;
-    float sum = 0, squares = 0;
+    float *p = exponentials + k * points, sum = 0, squares = 0;
 #pragma omp simd reduction(+ : sum)
     for (int64_t q = 0; q < points; ++q) {
-      p[q] = exp_of_negative((mean + deviation[q] - peak[q]) * job.coldness) / total[q];
+      p[q] *= share[q];
       sum += p[q];
     }
     const float average = sum / points;
@@ -66,8 +70,8 @@ AP2_INLINE void softmax_moments(const SoftmaxJob job, int64_t image, float* scra
 AP2_INLINE void walk(const SoftmaxJob& job, int64_t columns, int64_t begin, int64_t end) {
   const int64_t first = (begin + columns - 1) / columns, last = (end - 1) / columns;
   if (first > last) return;
-  std::vector<float> scratch(4 * job.points);
-  for (int64_t image = first; image <= last; ++image) softmax_moments(job, image, scratch.data());
+  const std::unique_ptr<float[]> scratch(new float[(3 + job.classes) * job.points]);
+  for (int64_t image = first; image <= last; ++image) softmax_moments(job, image, scratch.get());
 }
 
 struct SoftmaxOp {

@@ -75,3 +75,86 @@ $(GPU_DEV)/.installed: $(BUILD_INPUTS)
 	$(PYTHON) -m venv $(GPU_DEV)
 	$(GPU_DEV)/bin/pip install -c constraints.txt -e '.[gpu,zoo,dev]'
 	touch $@
+
+# Users' models: docs/own-model.md. torchvision needs PyPI's CUDA build of torch (5 GB), so it gets its own environment.
+.PHONY: test-timm check-own-model bench-resnets
+TIMM := .venv-timm
+
+test-timm: $(TIMM)/.installed
+	TEST_TIMM=1 $(TIMM)/bin/pytest tests/timm $(ARGS)
+
+check-own-model: $(DEV)/.installed
+	$(DEV)/bin/python -m benchmarks.own_model.small $(ARGS)
+
+bench-resnets: $(TIMM)/.installed
+	$(TIMM)/bin/python -m benchmarks.own_model.resnets $(ARGS)
+
+$(TIMM)/.installed: $(BUILD_INPUTS)
+	$(PYTHON) -m venv $(TIMM)
+	grep -v -e '^torch==' -e '^nvidia-' constraints.txt > $(TIMM)/constraints.txt
+	$(TIMM)/bin/pip install -c $(TIMM)/constraints.txt -e '.[cpu,zoo,timm]' httpx pytest \
+		timm==1.0.32 torch==2.14.1 torchvision==0.29.1
+	touch $@
+
+# Images: docs/docker.md. The slow checks of images and deployment: docs/operations.md.
+.PHONY: image image-gpu stand-in-base test-image test-image-gpu test-deploy
+IMAGE ?= ap2serve:$(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
+ENGINE ?= $(shell docker info > /dev/null 2>&1 && echo docker || echo buildah)
+BUILD.docker := docker build
+# Only Docker's format keeps the health check.
+BUILD.buildah := buildah build --layers --format docker --isolation chroot
+BUILD_IMAGE = $(if $(shell command -v $(ENGINE)),,$(error Start Docker, or install buildah and bubblewrap)) \
+	$(BUILD.$(ENGINE)) -f docker/Dockerfile $(if $(BASE),--build-arg BASE=$(BASE)) \
+	$(if $(CA_FILE),--secret id=ca.crt$(comma)src=$(CA_FILE)) \
+	$(if $(PIP_CONF),--secret id=pip.conf$(comma)src=$(PIP_CONF))
+comma := ,
+CONDA ?= micromamba
+DEPLOY := .venv-deploy
+DEPLOY_TOOLS := $(CURDIR)/build/deploy-tools
+
+image:
+	$(BUILD_IMAGE) --target cpu -t $(IMAGE) .
+
+image-gpu:
+	$(BUILD_IMAGE) --target gpu -t $(IMAGE)-gpu .
+
+stand-in-base:
+	docker/stand-in-base.sh localhost/debian-stand-in
+
+test-image: image $(DEPLOY)/.installed
+	ENGINE=$(ENGINE) IMAGE=$(IMAGE) $(DEPLOY)/bin/pytest -rP tests/deploy/test_image_cpu.py $(ARGS)
+
+test-image-gpu: image-gpu $(DEPLOY)/.installed
+	ENGINE=$(ENGINE) IMAGE=$(IMAGE)-gpu $(DEPLOY)/bin/pytest -rP tests/deploy/test_image_gpu.py $(ARGS)
+
+test-deploy: $(DEPLOY)/.installed $(DEPLOY_TOOLS)/.installed
+	PATH="$(DEPLOY_TOOLS)/bin:$$PATH" $(DEPLOY)/bin/pytest -rP \
+		$(filter-out tests/deploy/test_image%,$(wildcard tests/deploy/test_*.py)) $(ARGS)
+
+$(DEPLOY)/.installed: $(BUILD_INPUTS)
+	$(PYTHON) -m venv $(DEPLOY)
+	AP2_BUILD_CUDA=0 $(DEPLOY)/bin/pip install -c constraints.txt -e '.[cpu]' \
+		cloudcoil-models-prometheus-operator httpx pytest pyyaml
+	$(DEPLOY)/bin/pip install -c constraints.txt --no-deps kserve
+	touch $@
+
+$(DEPLOY_TOOLS)/.installed: tests/deploy/environment.yaml
+	@command -v $(CONDA) > /dev/null || { echo "Install micromamba, or name mamba in CONDA."; exit 1; }
+	rm -rf $(DEPLOY_TOOLS)
+	$(CONDA) create --yes --prefix $(DEPLOY_TOOLS) --file $<
+	touch $@
+
+.PHONY: bench-load check-schema fuzz
+
+bench-load: $(DEV)/.installed
+	$(DEV)/bin/python -m benchmarks.serving.load $(ARGS)
+
+check-schema: $(DEV)/.fuzzers
+	$(DEV)/bin/python -m benchmarks.serving.schema $(ARGS)
+
+fuzz: $(DEV)/.fuzzers
+	$(DEV)/bin/python -m benchmarks.serving.fuzz $(ARGS)
+
+$(DEV)/.fuzzers: $(DEV)/.installed benchmarks/serving/requirements.txt
+	$(DEV)/bin/pip install -c constraints.txt -r benchmarks/serving/requirements.txt
+	touch $@

@@ -96,6 +96,7 @@ async def try_input(app, folder, data):
 
 
 if __name__ == "__main__":
+    Path("build").mkdir(exist_ok=True)  # where a failing input is saved
     configure_logging("error", "text")
     align_pillow_limit(1)
     app = create_app(Settings(threads=1, reload_s=0, max_samples=20, max_megapixels=1))
@@ -106,6 +107,14 @@ if __name__ == "__main__":
     ):
         for number, seed in enumerate(seeds()):
             (Path(corpus) / str(number)).write_bytes(seed)
-        arguments = [sys.argv[0], corpus, "-max_total_time=60", "-seed=1", "-timeout=10", *sys.argv[1:]]
+        arguments = [
+            sys.argv[0],
+            corpus,
+            "-max_total_time=60",
+            "-seed=1",
+            "-timeout=10",
+            "-artifact_prefix=build/",
+            *sys.argv[1:],
+        ]
         atheris.Setup(arguments, lambda data: runner.run(try_input(app, Path(scratch), data)))
         atheris.Fuzz()

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from tests.serve.helpers import serving
@@ -11,10 +12,10 @@ from tests.serve.helpers import serving
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
 
 if __name__ == "__main__":
-    with serving("--max-samples", 200) as server:
+    with serving("--max-samples", 200) as server, tempfile.TemporaryDirectory() as scratch:
         schemathesis = Path(sys.executable).with_name("schemathesis")
         command = [schemathesis, "run", f"{server.url}/openapi.json", "--checks", CHECKS, "--seed", "1"]
-        status = subprocess.call([*command, "--generation-database", "none", *sys.argv[1:]])
+        status = subprocess.call([*command, "--generation-database", "none", *sys.argv[1:]], cwd=scratch)
         failures = server.metric("ap2_requests_total", status="500")
         print(f"{server.metric('ap2_requests_total'):.0f} requests, {failures:.0f} with status 500")
     sys.exit(status or int(failures > 0))

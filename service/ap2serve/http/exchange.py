@@ -49,6 +49,7 @@ class Exchange:
             self.service.held_body_bytes -= self._held_bytes
             if self._watching:
                 self._watching.cancel()
+                self._watching = None  # the task refers back to us, and the cycle would keep the body alive
 
     def record(self, model: Model, options: Options, answers: Answers) -> None:
         """Counts an answered request in the metrics, and describes it in the log."""

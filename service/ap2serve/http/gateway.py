@@ -6,6 +6,7 @@ import logging
 import random
 import re
 import time
+import traceback
 from collections.abc import Awaitable, Callable, Mapping
 
 from starlette.requests import Request
@@ -102,6 +103,11 @@ def noted_error(scope: Scope, error: Ap2Error) -> Response:
     """The reply for `error`, which is also counted and put in the request's log line."""
     scope["ap2.service"].metrics.errors(error.code).inc()
     scope["ap2.notes"].update(code=error.code, error=str(error))
+    # The frames hold the body, in cycles that would last until the next full garbage collection.
+    cause: BaseException | None = error
+    while cause is not None:
+        traceback.clear_frames(cause.__traceback__)
+        cause = cause.__context__
     return error_response(error)
 
 

@@ -52,7 +52,8 @@ class Preprocessing(BaseModel):
             pixels = pixels[..., ::-1, :, :]
         mean = np.array(self.mean, np.float32)[:, None, None]
         std = np.array(self.std, np.float32)[:, None, None]
-        return (pixels.astype(np.float32, order="C") / np.float32(255) - mean) / std
+        levels = pixels.astype(np.float32, order="C") / np.float32(255)
+        return np.asarray((levels - mean) / std, np.float32)
 
     def _fit(self, image: Image.Image) -> Image.Image:
         _, height, width = self.input_shape

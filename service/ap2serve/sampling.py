@@ -32,7 +32,7 @@ def sample_keys(inputs: Floats, seed: int, samples: range) -> NDArray[np.int64]:
     keys = np.frombuffer(digests, "<u8")[:, None] + counters * np.uint64(0x9E3779B97F4A7C15)
     keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return (keys ^ (keys >> np.uint64(31))).view(np.int64)
+    return np.asarray(keys ^ (keys >> np.uint64(31))).view(np.int64)
 
 
 class Sampler:

@@ -1,31 +1,43 @@
 """Chooses the convolutions whose variance may take the cheap, factorised path."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 
-from ap2zoo.graph.network import Network
-from ap2zoo.graph.run import Tuning, bind
+from ap2zoo.graph.network import Network, Node
+from ap2zoo.graph.run import UNTUNED, Tuning
 from ap2zoo.moments.base import Moments
-from ap2zoo.rules import RULES
 
-_MAX_STD_ERROR = 0.08
-_LEAST_CHANNELS = 8  # with fewer, two convolutions cost no less than one
+_MAX_ERROR = 0.05  # half of what 100 samples leave in a mean
+_CHANNEL_BLOCK = 8  # onnxruntime's fast depthwise convolution needs whole blocks
+_TINY = 1e-30
 
 
 @torch.no_grad()
-def factorisable(network: Network, values: Mapping[str, Moments]) -> list[str]:
-    """Those whose standard deviations move little, given `values` from an exact pass over some images."""
-    chosen = []
-    for site, node in enumerate(network.nodes):
-        if node.op != "conv2d" or node.attributes["groups"] > 1 or node.name not in values:
-            continue
-        outputs, inputs, *kernel = network.weights[node.weights["weight"]].shape
-        exact = values[node.name].variance
-        if exact is None or max(kernel) == 1 or min(inputs, outputs) < _LEAST_CHANNELS:
-            continue
-        layer = bind(network, site, Tuning(factorised=[node.name]))
-        cheap = RULES[node.op].moments(layer, values[node.inputs[0]]).variance_or_zero()
-        if (cheap.sqrt() - exact.sqrt()).abs().sum() <= _MAX_STD_ERROR * exact.sqrt().sum():
-            chosen.append(node.name)
-    return chosen
+def factorisable(network: Network, run: Callable[[Tuning], Mapping[str, Moments]]) -> list[str]:
+    """Tries each in turn on the images that `run` uses, and keeps those that barely move the logits."""
+    exact, output = run(UNTUNED), network.output.name
+    noisy = (node for node in network.nodes if node.name in exact and exact[node.name].variance is not None)
+    candidates = [node.name for node in noisy if _would_be_faster(network, node)]
+    return [
+        name
+        for name in candidates
+        if _error(run(Tuning(factorised=[name]))[output], exact[output]) <= _MAX_ERROR
+    ]
+
+
+def _would_be_faster(network: Network, node: Node) -> bool:
+    if node.op != "conv2d" or node.attributes["groups"] > 1:
+        return False
+    outputs, inputs, *kernel = network.weights[node.weights["weight"]].shape
+    return max(kernel) > 1 and inputs % _CHANNEL_BLOCK == 0 and outputs >= _CHANNEL_BLOCK
+
+
+def _error(logits: Moments, exact: Moments) -> float:
+    """The change in means and standard deviations, in standard deviations.
+
+    What is the same for all images is left out, because calibration goes on to fit it.
+    """
+    std = exact.variance_or_zero().sqrt()
+    changes = torch.stack([logits.mean - exact.mean, logits.variance_or_zero().sqrt() - std])
+    return float((changes - changes.mean(1, keepdim=True)).abs().sum() / (std.sum() + _TINY))

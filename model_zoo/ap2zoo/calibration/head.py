@@ -66,9 +66,9 @@ def spread_logits(inputs: HeadInputs, head: Head | None) -> tuple[Tensor, Tensor
     classes = mean.shape[1]
     if head is None:
         return mean, std.unsqueeze(2) * normal_points(classes)
-    standardised = (features - head.feature_centre) * head.feature_scale
+    weight = head.hidden_weight * head.feature_scale  # standardising the weights costs nothing when serving
     # tanh bounds every amendment, however strange the image.
-    hidden = F.linear(standardised, head.hidden_weight, head.hidden_bias).tanh()
+    hidden = F.linear(features, weight, head.hidden_bias - (weight * head.feature_centre).sum(1)).tanh()
     mean = mean + std * F.linear(hidden, head.shift_weight, head.shift_bias)
     std = std * F.linear(hidden, head.scale_weight, head.scale_bias).exp()
     mixing = F.linear(hidden, head.mixing_weight, head.mixing_bias).reshape(-1, classes, head.basis.shape[0])

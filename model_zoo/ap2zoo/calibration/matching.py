@@ -6,6 +6,7 @@ First the layers' corrections and the head are fitted together; then the head al
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -61,7 +62,9 @@ def match_sampling(problem: Problem, steps: Steps, *, exact: bool = False) -> Ma
     with torch.no_grad():
         example = problem.run(rows[: steps.body_batch], UNTUNED)
     corrections = _Corrections(problem.network, example)
-    factorised = [] if exact else factorisable(problem.network, example)
+    factorised = (
+        [] if exact else factorisable(problem.network, partial(problem.run, rows[: steps.body_batch]))
+    )
     first = rows[: 8 * steps.body_batch]
     head = initial_head(problem.head_inputs(first, UNTUNED, steps.body_batch), problem.samples[first])
     held_out, fitting = rows.tensor_split([math.ceil(_HELD_OUT_SHARE * len(rows))])

@@ -13,40 +13,47 @@ from ap2zoo.graph.anatomy import feature_maps
 from ap2zoo.graph.network import Network
 from ap2zoo.moments.base import Moments
 
-_MAX_LAYERS = 6
-_MAX_RANK = 128
+_MAX_LAYERS = 4
+_MAX_RANK = 64
+_LOG_FLOOR = 0.04  # of a typical activation
 _FOLDS = 5
 _QUANTILES = 501
 
 
 class Novelty(NamedTuple):
-    """Whitening shrinks the few directions of large variance, and treats all others alike."""
+    """The precision matrix is I − PᵀP: a few directions of large variance count less, and all others alike."""
 
+    offset: Tensor  # (features,); keeps the logarithm's argument positive
+    floor: Tensor  # ()
     centre: Tensor  # (features,)
     scale: Tensor  # (features,)
-    shrinkage: Tensor  # (rank, features); the whitening matrix is I − shrinkageᵀ·shrinkage
-    class_centres: Tensor  # (classes, features), whitened
+    projection: Tensor  # P, (rank, features)
+    class_weight: Tensor  # (classes, features); with `class_bias`, the terms that depend on the class
+    class_bias: Tensor  # (classes,)
 
 
 def novelty_features(network: Network, values: Mapping[str, Moments]) -> Tensor:
-    """Channel means of up to six layers, spread evenly and ending at the last."""
+    """Channel means of a few layers, spread evenly over the last three quarters of the network."""
     names = feature_maps(network)
     names = names[1:] if len(names) > 1 else names or [network.output.name]
-    chosen = np.unique(np.linspace(len(names) - 1, 0, _MAX_LAYERS).round().astype(int))
-    return torch.cat([pooled(values[names[index]].mean) for index in chosen], 1)
+    chosen = np.unique(np.linspace(len(names) - 1, len(names) // 4, _MAX_LAYERS).round().astype(int))
+    layers = [values[names[index]].mean for index in chosen]
+    # Joining the maps before flattening them saves a node for each.
+    maps = [F.avg_pool2d(layer, list(layer.shape[2:])) for layer in layers if layer.ndim == 4]
+    parts = [torch.cat(maps, 1).reshape(-1, sum(part.shape[1] for part in maps))] if maps else []
+    return torch.cat(parts + [pooled(layer) for layer in layers if layer.ndim != 4], 1)
 
 
 def distance(features: Tensor, novelty: Novelty) -> Tensor:
     """The squared distance to the nearest class."""
-    whitened = _whiten(features, novelty)
-    centres = novelty.class_centres
-    nearest = F.linear(whitened, centres * -2, centres.square().sum(1)).amin(1)
-    return whitened.square().sum(1) + nearest
+    x = (_logarithms(features, novelty.offset, novelty.floor) - novelty.centre) * novelty.scale
+    nearest = F.linear(x, novelty.class_weight, novelty.class_bias).amin(1)
+    return x.square().sum(1) - F.linear(x, novelty.projection).square().sum(1) + nearest
 
 
-def _whiten(features: Tensor, novelty: Novelty) -> Tensor:
-    standardised = (features - novelty.centre) * novelty.scale
-    return standardised - F.linear(standardised, novelty.shrinkage) @ novelty.shrinkage
+def _logarithms(features: Tensor, offset: Tensor, floor: Tensor) -> Tensor:
+    """Rectified activations are skewed; their logarithms are closer to the Gaussians that are fitted."""
+    return torch.maximum(features + offset, floor).log()
 
 
 def fit_novelty(features: Tensor, classes: Tensor) -> tuple[Novelty, list[float]]:
@@ -63,6 +70,10 @@ def fit_novelty(features: Tensor, classes: Tensor) -> tuple[Novelty, list[float]
 
 
 def _fit(features: Tensor, classes: Tensor) -> Novelty:
+    floor = _LOG_FLOOR * features.abs().mean() + 1e-12
+    # A feature that can be negative is moved far from zero, where the logarithm is nearly straight.
+    offset = floor - 3 * features.amin(0).clamp_max(0)
+    features = _logarithms(features, offset, floor)
     present, index = classes.unique(return_inverse=True)
     centres = torch.stack([features[classes == label].mean(0) for label in present])
     residuals = (features - centres[index]).double()
@@ -73,6 +84,9 @@ def _fit(features: Tensor, classes: Tensor) -> Novelty:
     dimensions = features.shape[1]
     rank = max(min(_MAX_RANK, dimensions // 2, len(features) // 8), 1)
     rest = variances[rank:].sum() / max(dimensions - rank, 1) + 1e-6
-    shrinkage = directions[:rank] * (1 - (rest / variances[:rank]).sqrt()).clamp_min(0).sqrt()[:, None]
-    novelty = Novelty(features.mean(0), (scale / rest.sqrt()).float(), shrinkage.float(), centres)
-    return novelty._replace(class_centres=_whiten(centres, novelty))
+    projection = directions[:rank] * (1 - rest / variances[:rank]).clamp_min(0).sqrt()[:, None]
+    centre, scale = features.mean(0), scale / rest.sqrt()
+    standardised = (centres - centre) * scale
+    precise = standardised - standardised @ projection.T @ projection
+    parts = offset, floor, centre, scale, projection, -2 * precise, (standardised * precise).sum(1)
+    return Novelty(*(part.float() for part in parts))

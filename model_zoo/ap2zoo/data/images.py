@@ -75,10 +75,13 @@ def _name(source: Path | NDArray[np.uint8], index: int) -> str:
 
 def _class_indices(labels: Sequence[str], classes: Sequence[str]) -> NDArray[np.int64]:
     index_of = {name: index for index, name in enumerate(classes)}
-    # A folder cannot be called "T-shirt/top", so the usual stand-ins for the slash match too.
+    # A folder cannot be called "T-shirt/top", so the usual stand-ins match too, and so does "T-shirt".
     for name, index in list(index_of.items()):
         for stand_in in "_- ":
             index_of.setdefault(name.replace("/", stand_in), index)
+        start = name.partition("/")[0]
+        if start != name and sum(other.partition("/")[0] == start for other in classes) == 1:
+            index_of[start] = index
     found = set(labels)
     if not found & index_of.keys() and found <= {str(index) for index in range(len(classes))}:
         return np.array([int(label) for label in labels], np.int64)

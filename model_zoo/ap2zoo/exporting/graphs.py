@@ -43,7 +43,7 @@ def ap2_outputs(
     fields = ("probabilities", "variances", "entropy", "mutual_information")
     outputs = dict(zip(fields, softmax_moments(mean, deviations, temperature), strict=True))
     outputs["logit_means"] = mean / temperature
-    outputs["logit_variances"] = deviations.square().mean(2) / temperature.square()
+    outputs["logit_variances"] = deviations.square().sum(2) / (temperature.square() * deviations.shape[2])
     if novelty is not None:
         outputs["distance"] = distance(novelty_features(network, values), novelty)
     return outputs

@@ -52,6 +52,10 @@ def _in_place(func: Any) -> bool:
     return bool(func.__name__.endswith("_") and not func.__name__.endswith("__"))
 
 
+def _is_square(node: onnx.NodeProto) -> bool:
+    return bool(node.op_type == "Mul" and node.input[0] == node.input[1])
+
+
 class Recorder:
     """One ONNX graph in the making."""
 
@@ -103,6 +107,9 @@ class Recorder:
     ) -> list[str]:
         outputs = [f"{op_type}_{len(self.nodes)}_{index}" for index in range(count)]
         labels = [self.label(value) for value in inputs]
+        last = self.nodes[-1] if self.nodes else None
+        if op_type == "ReduceSum" and last and _is_square(last) and last.output[0] == labels[0]:
+            op_type, labels[0] = "ReduceSumSquare", last.input[0]
         while labels and not labels[-1]:
             labels.pop()
         self.nodes.append(helper.make_node(op_type, labels, outputs, domain=domain, **attributes))

@@ -1,0 +1,216 @@
+"""Checks the built-in model against every target for its uncertainty. Exits with 1 if one is missed.
+
+Run it whenever the model's weights or graphs change, and copy the figures to docs/uncertainty-results.md.
+"""
+
+import subprocess
+import sys
+import tempfile
+import time
+from functools import cached_property
+from pathlib import Path
+
+import click
+import numpy as np
+from PIL import Image
+from sklearn.datasets import load_sample_images
+
+from ap2serve.bundle import DEFAULT_MODEL, Bundle, resolve
+from ap2serve.conformal import class_scores, prediction_sets, threshold
+from ap2serve.devices import choose_device
+from ap2serve.folders import image_files
+from ap2serve.runtime import Runtime
+from ap2serve.sampling import Sampler, Tally, chunk_rows
+from ap2serve.scores import UNFAMILIAR_ABOVE
+from ap2serve.sessions import Session
+from ap2zoo.data.images import Images
+from ap2zoo.data.sources import open_data
+from ap2zoo.evaluation import metrics
+from ap2zoo.evaluation.fidelity import Yardstick
+from ap2zoo.evaluation.scoring import score
+
+LEFT_OUT = ("Shirt", "Sandal")
+
+
+class Checks:
+    def __init__(self, model, mnist, photos, threads):
+        self.bundle = Bundle.open(resolve(model))
+        self.manifest, self.device = self.bundle.manifest, choose_device("cpu", threads)
+        self.runtime = Runtime(self.bundle, self.device)
+        self.data, self.mnist, self.photos = open_data("fashion-mnist"), mnist, photos
+        self.test = self.data.test.load(self.manifest.preprocessing, self.manifest.classes)
+        self.missed = []
+
+    def target(self, text, met):
+        print(f"  {'met   ' if met else 'MISSED'} {text}")
+        self.missed += [] if met else [text]
+
+    @cached_property
+    def ap2(self):
+        return score(self.runtime, self.test, "ap2")
+
+    def sampling(self):
+        """Distance from mc-1000 on the first 500 test images."""
+        images = self.test.take(slice(500))
+        for noise in (0, 0.001, 0.01):
+            yardstick = Yardstick(self.runtime, images, 1000, noise)
+            for method, calibration in (("ap1", "none"), ("ap2", "none"), ("ap2", "variance")):
+                found = yardstick.measure(
+                    score(self.runtime, images, method, calibration=calibration, input_variance=noise)
+                )
+                figures = ", ".join(f"{name} {distance}" for name, distance in found.items())
+                print(f"  input_variance {noise}, {method}:{calibration}: {figures}")
+            if not noise:
+                for name in ("kl", "std"):
+                    self.target(f"{name} as close as 100 samples", found[name].samples >= 100)
+
+    def labels(self):
+        """Quality on the 10,000 test images."""
+        found = {"ap2": self.ap2.probabilities, **self._sampled_probabilities(100)}
+        for method, calibration in (("ap2", "variance"), ("ap2", "none"), ("ap1", "full"), ("ap1", "none")):
+            scores = score(self.runtime, self.test, method, calibration=calibration)
+            found[f"{method}:{calibration}".removesuffix(":full")] = scores.probabilities
+        quality = {name: metrics.quality(values, self.test.labels) for name, values in found.items()}
+        print(f"  temperatures {self.manifest.calibration.temperatures}")
+        for name, figures in quality.items():
+            print(f"  {name:13}", ", ".join(f"{key} {value:.4f}" for key, value in figures.items()))
+        ap2, nll = quality["ap2"], {name: figures["nll"] for name, figures in quality.items()}
+        lost = quality["ap2:none"]["accuracy"] - quality["ap2:variance"]["accuracy"]
+        self.target(
+            "accuracy at least 91.5% and NLL at most 0.24", ap2["accuracy"] >= 0.915 and ap2["nll"] <= 0.24
+        )
+        self.target(f"matching costs at most 0.2 points of accuracy: {100 * lost:.2f}", lost <= 0.002)
+        self.target("NLL below mc-100:none and ap1", nll["ap2"] < min(nll["mc-100:none"], nll["ap1"]))
+        self.target("NLL within 0.003 of mc-100", nll["ap2"] <= nll["mc-100"] + 0.003)
+        self.target("ECE at most 0.01", ap2["ece"] <= 0.01)
+
+    def _sampled_probabilities(self, samples):
+        """With and without the temperature, from one set of samples."""
+        sessions = (Session(self.bundle.graph(name), self.device) for name in ("mc-stem", "mc"))
+        sampler = Sampler(*sessions, chunk_rows(self.manifest.largest_activation, "cpu"))
+        logits = np.concatenate(
+            [sampler.logits(x, samples, 0) for x in self.test.inputs(self.manifest.preprocessing)]
+        )
+        found = {}
+        for suffix, temperature in (("", self.manifest.calibration.temperatures["mc"]), (":none", 1)):
+            tally = Tally()
+            tally.add(logits.astype(np.float64) / temperature)
+            found[f"mc-{samples}{suffix}"] = tally.scores().probabilities
+        return found
+
+    def sets(self):
+        """The bundle's own sets on the test images; then 2,000 splits of those into 2,400 and the rest."""
+        probabilities, labels = self.ap2.probabilities, self.test.labels
+        rows = np.arange(len(labels))
+        for coverage in (0.95, 0.99):
+            sets = prediction_sets(self.manifest, "ap2", probabilities, coverage=coverage)
+            found = sets[rows, labels].mean()
+            text = f"coverage {coverage} within 1 point: {found:.2%}, with {sets.sum(1).mean():.3f} classes a set"
+            self.target(text, abs(found - coverage) <= 0.01 and sets.any(1).all())
+        scores, random = class_scores(probabilities)[rows, labels], np.random.default_rng(0)
+        splits = [np.split(random.permutation(scores), [2400]) for _ in range(2000)]
+        accuracy = metrics.accuracy(probabilities, labels)
+        for coverage in (0.8, 0.95, 0.99):
+            found = np.mean([np.mean(rest <= threshold(np.sort(fit), coverage)) for fit, rest in splits])
+            self.target(
+                f"coverage {coverage} over splits: {found:.2%}",
+                coverage <= found <= max(coverage, accuracy) + 0.01,
+            )
+        risks, confidences = metrics.risk_curve(probabilities, labels), probabilities.max(1)
+        for least in (0.5, 0.7, 0.9, 0.99):
+            answered = int((confidences >= least).sum())
+            print(
+                f"  confidence from {least}: {answered / len(rows):.1%} answered, {risks[answered - 1]:.2%} wrong"
+            )
+
+    def novelty(self):
+        """Strange images against the test images."""
+        familiar, shape = self.ap2.novelty, self.manifest.preprocessing.input_shape
+        share = np.mean(familiar > UNFAMILIAR_ABOVE)
+        self.target(f"about 1% of test images flagged: {share:.2%}", 0.005 <= share <= 0.015)
+        digits = self._novelty(self.runtime, open_data(self.mnist).test.sources)
+        area = metrics.auroc(familiar, digits)
+        self.target(
+            f"MNIST AUROC at least 0.98: {area:.4f}, {np.mean(digits > UNFAMILIAR_ABOVE):.1%} flagged",
+            area >= 0.98,
+        )
+        strange = {
+            "blank": [np.full(shape[1:], level, np.uint8) for level in range(256)],
+            "inverted": list(255 - self.test.values[:1000, 0]),
+            "noise": list(np.random.default_rng(0).integers(256, size=(1000, *shape[1:]), dtype=np.uint8)),
+            "photos": [*load_sample_images().images, *(image_files(self.photos) if self.photos else [])],
+        }
+        for name, images in strange.items():
+            flagged = self._novelty(self.runtime, images) > UNFAMILIAR_ABOVE
+            self.target(f"{name} flagged: {flagged.sum()} of {len(flagged)}", flagged.mean() >= 0.99)
+
+    def unseen(self):
+        """A briefly trained model that never saw shirts or sandals."""
+        with tempfile.TemporaryDirectory() as folder:
+            self._write_images(Path(folder, "data"), 15_000, LEFT_OUT)
+            training = ["--size", 28, "--epochs", 1, "--warm-start-epochs", 2, "--validation-share", 0.15]
+            self._ap2(
+                "train", "--data", f"{folder}/data", "--out", f"{folder}/model", "--effort", 0.1, *training
+            )
+            runtime = Runtime(Bundle.open(resolve(f"{folder}/model")), self.device)
+        novelty, names = self._novelty(runtime, self.data.test.sources), np.array(self.data.test.labels)
+        for name in LEFT_OUT:
+            unseen = novelty[names == name]
+            area = metrics.auroc(novelty[~np.isin(names, LEFT_OUT)], unseen)
+            print(f"  {name}: AUROC {area:.3f}, {np.mean(unseen > UNFAMILIAR_ABOVE):.1%} flagged")
+
+    def refit(self):
+        """The time of `ap2 calibrate` on 6,000 image files."""
+        with tempfile.TemporaryDirectory() as folder:
+            self._write_images(Path(folder, "data"), 6000)
+            start = time.monotonic()
+            self._ap2(
+                "calibrate",
+                "--model",
+                self.bundle.path,
+                "--data",
+                f"{folder}/data",
+                "--out",
+                f"{folder}/model",
+            )
+            seconds = time.monotonic() - start
+        self.target(f"at most 600 s: {seconds:.0f} s with --threads {self.device.threads}", seconds <= 600)
+
+    @staticmethod
+    def _novelty(runtime, sources):
+        pixels = Images(sources, None).load(runtime.manifest.preprocessing, [])
+        return score(runtime, pixels, "ap2").novelty
+
+    def _write_images(self, folder, count, without=()):
+        images = self.data.main
+        for index, (pixels, label) in enumerate(zip(images.sources[:count], images.labels, strict=False)):
+            if label not in without:
+                path = folder / label.replace("/", "_") / f"{index}.png"
+                path.parent.mkdir(parents=True, exist_ok=True)
+                Image.fromarray(pixels).save(path)
+
+    def _ap2(self, *words):
+        command = [sys.executable, "-m", "ap2serve", *map(str, words), "--threads", str(self.device.threads)]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+
+
+PARTS = ("labels", "sets", "novelty", "sampling", "unseen", "refit")
+
+
+@click.command(help=__doc__)
+@click.argument("parts", nargs=-1, type=click.Choice(PARTS))
+@click.option("--model", default=DEFAULT_MODEL, help="A bundle trained on Fashion-MNIST.")
+@click.option("--mnist", default="mnist", help="MNIST's folder, if it is not to be downloaded.")
+@click.option("--photos", type=click.Path(path_type=Path), help="More photos than scikit-learn's two.")
+@click.option("--threads", type=int)
+def main(parts, **options):
+    sys.stdout.reconfigure(line_buffering=True)
+    checks = Checks(**options)
+    for part in parts or PARTS:
+        print(f"{part}: {getattr(checks, part).__doc__}")
+        getattr(checks, part)()
+    sys.exit(1 if checks.missed else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,68 @@
+"""One self-contained HTML page for a comparison."""
+
+import base64
+import io
+from collections.abc import Sequence
+from html import escape
+
+from matplotlib.figure import Figure
+
+from ap2zoo.evaluation import plots
+from ap2zoo.evaluation.comparison import Comparison
+from ap2zoo.evaluation.tables import Table
+
+_STYLE = """
+body { font: 16px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem; }
+h2 { font-size: 1.15rem; margin: 2rem 0 .3rem; } img { width: 100%; } div { overflow-x: auto; }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; white-space: nowrap; }
+th, td { padding: .25rem .7rem; border-bottom: 1px solid #ccc; text-align: right; }
+th:first-child, td:first-child { text-align: left; }
+"""
+_LEGEND = (
+    "A bare method is fully calibrated. With :none it is as the paper has it, and with :variance it is matched "
+    "to sampling but has no temperature. Risk at 90% is the error rate among the 90% most confident images."
+)
+
+
+def html_report(title: str, comparison: Comparison, tables: Sequence[Table]) -> str:
+    sections = [
+        *map(_table, tables),
+        _figure(
+            "Reliability",
+            "On the diagonal, a confidence of 0.8 is right 80% of the time. Larger dots hold more images.",
+            plots.reliability(comparison),
+        ),
+        _figure(
+            "Risk against coverage",
+            "The error rate that remains when the least confident images go to a person.",
+            plots.risk(comparison),
+        ),
+    ]
+    if comparison.reference is not None:
+        text = "Each dot is one class of one image. On the diagonal, one pass agrees with sampling."
+        sections.append(_figure("Spread of the probabilities", text, plots.spread(comparison)))
+    if comparison.corruptions:
+        text = "Where accuracy falls, a useful model keeps its ECE low or flags the images."
+        sections.append(_figure("Under noise, blur and rotation", text, plots.corruptions(comparison)))
+    return (
+        '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+        f"<title>{escape(title)}</title>\n<style>{_STYLE}</style>\n<h1>{escape(title)}</h1>\n<p>{_LEGEND}</p>\n"
+        + "\n".join(sections)
+        + "\n</html>\n"
+    )
+
+
+def _table(table: Table) -> str:
+    rows = (
+        "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
+        for tag, row in zip(["th", *["td"] * len(table.rows)], table.rows, strict=False)
+    )
+    return f"<h2>{escape(table.title)}</h2>\n<div><table>{''.join(rows)}</table></div>"
+
+
+def _figure(title: str, text: str, figure: Figure) -> str:
+    svg = io.BytesIO()
+    figure.savefig(svg, format="svg", dpi=150, metadata={"Date": None})
+    source = "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+    return f'<h2>{title}</h2>\n<p>{text}</p>\n<img alt="{title}" src="{source}">'

@@ -1,0 +1,78 @@
+import json
+import shutil
+
+import pytest
+
+from ap2serve.bundle import Bundle, find_bundles, resolve
+from ap2serve.devices import choose_device
+from ap2serve.errors import BundleError
+from ap2serve.runtime import Runtime
+
+BUILT_IN = resolve("fashion-mnist")
+
+
+@pytest.fixture
+def copy(tmp_path):
+    return shutil.copytree(BUILT_IN, tmp_path / "mine" / "1")
+
+
+def edit_manifest(folder, change):
+    fields = json.loads((folder / "manifest.json").read_text())
+    change(fields)
+    (folder / "manifest.json").write_text(json.dumps(fields))
+
+
+def test_the_built_in_bundle_is_small_and_holds_no_pickle():
+    files = list(BUILT_IN.iterdir())
+    assert sum(path.stat().st_size for path in files) <= 2_000_000
+    assert {path.suffix for path in files} == {".json", ".npz", ".onnx", ".png", ".safetensors"}
+
+
+def test_versions_sort_as_numbers_and_take_their_folders_name(copy, tmp_path):
+    for name in ("10", "9", ".writing-1"):
+        shutil.copytree(copy, copy.parent / name)
+    for folder in (tmp_path, copy.parent):
+        assert [path.name for path in find_bundles(folder)] == ["1", "9", "10"]
+        assert Bundle.open(resolve(folder)).manifest.version == 10
+    assert resolve(copy) == resolve(copy.parent, 1) == copy
+    with pytest.raises(BundleError, match="no version 2, only 1, 9, 10"):
+        resolve(copy.parent, 2)
+    shutil.copytree(copy, tmp_path / "other" / "1")
+    with pytest.raises(BundleError, match="several models"):
+        resolve(tmp_path)
+
+
+def test_a_manifest_saved_by_a_windows_editor_opens(copy):
+    text = (copy / "manifest.json").read_text()
+    (copy / "manifest.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert Bundle.open(copy).manifest == Bundle.open(BUILT_IN).manifest
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (
+            lambda folder: (folder / "weights.safetensors").write_bytes(b"half"),
+            "weights.safetensors does not match",
+        ),
+        (lambda folder: (folder / "mc.onnx").unlink(), "mc.onnx cannot be read"),
+        (lambda folder: (folder / "manifest.json").write_text("{"), "not JSON"),
+        (lambda folder: (folder / "manifest.json").write_text("[]"), "no format_version"),
+        (lambda folder: edit_manifest(folder, lambda m: m.update(format_version=99)), "Upgrade"),
+        (lambda folder: edit_manifest(folder, lambda m: m.update(classes="shoe")), "invalid at classes"),
+        (
+            lambda folder: edit_manifest(folder, lambda m: m["classes"].pop()),
+            "10 classes, unlike its manifest",
+        ),
+        (
+            lambda folder: edit_manifest(folder, lambda m: m["checksums"].update({"../x": ""})),
+            "invalid at checksums",
+        ),
+        (lambda folder: edit_manifest(folder, lambda m: m["checksums"].pop("ap1.onnx")), "lists no ap1.onnx"),
+        (lambda folder: edit_manifest(folder, lambda m: m["preprocessing"].update(std=[1])), "stored check"),
+    ],
+)
+def test_a_bad_bundle_is_refused_with_its_cause(copy, damage, message):
+    damage(copy)
+    with pytest.raises(BundleError, match=message):
+        Runtime(Bundle.open(copy), choose_device("cpu", 1))

@@ -1,0 +1,37 @@
+import numpy as np
+import pytest
+from PIL import Image
+from pydantic import ValidationError
+
+from ap2serve.preprocessing import Preprocessing
+
+UNIT = {"mean": (0, 0, 0), "std": (1, 1, 1)}
+
+
+def test_resize_takes_the_short_side_and_the_crop_the_centre():
+    wide = np.random.default_rng(0).integers(256, size=(6, 12, 3), dtype=np.uint8)
+    doubled = Image.fromarray(wide.repeat(2, 0).repeat(2, 1))
+    preprocessing = Preprocessing(input_shape=(3, 4, 4), resize=6, interpolation="nearest", **UNIT)
+    np.testing.assert_array_equal(preprocessing.pixels(doubled), wide[1:5, 4:8].transpose(2, 0, 1))
+
+
+def test_a_thin_strip_is_cropped_without_being_resized_whole():
+    strip = np.zeros((1, 4_000_001), np.uint8)
+    strip[0, 1_999_990:2_000_010] = 200
+    pixels = Preprocessing(input_shape=(3, 224, 224), resize=256, **UNIT).pixels(Image.fromarray(strip))
+    assert pixels.shape == (3, 224, 224)
+    assert (pixels == 200).all()
+
+
+def test_mean_and_std_follow_the_channel_order():
+    preprocessing = Preprocessing(
+        input_shape=(3, 1, 1), mean=(0, 0, 0.5), std=(1, 1, 0.25), channel_order="bgr"
+    )
+    red = preprocessing.pixels(Image.new("RGB", (3, 2), "red"))
+    assert preprocessing.normalise(red).ravel().tolist() == [0, 0, 2]
+
+
+@pytest.mark.parametrize(("change", "message"), [({"mean": (0,)}, "3 channels"), ({"resize": 7}, "smaller")])
+def test_contradictions_are_refused(change, message):
+    with pytest.raises(ValidationError, match=message):
+        Preprocessing(input_shape=(3, 8, 8), **UNIT | change)

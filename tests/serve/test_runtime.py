@@ -1,0 +1,87 @@
+"""The built-in model's methods against each other."""
+
+import numpy as np
+import pytest
+from scipy import special, stats
+
+from ap2serve import sampling
+from ap2serve.bundle import Bundle, resolve
+from ap2serve.devices import choose_device
+from ap2serve.images import load_pixels
+from ap2serve.runtime import Cancelled, Runtime
+
+BUNDLE = Bundle.open(resolve("fashion-mnist"))
+PREPROCESSING = BUNDLE.manifest.preprocessing
+INPUTS = PREPROCESSING.normalise(
+    np.stack([load_pixels(png, PREPROCESSING) for png in BUNDLE.samples().values()])
+)
+
+
+@pytest.fixture(scope="module")
+def runtime():
+    return Runtime(BUNDLE, choose_device("cpu", 1))
+
+
+@pytest.mark.parametrize("input_variance", [0, 0.01])
+@pytest.mark.parametrize("method", ["ap1", "ap2", "mc-3", "mc-45"])
+def test_an_answer_does_not_depend_on_the_batch(runtime, method, input_variance):
+    options = {"seed": 5, "input_variance": input_variance}
+    alone, together = (
+        runtime.run(INPUTS[1:2], method, **options),
+        runtime.run(INPUTS[::-1].copy(), method, **options),
+    )
+    for name, values in vars(alone).items():
+        if values is not None:
+            np.testing.assert_allclose(
+                getattr(together, name)[-2], values[0], atol=1e-5, rtol=1e-5, err_msg=name
+            )
+
+
+def test_samples_differ_with_the_seed_but_not_with_the_chunks(runtime, monkeypatch):
+    first = runtime.run(INPUTS[:1], "mc-50", seed=1)
+    assert np.abs(runtime.run(INPUTS[:1], "mc-50", seed=2).logit_means - first.logit_means).max() > 0.01
+    monkeypatch.setattr(sampling, "_MAX_CHUNK_ROWS", 7)
+    np.testing.assert_allclose(runtime.run(INPUTS[:1], "mc-50", seed=1).variances, first.variances, atol=1e-7)
+
+
+@pytest.mark.parametrize("input_variance", [0, 0.01])
+def test_one_pass_gives_the_spread_of_many_samples(runtime, input_variance):
+    options = {"calibration": "variance", "input_variance": input_variance}
+    one_pass, sampled = (runtime.run(INPUTS, method, **options) for method in ("ap2", "mc-300"))
+    np.testing.assert_allclose(one_pass.probabilities, sampled.probabilities, atol=0.06)
+    assert np.abs(np.sqrt(one_pass.logit_variances / sampled.logit_variances) - 1).mean() < 0.1
+
+
+@pytest.mark.parametrize("method", ["ap1", "ap2", "mc-5"])
+def test_the_temperature_divides_the_logits(runtime, method):
+    temperature = BUNDLE.manifest.calibration.temperatures[method.partition("-")[0]]
+    full, without = (runtime.run(INPUTS, method, calibration=level) for level in ("full", "variance"))
+    np.testing.assert_allclose(full.logit_means * temperature, without.logit_means, atol=1e-4)
+    np.testing.assert_allclose(full.entropy, stats.entropy(full.probabilities, axis=1), atol=1e-5)
+    if method != "ap1":
+        np.testing.assert_allclose(full.logit_variances * temperature**2, without.logit_variances, rtol=1e-4)
+
+
+def test_the_tally_equals_the_statistics_of_all_samples():
+    logits = np.random.default_rng(0).normal(0, 3, (2, 30, 4))
+    tally = sampling.Tally()
+    for block in np.split(logits, [7, 20], axis=1):
+        tally.add(block)
+    scores, samples = tally.scores(), special.softmax(logits, 2)
+    np.testing.assert_allclose([scores.variances, scores.logit_variances], [samples.var(1), logits.var(1)])
+    information = stats.entropy(samples.mean(1), axis=1) - stats.entropy(samples, axis=2).mean(1)
+    np.testing.assert_allclose(scores.mutual_information, information)
+
+
+def test_blank_inverted_and_noise_images_are_unfamiliar(runtime):
+    shoe = load_pixels(BUNDLE.samples()["sample-0.png"], PREPROCESSING)
+    noise = np.random.default_rng(0).integers(256, size=shoe.shape, dtype=np.uint8)
+    strange = np.stack([0 * shoe, 0 * shoe + 128, 0 * shoe + 255, 255 - shoe, noise])
+    assert runtime.novelty(PREPROCESSING.normalise(strange)).min() > 0.99
+    assert np.median(runtime.novelty(INPUTS)) < 0.9
+
+
+def test_sampling_stops_when_cancelled(runtime):
+    answers = iter([False, False, True])
+    with pytest.raises(Cancelled):
+        runtime.run(INPUTS[:1], "mc-100000000", cancelled=lambda: next(answers))

@@ -1,0 +1,127 @@
+import hashlib
+import io
+import tarfile
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+
+import numpy as np
+import pytest
+
+from ap2serve.errors import DataError
+from ap2serve.preprocessing import Preprocessing
+from ap2zoo.data import images, published
+from ap2zoo.data.sources import open_data
+from ap2zoo.data.splits import split_by_class
+from tests.zoo.shapes import SIDE, bars, class_folders, idx_folder
+
+GREY = Preprocessing(input_shape=(1, SIDE, SIDE), mean=(0,), std=(1,))
+
+
+def test_idx_folder(tmp_path):
+    data = open_data(idx_folder(tmp_path, 12, 6))
+    for split, count in ((data.main, 12), (data.test, 6)):
+        loaded, (pixels, labels) = split.load(GREY, data.classes), bars(count, seed=count)
+        np.testing.assert_array_equal(loaded.values[:, 0], pixels)
+        np.testing.assert_array_equal(loaded.labels, labels)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("train-images-idx3-ubyte.gz", lambda content: content[:100], "cannot be read"),
+        ("train-labels-idx1-ubyte", lambda content: content[:-1], "should hold 12 values but holds 11"),
+        ("train-labels-idx1-ubyte", lambda content: b"<html>Not found</html>", "not an IDX file"),
+    ],
+)
+def test_damaged_idx_files(tmp_path, name, damage, message):
+    path = idx_folder(tmp_path, 12, 6) / name
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(DataError, match=f"{name}.*{message}"):
+        open_data(tmp_path)
+
+
+def test_class_folders_as_people_keep_them(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(images, "_MAX_BYTES_IN_MEMORY", 0)
+    class_folders(tmp_path, 6, ["10", "2", "cafe\u0301"])
+    (tmp_path / "2" / "1.png").rename(tmp_path / "2" / "1 é.PNG")
+    (tmp_path / "10" / "00.png").write_bytes(b"\x89PNG cut short")
+    for stray in (".DS_Store", "2/Thumbs.db", "2/._4.png", "notes.txt"):
+        (tmp_path / stray).write_bytes(b"stray")
+    data = open_data(tmp_path)
+    assert data.classes == ["2", "10", "caf\u00e9"]
+    loaded = data.main.load(GREY, data.classes)
+    assert "00.png" in caplog.text
+    assert loaded.labels.tolist() == [1, 1, 0, 0, 2, 2]
+    np.testing.assert_array_equal(loaded.values[:, 0], bars(6, seed=1)[0][[0, 3, 1, 4, 2, 5]])
+
+
+def test_split_folders_and_a_class_called_train(tmp_path):
+    for split, count in (("Train", 9), ("val", 6), ("test", 3)):
+        class_folders(tmp_path / "split" / split, count)
+    data = open_data(tmp_path / "split")
+    assert (len(data.main), len(data.validation), len(data.test)) == (9, 6, 3)
+    vehicles = open_data(class_folders(tmp_path / "vehicles", 6, ["bus", "test", "train"]))
+    assert (vehicles.classes, vehicles.test) == (["bus", "test", "train"], None)
+
+
+@pytest.mark.parametrize(
+    "folders", [["T-shirt_top", "Bag", "Coat"], ["T-shirt/top", "Bag", "Coat"], ["2", "0", "1"]]
+)
+def test_labels_find_the_models_classes(tmp_path, folders):
+    data = open_data(class_folders(tmp_path, 3, folders))
+    loaded = data.main.load(GREY, ["Bag", "Coat", "T-shirt/top"])
+    np.testing.assert_array_equal(loaded.values[loaded.labels.argsort(), 0], bars(3, seed=1)[0][[1, 2, 0]])
+
+
+def test_cifar_archive(tmp_path):
+    planes = np.random.default_rng(0).integers(256, size=(3, 32, 32), dtype=np.uint8)
+    with tarfile.open(tmp_path / "cifar-10-binary.tar.gz", "w:gz") as archive:
+        for name, label in (("data_batch_1.bin", 3), ("data_batch_2.bin", 9), ("test_batch.bin", 0)):
+            member = tarfile.TarInfo(f"cifar-10-batches-bin/{name}")
+            member.size = 3073
+            archive.addfile(member, io.BytesIO(bytes([label]) + planes.tobytes()))
+    data = open_data(tmp_path)
+    assert (data.main.labels, data.test.labels) == (["cat", "truck"], ["airplane"])
+    colour = Preprocessing(input_shape=(3, 32, 32), mean=(0, 0, 0), std=(1, 1, 1))
+    np.testing.assert_array_equal(data.test.load(colour, data.classes).values[0], planes)
+
+
+@pytest.fixture
+def mirror(tmp_path, monkeypatch):
+    """Publishes a tiny data set under the name `bars`, on loopback."""
+    folder = idx_folder(tmp_path / "mirror", 12, 6)
+    server = HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder))
+    threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    sums = {path.name: hashlib.md5(path.read_bytes()).hexdigest() for path in sorted(folder.iterdir())}
+    entry = published.Published(f"http://127.0.0.1:{server.server_port}/", sums, ("a", "b", "c"))
+    monkeypatch.setitem(published.PUBLISHED, "bars", entry)
+    monkeypatch.setenv("AP2_DATA_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    yield folder
+    server.shutdown()
+    server.server_close()
+
+
+def test_a_download_happens_once(mirror):
+    assert open_data("bars").main.labels[:4] == ["a", "b", "c", "a"]
+    for path in mirror.iterdir():
+        path.unlink()
+    assert len(open_data("bars").test) == 6
+
+
+def test_a_bad_download_is_refused_and_not_kept(mirror, tmp_path):
+    (mirror / "t10k-images-idx3-ubyte.gz").write_bytes(b"something else")
+    with pytest.raises(DataError, match="checksum"):
+        open_data("bars")
+    (mirror / "t10k-images-idx3-ubyte.gz").unlink()
+    with pytest.raises(DataError, match="404"):
+        open_data("bars")
+    assert list((tmp_path / "cache" / "bars").iterdir()) == []
+
+
+def test_a_split_keeps_rare_classes_on_both_sides():
+    labels = np.repeat([0, 1, 2], [100, 2, 1])
+    rest, held_out = split_by_class(labels, 0.1, seed=0)
+    assert sorted([*rest, *held_out]) == list(range(103))
+    assert np.bincount(labels[held_out], minlength=3).tolist() == [10, 1, 0]

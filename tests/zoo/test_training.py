@@ -1,0 +1,75 @@
+import logging
+
+import numpy as np
+import pytest
+import torch
+
+from ap2serve.errors import DataError
+from ap2zoo.data.sources import open_data
+from ap2zoo.errors import ModelError
+from ap2zoo.training import loop
+from ap2zoo.training.augment import augment
+from ap2zoo.training.preparation import prepare
+from ap2zoo.training.recipe import Recipe
+
+RECIPE = Recipe(epochs=1, warm_start_epochs=1, batch_size=16, flip=True, shift=1)
+
+
+@pytest.fixture(scope="module")
+def run(bars_data):
+    prepared = prepare(open_data(bars_data), RECIPE)
+    training, validation = prepared.training.take(slice(64)), prepared.validation.take(slice(16))
+
+    def weights(folder, **changes):
+        recipe = RECIPE.model_copy(update=changes)
+        return loop.train(
+            prepared.network, recipe, prepared.preprocessing, training, validation, folder
+        ).weights
+
+    return weights
+
+
+@pytest.mark.parametrize("killed_at", [2, 5])
+def test_a_killed_run_resumes_to_the_same_weights(run, tmp_path, monkeypatch, caplog, killed_at):
+    unbroken = run(tmp_path / "unbroken")
+    descend, steps = loop._descend, iter(range(killed_at))
+
+    def dying(*arguments):
+        if next(steps, None) is None:
+            raise KeyboardInterrupt
+        descend(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(loop, "_CHECKPOINT_EVERY_S", 0)
+        patch.setattr(loop, "_descend", dying)
+        run(tmp_path / "killed")
+    with caplog.at_level(logging.INFO, "ap2zoo"):
+        torch.testing.assert_close(run(tmp_path / "killed"), unbroken, rtol=0, atol=0)
+    assert f"at step {killed_at} of 8" in caplog.text
+
+
+def test_another_seed_is_another_run_with_its_own_checkpoint(run, tmp_path):
+    first, second = run(tmp_path), run(tmp_path, seed=1)
+    assert not torch.equal(first["classifier.weight"], second["classifier.weight"])
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_damaged_checkpoint_is_named_and_kept(run, tmp_path):
+    run(tmp_path)
+    (checkpoint,) = tmp_path.iterdir()
+    checkpoint.write_bytes(checkpoint.read_bytes()[:5000])
+    with pytest.raises(DataError, match=checkpoint.name):
+        run(tmp_path)
+    assert checkpoint.stat().st_size == 5000
+
+
+def test_divergence_is_explained(run, tmp_path):
+    with pytest.raises(ModelError, match="diverged"):
+        run(tmp_path, learning_rate=1e30)
+
+
+def test_augmentation_reaches_every_shift_and_the_mirror_image():
+    pixels = np.zeros((400, 1, 5, 9), np.uint8)
+    pixels[:, 0, 2, 1] = 255
+    _, _, rows, columns = augment(pixels, True, 1, np.random.default_rng(0)).nonzero()
+    assert set(zip(rows, columns, strict=True)) == {(r, c) for r in (1, 2, 3) for c in (0, 1, 2, 6, 7, 8)}

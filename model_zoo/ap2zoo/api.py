@@ -17,6 +17,7 @@ from ap2zoo.calibration.parts import divide
 from ap2zoo.data.images import listed
 from ap2zoo.data.sources import open_data
 from ap2zoo.errors import ModelError
+from ap2zoo.exporting.assembly import made_up_pictures
 from ap2zoo.exporting.publishing import Model, Settings, publish
 from ap2zoo.exporting.writing import check_writable
 from ap2zoo.graph import anatomy
@@ -28,7 +29,7 @@ from ap2zoo.tracing.trace import trace
 
 log = logging.getLogger(__name__)
 
-_COMPARED_IMAGES = 8
+_COMPARED_IMAGES = 5
 _MAX_WEIGHT_BYTES = 1.9e9  # an ONNX graph holds 2 GiB
 
 
@@ -68,7 +69,7 @@ def export(
         network = simplify(trace(model, preprocessing.input_shape))
         _check_fit(network, names, input_noise)
         _report_sites(network)
-        parts, pixels = None, np.empty((0, *network.input_shape), np.uint8)
+        parts, pixels = None, made_up_pictures(preprocessing, _COMPARED_IMAGES)
         if data is not None:
             if data.test and not data.validation:
                 log.warning("Calibrating on a training split. If the model saw it, it will be overconfident.")

@@ -55,7 +55,7 @@ def assemble(
     for model in models:
         onnx.checker.check_model(model, full_check=True)
         files[f"{model.graph.name}.onnx"] = _with_external_weights(model, weights)
-    pixels = _check_pixels(preprocessing)
+    pixels = made_up_pictures(preprocessing, _CHECK_IMAGES)
     expected = expected_outputs(network, preprocessing, fits, capabilities, pixels)
     checks = io.BytesIO()
     np.savez_compressed(checks, allow_pickle=False, pixels=pixels, **expected)
@@ -85,7 +85,7 @@ def _with_external_weights(model: onnx.ModelProto, weights: bytes) -> bytes:
     return bytes(model.SerializeToString())
 
 
-def _check_pixels(preprocessing: Preprocessing) -> NDArray[np.uint8]:
+def made_up_pictures(preprocessing: Preprocessing, count: int) -> NDArray[np.uint8]:
     """Smooth random pictures: a bundle must not carry its owner's images unasked."""
-    coarse = np.random.default_rng(0).integers(256, size=(_CHECK_IMAGES, 5, 5, 3), dtype=np.uint8)
+    coarse = np.random.default_rng(0).integers(256, size=(count, 5, 5, 3), dtype=np.uint8)
     return np.stack([preprocessing.pixels(Image.fromarray(picture)) for picture in coarse])

@@ -8,16 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
-from ap2serve.bundle import SAMPLE_PREFIX
+from ap2serve.bundle import SAMPLE_PREFIX, Bundle
 from ap2serve.preprocessing import Preprocessing
+from ap2serve.runtime import Runtime
 from ap2zoo.calibration.fits import Fits
 from ap2zoo.calibration.parts import Parts
 from ap2zoo.calibration.pipeline import calibrate
 from ap2zoo.data.images import Pixels
+from ap2zoo.errors import ModelError
 from ap2zoo.exporting import findings
-from ap2zoo.exporting.assembly import assemble
+from ap2zoo.exporting.assembly import assemble, made_up_pictures
 from ap2zoo.exporting.reference import verify
 from ap2zoo.exporting.writing import check_writable, write_bundle
 from ap2zoo.graph import anatomy
@@ -56,22 +59,11 @@ def publish(
     if parts is None:
         log.warning("With no calibration data, variances are too small and there are no sets or novelty.")
         fits = Fits()
-        pixels = np.random.default_rng(0).integers(
-            256, size=(_VERIFIED_IMAGES, *network.input_shape), dtype="u1"
-        )
+        pixels = made_up_pictures(preprocessing, _VERIFIED_IMAGES)
     else:
         fits = calibrate(network, preprocessing, parts, input_noise=model.input_noise, **vars(settings))
         pixels = parts.fitting.values[:_VERIFIED_IMAGES]
-    bundle = assemble(
-        out,
-        network,
-        preprocessing,
-        model.classes,
-        fits,
-        input_noise=model.input_noise,
-        extra_files=model.samples,
-    )
-    runtime = verify(bundle, network, fits, pixels)
+    bundle, runtime = _verified(model, out, fits, pixels)
     quality = {}
     if parts is not None:
         cost = anatomy.cost(network, anatomy.noisy_nodes(network)) / min(settings.effort, 1)
@@ -86,6 +78,27 @@ def publish(
     path = write_bundle(replace(bundle, manifest=manifest), out)
     log.info("Wrote %s", path)
     return path
+
+
+def _verified(model: Model, out: Path, fits: Fits, pixels: NDArray[np.uint8]) -> tuple[Bundle, Runtime]:
+    """Some deep networks blow noise in the input up beyond float32's reach. They go without that option."""
+    try:
+        bundle = assemble(
+            out,
+            model.network,
+            model.preprocessing,
+            model.classes,
+            fits,
+            input_noise=model.input_noise,
+            extra_files=model.samples,
+        )
+        return bundle, verify(bundle, model.network, fits, pixels)
+    except ModelError:
+        if not (model.input_noise and anatomy.noise_sources(model.network)):
+            raise
+    verified = _verified(replace(model, input_noise=False), out, fits, pixels)
+    log.warning("Input noise is not offered: under it, this network's export does not reproduce torch.")
+    return verified
 
 
 def sample_pictures(data: Pixels, count: int) -> dict[str, bytes]:

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
-from PIL import Image
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -37,8 +36,8 @@ class _DropoutOff(TorchFunctionMode):
 def check_agreement(
     model: nn.Module, network: Network, preprocessing: Preprocessing, pixels: NDArray[np.uint8]
 ) -> float:
-    """The largest difference of a probability, on `pixels` and on some made-up pictures."""
-    inputs = preprocessing.normalise(np.concatenate([made_up_pictures(preprocessing, 3), pixels]))
+    """The largest difference of a probability."""
+    inputs = preprocessing.normalise(pixels)
     expected = _probabilities(model, torch.tensor(inputs)).numpy()
     session = Session(Graphs(network, preprocessing).ap1(), choose_device("cpu", torch.get_num_threads()))
     outputs = session.run({INPUT: inputs, "temperature": np.ones(1, np.float32)})
@@ -53,11 +52,6 @@ def check_agreement(
             "dropout, stochastic depth and batch norm, and its noise must leave the mean unchanged."
         )
     return gap
-
-
-def made_up_pictures(preprocessing: Preprocessing, count: int) -> NDArray[np.uint8]:
-    coarse = np.random.default_rng(1).integers(256, size=(count, 9, 9, 3), dtype=np.uint8)
-    return np.stack([preprocessing.pixels(Image.fromarray(picture)) for picture in coarse])
 
 
 def _probabilities(model: nn.Module, inputs: Tensor) -> Tensor:

@@ -127,6 +127,14 @@ def test_input_noise_alone_never_gives_zero_variances(tmp_path):
     np.testing.assert_allclose(np.sqrt(found[0]), samples.std(0), rtol=0.05)
 
 
+def test_a_network_that_input_noise_overflows_is_exported_without_it(tmp_path, capsys):
+    model = Around(lambda m, x: dropped(m, (x * 1e20).clamp(-1, 1)))
+    runtime = runtime_of(export(model, tmp_path, input_noise=None))
+    assert not runtime.manifest.capabilities.input_noise
+    assert "Warning: Input noise is not offered" in capsys.readouterr().out
+    assert_ap1_is_the_model(runtime, model)
+
+
 @pytest.mark.parametrize(
     ("options", "sites"),
     [

@@ -1,0 +1,79 @@
+# Compose uses these rules as they are. The chart narrows job="ap2serve" to its release, and can replace
+# the number that ends a rule. docs/operations.md says what to do about each alert.
+groups:
+  - name: ap2serve
+    rules:
+      - alert: Ap2Down
+        expr: absent(up{job="ap2serve"} == 1)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No replica answers Prometheus.
+
+      - alert: Ap2Errors
+        expr: |-
+          sum(rate(ap2_errors_total{job="ap2serve", code=~"internal_error|deadline_exceeded"}[5m]))
+          / sum(rate(ap2_requests_total{job="ap2serve", route=~"/predict|/v2/models/.+/infer"}[5m]))
+          > 0.01
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests fail or pass their deadline."
+
+      - alert: Ap2Shedding
+        expr: |-
+          sum(rate(ap2_errors_total{job="ap2serve", code="overloaded"}[5m]))
+          / sum(rate(ap2_requests_total{job="ap2serve", route=~"/predict|/v2/models/.+/infer"}[5m]))
+          > 0.01
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests are refused for lack of room."
+
+      # mc-N is left out: its time is the client's choice.
+      - alert: Ap2Slow
+        expr: |-
+          histogram_quantile(0.99,
+            sum by (le, model) (rate(ap2_request_seconds_bucket{job="ap2serve", method!="mc"}[5m])))
+          > 0.5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "1 in 100 requests to {{ $labels.model }} takes over {{ $value | humanizeDuration }}."
+
+      # expected_device is a label of the scrape target. The chart's ServiceMonitor sets it.
+      - alert: Ap2WrongDevice
+        expr: |-
+          max by (instance, device, expected_device) (
+            ap2_model_info{job="ap2serve", expected_device="cuda", device!="cuda"} == 1
+            or ap2_model_info{job="ap2serve", expected_device="cpu", device!="cpu"} == 1)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} runs on {{ $labels.device }}, not on {{ $labels.expected_device }}."
+
+      - alert: Ap2NoNativeKernels
+        expr: max by (model) (ap2_model_info{job="ap2serve", device="cpu", kernels="onnx-functions"} == 1)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} runs on the slower ONNX functions."
+
+      # A bundle is refused for as long as it is being copied.
+      - alert: Ap2BundleRefused
+        expr: max(ap2_refused_bundles{job="ap2serve"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Bundles that do not load: {{ $value }}. /models gives the cause."
+
+      # 1% of familiar images are flagged by design. Among 200, chance flags over 5% once in 100,000 times.
+      - alert: Ap2UnfamiliarImages
+        expr: |-
+          sum by (model) (increase(ap2_unfamiliar_images_total{job="ap2serve"}[30m]))
+          / (sum by (model) (increase(ap2_images_total{job="ap2serve"}[30m])) >= 200)
+          > 0.05
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the images sent to {{ $labels.model }} are unfamiliar."

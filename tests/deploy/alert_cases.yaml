@@ -1,0 +1,124 @@
+# For `promtool test rules`. Series have one sample a minute: `0+60x30` rises by one a second for 30 minutes.
+rule_files: [../../deploy/chart/monitoring/alerts.yaml]
+
+tests:
+  - name: down only when no replica is left
+    interval: 1m
+    input_series:
+      - {series: 'up{job="ap2serve", instance="a"}', values: 0x20}
+      - {series: 'up{job="ap2serve", instance="b"}', values: 1x10 0x9}
+      - {series: 'up{job="other"}', values: 1x20}
+    alert_rule_test:
+      - {eval_time: 12m, alertname: Ap2Down}
+      - eval_time: 14m
+        alertname: Ap2Down
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: No replica answers Prometheus.}
+
+  - name: our errors count and clients' do not, and probes do not dilute them
+    interval: 1m
+    input_series:
+      - {series: 'ap2_requests_total{job="ap2serve", route="/predict"}', values: 0+600x40}
+      - {series: 'ap2_requests_total{job="ap2serve", route="/v2/models/{model}/infer"}', values: 0+400x40}
+      - {series: 'ap2_requests_total{job="ap2serve", route="/readyz"}', values: 0+9000x40}
+      - {series: 'ap2_errors_total{job="ap2serve", code="invalid_image"}', values: 0+300x40}
+      - {series: 'ap2_errors_total{job="ap2serve", code="internal_error"}', values: 0+5x40}
+      - {series: 'ap2_errors_total{job="ap2serve", code="deadline_exceeded"}', values: 0x20 15+15x19}
+      - {series: 'ap2_errors_total{job="ap2serve", code="overloaded"}', values: 0+5x20 150+50x19}
+    alert_rule_test:
+      - {eval_time: 20m, alertname: Ap2Errors}
+      - {eval_time: 20m, alertname: Ap2Shedding}
+      - {eval_time: 24m, alertname: Ap2Shedding}
+      - eval_time: 35m
+        alertname: Ap2Errors
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: 2% of requests fail or pass their deadline.}
+      - eval_time: 35m
+        alertname: Ap2Shedding
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: 5% of requests are refused for lack of room.}
+
+  - name: an idle server raises nothing
+    interval: 1m
+    input_series:
+      - {series: 'ap2_requests_total{job="ap2serve", route="/predict"}', values: 9x60}
+      - {series: 'ap2_errors_total{job="ap2serve", code="internal_error"}', values: 9x60}
+      - {series: 'ap2_errors_total{job="ap2serve", code="overloaded"}', values: 9x60}
+      - {series: 'ap2_request_seconds_bucket{job="ap2serve", model="a", method="ap2", le="1"}', values: 0x60}
+      - {series: 'ap2_request_seconds_bucket{job="ap2serve", model="a", method="ap2", le="+Inf"}', values: 9x60}
+    alert_rule_test:
+      - {eval_time: 60m, alertname: Ap2Errors}
+      - {eval_time: 60m, alertname: Ap2Shedding}
+      - {eval_time: 60m, alertname: Ap2Slow}
+
+  - name: slow passes count and slow sampling does not
+    interval: 1m
+    input_series:
+      - {series: 'ap2_request_seconds_bucket{job="ap2serve", model="a", method="ap2", le="0.5"}', values: 0+98x30}
+      - {series: 'ap2_request_seconds_bucket{job="ap2serve", model="a", method="ap2", le="1"}', values: 0+100x30}
+      - {series: 'ap2_request_seconds_bucket{job="ap2serve", model="a", method="ap2", le="+Inf"}', values: 0+100x30}
+      - {series: 'ap2_request_seconds_bucket{job="ap2serve", model="b", method="mc", le="0.5"}', values: 0x30}
+      - {series: 'ap2_request_seconds_bucket{job="ap2serve", model="b", method="mc", le="1"}', values: 0+100x30}
+      - {series: 'ap2_request_seconds_bucket{job="ap2serve", model="b", method="mc", le="+Inf"}', values: 0+100x30}
+    alert_rule_test:
+      - {eval_time: 8m, alertname: Ap2Slow}
+      - eval_time: 20m
+        alertname: Ap2Slow
+        exp_alerts:
+          - exp_labels: {severity: warning, model: a}
+            exp_annotations: {summary: 1 in 100 requests to a takes over 750ms.}
+
+  - name: devices and kernels, of loaded models only
+    interval: 1m
+    input_series:
+      - series: 'ap2_model_info{job="ap2serve", instance="a", model="a", expected_device="cuda", device="cpu", kernels="onnx-functions"}'
+        values: 1x10 0x9
+      - series: 'ap2_model_info{job="ap2serve", instance="b", model="b", expected_device="cuda", device="cuda", kernels="onnx-functions"}'
+        values: 1x20
+      - series: 'ap2_model_info{job="ap2serve", instance="c", model="c", expected_device="cpu", device="cpu", kernels="avx2"}'
+        values: 1x20
+      - series: 'ap2_model_info{job="ap2serve", instance="d", model="d", device="cpu", kernels="avx2"}'
+        values: 1x20
+    alert_rule_test:
+      - eval_time: 8m
+        alertname: Ap2WrongDevice
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, device: cpu, expected_device: cuda}
+            exp_annotations: {summary: "a runs on cpu, not on cuda."}
+      - eval_time: 8m
+        alertname: Ap2NoNativeKernels
+        exp_alerts:
+          - exp_labels: {severity: warning, model: a}
+            exp_annotations: {summary: a runs on the slower ONNX functions.}
+      - {eval_time: 12m, alertname: Ap2WrongDevice}
+      - {eval_time: 12m, alertname: Ap2NoNativeKernels}
+
+  - name: a bundle that stays refused, not one being copied
+    interval: 1m
+    input_series:
+      - {series: 'ap2_refused_bundles{job="ap2serve"}', values: 1x4 0x4 2x20}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: Ap2BundleRefused}
+      - eval_time: 25m
+        alertname: Ap2BundleRefused
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "Bundles that do not load: 2. /models gives the cause."}
+
+  - name: a rising share of unfamiliar images, given enough images
+    interval: 1m
+    input_series:
+      - {series: 'ap2_images_total{job="ap2serve", model="busy"}', values: 0+100x120}
+      - {series: 'ap2_unfamiliar_images_total{job="ap2serve", model="busy"}', values: 0+1x60 80+20x59}
+      - {series: 'ap2_images_total{job="ap2serve", model="quiet"}', values: 0+2x120}
+      - {series: 'ap2_unfamiliar_images_total{job="ap2serve", model="quiet"}', values: 0+1x120}
+    alert_rule_test:
+      - {eval_time: 60m, alertname: Ap2UnfamiliarImages}
+      - eval_time: 100m
+        alertname: Ap2UnfamiliarImages
+        exp_alerts:
+          - exp_labels: {severity: warning, model: busy}
+            exp_annotations: {summary: 20% of the images sent to busy are unfamiliar.}

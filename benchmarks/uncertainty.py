@@ -99,7 +99,7 @@ class Checks:
         return found
 
     def sets(self):
-        """The bundle's own sets on the test images; then 2,000 splits of those into 2,400 and the rest."""
+        """The bundle's own sets on the test images; then every split of 2,401 of them into 2,400 and one."""
         probabilities, labels = self.ap2.probabilities, self.test.labels
         rows = np.arange(len(labels))
         for coverage in (0.95, 0.99):
@@ -108,14 +108,15 @@ class Checks:
             text = f"coverage {coverage} within 1 point: {found:.2%}, with {sets.sum(1).mean():.3f} classes a set"
             self.target(text, abs(found - coverage) <= 0.01 and sets.any(1).all())
         scores, random = class_scores(probabilities)[rows, labels], np.random.default_rng(0)
-        splits = [np.split(random.permutation(scores), [2400]) for _ in range(2000)]
+        # Random splits would miss the request half of the time by chance, as the promise has almost no slack.
+        groups = [np.sort(random.choice(scores, 2401, replace=False)) for _ in range(20)]
         accuracy = metrics.accuracy(probabilities, labels)
         for coverage in (0.8, 0.95, 0.99):
-            found = np.mean([np.mean(rest <= threshold(np.sort(fit), coverage)) for fit, rest in splits])
-            self.target(
-                f"coverage {coverage} over splits: {found:.2%}",
-                coverage <= found <= max(coverage, accuracy) + 0.01,
+            found = np.mean(
+                [g[i] <= threshold(np.delete(g, i), coverage) for g in groups for i in range(len(g))]
             )
+            met = coverage <= found <= max(coverage, accuracy) + 0.01
+            self.target(f"coverage {coverage} over splits: {found:.3%}", met)
         risks, confidences = metrics.risk_curve(probabilities, labels), probabilities.max(1)
         for least in (0.5, 0.7, 0.9, 0.99):
             answered = int((confidences >= least).sum())

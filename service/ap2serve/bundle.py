@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import os
 from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
@@ -79,11 +80,13 @@ class Bundle:
 
 def find_bundles(folder: Path) -> list[Path]:
     """The version folders in a bundle, a model's folder or a folder of models, oldest version first."""
-    if (folder / MANIFEST).exists():
+    if os.access(folder, os.F_OK) and not os.access(folder, os.R_OK | os.X_OK):
+        raise BundleError(f"{folder} cannot be read: permission denied. Let this user read and enter it.")
+    if _has_manifest(folder):
         return [folder]
     found = []
     for child in _subfolders(folder):
-        found += [child] if (child / MANIFEST).exists() else versions_in(child)
+        found += [child] if _has_manifest(child) else versions_in(child)
     # Half-copied versions count too, so that they are refused by name and not passed over.
     return sorted({*found} or versions_in(folder), key=lambda path: (path.parent, _number(path), path.name))
 
@@ -101,9 +104,9 @@ def resolve(model: str | Path, version: int | None = None) -> Path:
         folder = built_in / model
     if folder.name == MANIFEST:
         folder = folder.parent
-    if not folder.is_dir():
+    if not os.path.isdir(folder):  # noqa: PTH112  (`is_dir` raises on a name that is too long)
         raise BundleError(f"{model} is neither a bundle's folder nor a built-in model ({', '.join(names)}).")
-    candidates = [folder] if (folder / MANIFEST).exists() else find_bundles(folder)
+    candidates = find_bundles(folder)
     if not candidates:
         raise BundleError(f"{folder} holds no bundle: there is no {MANIFEST} in it or in its versions.")
     models = sorted({str(path.parent if _number(path) else path) for path in candidates})
@@ -115,6 +118,10 @@ def resolve(model: str | Path, version: int | None = None) -> Path:
     if version not in versions:
         raise BundleError(f"{model} has no version {version}, only {', '.join(map(str, versions))}.")
     return versions[version]
+
+
+def _has_manifest(folder: Path) -> bool:
+    return os.access(folder / MANIFEST, os.F_OK)  # `exists` raises in a folder that may not be entered
 
 
 def _number(path: Path) -> int:

@@ -24,7 +24,7 @@ _INLINE_PIXELS = 128 * 128
 _INLINE_SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff")
 _INLINE_BODY_BYTES = 65_536
 # So many in one round of the event loop, or a burst of them would keep the probes waiting.
-_INLINE_A_ROUND = 16
+_INLINE_A_ROUND = 4
 # Larger pictures share one thread, so at most one of them is in memory at a time.
 _ORDINARY_PIXELS = 16_000_000
 _MAX_THREADS = 8

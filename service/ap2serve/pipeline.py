@@ -1,5 +1,6 @@
 """A request's way from images to answers: limits, a place in the queue, decoding and batching."""
 
+import asyncio
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -43,13 +44,21 @@ class Pipeline:
         self._one_pass = Batcher("ap2-one-pass", settings.max_batch, metrics)
         self._sampling = Batcher("ap2-sampling", settings.max_batch, metrics)
         self._max_sampling_depth = max(1, settings.max_queue // 2)
-        self._depth = self._sampling_depth = 0
-        self.is_full = False
+        self._depth = self._sampling_depth = self._expected = 0
         metrics.queue_capacity.set(settings.max_queue)
 
     def check_room(self) -> None:
-        if self.is_full:
+        if self._depth >= self._settings.max_queue:
             raise queue_full()
+
+    def expect(self) -> bool:
+        """Whether a request that is just arriving will find room, after the others of this round of the loop."""
+        if self._depth + self._expected >= self._settings.max_queue:
+            return False
+        if not self._expected:
+            asyncio.get_running_loop().call_soon(self._end_round)
+        self._expected += 1
+        return True
 
     async def answer(
         self,
@@ -97,14 +106,12 @@ class Pipeline:
         for part in (self._one_pass, self._sampling, self.decoder):
             part.close()
 
+    def _end_round(self) -> None:
+        self._expected = 0
+
     def _count(self, change: int, sampling: bool) -> None:
         self._depth += change
         self._sampling_depth += change * sampling
-        # A full queue opens again only at three quarters. With one place free, every waiting request would be
-        # read in the hope of it, and most would then be refused at far greater cost.
-        self.is_full = self._depth >= self._settings.max_queue or (
-            self.is_full and self._depth > 0.75 * self._settings.max_queue
-        )
         self._metrics.queue_depth.set(self._depth)
 
     def _check_request(self, count: int, options: Options) -> None:

@@ -11,6 +11,7 @@ from ap2serve.errors import Ap2Error, BundleError, OptionError
 from ap2serve.logs import log, logger
 from ap2serve.metrics import Metrics
 from ap2serve.models import Model, load_model
+from ap2serve.settings import Settings
 from ap2serve.text import encodable, quoted
 
 _Fingerprint = tuple[tuple[str, int, int, int], ...]
@@ -36,10 +37,12 @@ class _Entry:
 class Registry:
     """Requests read tables that are replaced whole, and keep the model they found, so a reload fails none."""
 
-    def __init__(self, folder: Path | None, default: str | None, device: Device, metrics: Metrics) -> None:
+    def __init__(self, settings: Settings, device: Device, metrics: Metrics) -> None:
+        folder, default = settings.models, settings.default_model
         # Not resolved: a link that is pointed elsewhere must be followed at the next scan.
         self._folder = folder if folder and find_bundles(folder) else resolve(folder or DEFAULT_MODEL)
         self._device = device
+        self._spare_a_core = settings.threads is None
         self._metrics = metrics
         self._entries: dict[Path, _Entry] = {}
         self.models: dict[str, dict[int, Model]] = {}  # by name, then by ascending version
@@ -102,7 +105,9 @@ class Registry:
         if known and known.fingerprint == fingerprint:
             return replace(known, missing=False)
         try:
-            model = load_model(path, self._device, self._name_from_folder(path))
+            model = load_model(
+                path, self._device, self._name_from_folder(path), spare_a_core=self._spare_a_core
+            )
         except Exception as error:  # whatever is wrong with one bundle, the others must go on
             cause = encodable(
                 str(error) if isinstance(error, Ap2Error) else f"{path} does not load: {error!r}"
@@ -115,6 +120,7 @@ class Registry:
             model=model.name,
             version=model.version,
             kernels=model.runtime.kernels,
+            threads=model.runtime.device.threads,
         )
         return _Entry(fingerprint, model)
 

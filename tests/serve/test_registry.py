@@ -8,6 +8,7 @@ from ap2serve.devices import choose_device
 from ap2serve.errors import Ap2Error, BundleError
 from ap2serve.metrics import Metrics
 from ap2serve.registry import Registry
+from ap2serve.settings import Settings
 from tests.serve.helpers import copy_bundle
 
 
@@ -18,7 +19,12 @@ def open_registry(tmp_path, monkeypatch):
         return SimpleNamespace(manifest=bundle.manifest, device=device, kernels="none")
 
     monkeypatch.setattr(models, "Runtime", runtime)
-    return lambda folder=tmp_path, default=None: Registry(folder, default, choose_device("cpu"), Metrics())
+
+    def opened(folder=tmp_path, default=None, threads=None):
+        settings = Settings(models=folder, default_model=default, threads=threads)
+        return Registry(settings, choose_device("cpu", threads or 4), Metrics())
+
+    return opened
 
 
 def served(registry):
@@ -38,6 +44,14 @@ def test_names_versions_and_defaults(tmp_path, open_registry):
         open_registry(default="fish")
     assert served(open_registry(tmp_path / "birds")) == {"fashion-mnist": [2, 10]}
     assert served(open_registry(tmp_path / "birds/2")) == {"fashion-mnist": [2]}
+
+
+def test_a_small_model_leaves_a_core_free_unless_threads_are_given(tmp_path, open_registry):
+    copy_bundle(tmp_path / "small/1")
+    copy_bundle(tmp_path / "large/1", largest_activation=800_000)
+    for threads, used in [(None, [3, 4]), (4, [4, 4])]:
+        registry = open_registry(threads=threads)
+        assert [registry.find(name).runtime.device.threads for name in ("small", "large")] == used
 
 
 def test_a_lone_model_stays_the_default(tmp_path, open_registry):

@@ -81,7 +81,8 @@ class Protocol(HttpToolsProtocol):
     def _shed(self) -> bool:
         """Refuses work without starting a task. Through ASGI, refusals alone could take all of the event loop."""
         service: Service = self.app_state["service"]
-        if not (service.pipeline.is_full and self._is_plain_post() and (work := _WORK.match(self.url))):
+        work = _WORK.match(self.url)
+        if not work or service.pipeline.expect() or not self._is_plain_post():
             return False
         request_id = request_id_for(dict(self.headers))
         self.transport.writelines((_SHED_HEAD, b"x-request-id: %s\r\n" % request_id, _SHED_BODY))

@@ -19,7 +19,7 @@ from ap2serve.errors import Ap2Error
 from ap2serve.http.app import create_app
 from ap2serve.http.protocol import Protocol
 from ap2serve.images.formats import align_pillow_limit
-from ap2serve.logs import configure_logging, log
+from ap2serve.logs import configure_logging, log, logger
 from ap2serve.settings import Settings
 
 # Longer than load balancers' usual 60 s, so that they close an idle connection first and never race us.
@@ -63,8 +63,8 @@ def _start_worker(settings: Settings) -> ASGIApp:
     configure_logging(settings.log_level, settings.log_format)
     try:
         return _start(settings)
-    except Ap2Error as error:
-        log(logging.ERROR, "cannot start", error=str(error))
+    except Exception as error:  # of any kind, or the supervisor would start workers for ever
+        logger.error("A worker cannot start: %s", error, exc_info=not isinstance(error, Ap2Error))
         # At once: while Python winds down, the supervisor would take the worker for hung, and wait.
         os._exit(STARTUP_FAILURE)
 
@@ -72,8 +72,11 @@ def _start_worker(settings: Settings) -> ASGIApp:
 def _start(settings: Settings) -> ASGIApp:
     align_pillow_limit(settings.max_megapixels)
     app = create_app(settings)
+    # Collections stall every request. By default they would walk all imported modules, and be set off
+    # by nothing more than the objects of requests in progress.
     gc.collect()
-    gc.freeze()  # otherwise every full collection walks all the imported modules, and stalls requests
+    gc.freeze()
+    gc.set_threshold(50_000)
     return app
 
 

@@ -31,7 +31,7 @@ class Service:
         )
         self.settings = settings
         self.metrics = Metrics()
-        self.registry = Registry(settings.models, settings.default_model, device, self.metrics)
+        self.registry = Registry(settings, device, self.metrics)
         self.pipeline = Pipeline(settings, device.threads, self.metrics)
         self.draining = False
         self.held_body_bytes = 0

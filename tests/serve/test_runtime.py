@@ -1,5 +1,7 @@
 """The built-in model's methods against each other."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from scipy import special, stats
@@ -45,11 +47,18 @@ def test_samples_differ_with_the_seed_but_not_with_the_chunks(runtime, monkeypat
 
 
 @pytest.mark.parametrize("input_variance", [0, 0.01])
-def test_one_pass_gives_the_spread_of_many_samples(runtime, input_variance):
-    options = {"calibration": "variance", "input_variance": input_variance}
-    one_pass, sampled = (runtime.run(INPUTS, method, **options) for method in ("ap2", "mc-300"))
-    np.testing.assert_allclose(one_pass.probabilities, sampled.probabilities, atol=0.06)
-    assert np.abs(np.sqrt(one_pass.logit_variances / sampled.logit_variances) - 1).mean() < 0.1
+def test_one_pass_is_closer_to_many_samples_than_30_samples_are(runtime, input_variance):
+    run = partial(runtime.run, INPUTS, calibration="variance", input_variance=input_variance)
+    truth = run("mc-400")
+
+    def errors(scores):
+        stds = np.abs(np.sqrt(scores.variances) - np.sqrt(truth.variances))
+        logit_stds = np.abs(np.sqrt(scores.logit_variances) - np.sqrt(truth.logit_variances))
+        return special.rel_entr(truth.probabilities, scores.probabilities).sum(), stds.sum(), logit_stds.sum()
+
+    np.testing.assert_array_less(
+        errors(run("ap2")), np.mean([errors(run("mc-30", seed=s)) for s in range(1, 6)], 0)
+    )
 
 
 @pytest.mark.parametrize("method", ["ap1", "ap2", "mc-5"])
@@ -74,9 +83,9 @@ def test_the_tally_equals_the_statistics_of_all_samples():
 
 
 def test_blank_inverted_and_noise_images_are_unfamiliar(runtime):
-    shoe = load_pixels(BUNDLE.samples()["sample-0.png"], PREPROCESSING)
-    noise = np.random.default_rng(0).integers(256, size=shoe.shape, dtype=np.uint8)
-    strange = np.stack([0 * shoe, 0 * shoe + 128, 0 * shoe + 255, 255 - shoe, noise])
+    shirt = load_pixels(BUNDLE.samples()["sample-0.png"], PREPROCESSING)
+    noise = np.random.default_rng(0).integers(256, size=shirt.shape, dtype=np.uint8)
+    strange = np.stack([0 * shirt, 0 * shirt + 128, 0 * shirt + 255, 255 - shirt, noise])
     assert runtime.novelty(PREPROCESSING.normalise(strange)).min() > 0.99
     assert np.median(runtime.novelty(INPUTS)) < 0.9
 

@@ -63,7 +63,7 @@ def running(launch, port, folder):
         deadline = time.monotonic() + 60
         while not (reply := _answer(url, launch.body)):
             if server.poll() is not None or time.monotonic() > deadline:
-                raise RuntimeError(f"{launch.command} did not start:\n{log.read_text()}")
+                raise RuntimeError(f"{launch.command} did not start:\n{log.read_text()[-2000:]}")
             time.sleep(0.3)
         yield url, reply
     finally:

@@ -75,7 +75,7 @@ class Contest:
         (self.folder / "wrk.lua").write_text(WRK_SCRIPT.replace("BODY", json.dumps(launch.body)))
         with servers.running(launch, port, self.folder) as (url, reply):
             self._check(server, reply)
-            self._load(url, connections, 2)  # until every worker is warm
+            self._load(url, connections, 1)  # until every worker is warm
             return self._load(url, connections, seconds)
 
     def _check(self, server, reply):
@@ -108,7 +108,7 @@ def main(peers, connections, rounds, seconds):
         contest = Contest(peers.absolute(), Path(folder))
 
         def rate(server, settings):
-            found = contest.trial(server, settings, connections, 3)[0]
+            found = contest.trial(server, settings, connections, 2)[0]
             click.echo(f"{server.__name__}, {described(settings)}: {found:.0f} requests/s", err=True)
             return found
 

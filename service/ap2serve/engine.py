@@ -48,7 +48,9 @@ def open_session(
 
 def open_blocked(model: ModelProto, device: Device, library: Library) -> Any:
     options = session_options(device, library)
-    options.graph_optimization_level = import_onnxruntime().GraphOptimizationLevel.ORT_DISABLE_ALL
+    onnxruntime = import_onnxruntime()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # that is, in the order given
     return open_session(lower(model, library), device, options)
 
 

@@ -44,12 +44,6 @@ AP2_INLINE float polynomial(float x, float highest, float next, Lower... lower) 
   return polynomial(x, highest * x + next, lower...);
 }
 
-// Estrin's order of evaluation: a chain of three dependent steps instead of seven.
-AP2_INLINE float septic(float x, float a, float b, float c, float d, float e, float f, float g, float h) {
-  const float square = x * x;
-  return ((a * x + b) * square + (c * x + d)) * (square * square) + ((e * x + f) * square + (g * x + h));
-}
-
 AP2_INLINE float eighth_power(float x) {
   const float square = x * x, fourth = square * square;
   return fourth * fourth;

@@ -80,8 +80,9 @@ struct Attributes {
 // One execution of one node.
 struct Call {
   ort::Context* context;
+  Shape shape = shape_of(0);
 
-  Shape shape(size_t index) const {
+  Shape shape_of(size_t index) const {
     ort::ShapeInfo* info;
     check(api->GetTensorTypeAndShape(value(index), &info));
     size_t rank;
@@ -95,7 +96,8 @@ struct Call {
   // Naming the shape that the kernel will read makes reading out of bounds impossible.
   template <class Element = float>
   const Element* input(size_t index, const Shape& expected) const {
-    require(shape(index) == expected, "the shapes of the inputs do not match");
+    require(index == 0 ? shape == expected : shape_of(index) == expected,
+            "the shapes of the inputs do not match");
     return static_cast<const Element*>(data(const_cast<ort::Value*>(value(index))));
   }
 

@@ -30,8 +30,8 @@ InstructionSet chosen() {
   return widest;
 }
 
-// A few microseconds of work, and a multiple of every block size.
-constexpr int64_t task_size = 8192;
+// Small enough to share one image between threads, and a multiple of every block size.
+constexpr int64_t task_size = 1024;
 
 template <class Job>
 struct Tasks {
@@ -61,7 +61,7 @@ struct Cpu {
   InstructionSet set = chosen();
 
   template <class Job>
-  void operator()(Call call, Grid grid, const Job& job) const {
+  void operator()(const Call& call, Grid grid, const Job& job) const {
     Tasks<Job> tasks{job, grid.columns, grid.rows * grid.columns};
     const size_t count = (tasks.size + task_size - 1) / task_size;
     if (count > 0)

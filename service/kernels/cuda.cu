@@ -21,7 +21,7 @@ struct Cuda {
 
   // Keys are read on the device, never passed by value, so a replayed CUDA graph draws fresh masks.
   template <class Job>
-  void operator()(Call call, Grid grid, const Job& job) const {
+  void operator()(const Call& call, Grid grid, const Job& job) const {
     const int64_t blocks = (grid.rows * grid.columns + threads_per_block - 1) / threads_per_block;
     if (blocks == 0) return;
     void* stream;

@@ -4,21 +4,19 @@ import numpy as np
 from numpy.polynomial import polynomial
 from scipy.stats import norm
 
-CUTOFF, DEGREE, POWER = 5.5, 7, 8
+t = np.linspace(0, 5.5, 2001)
 
 
-def fit(t, target, importance):
-    """The polynomial whose 8th power has the least worst error, by Lawson's reweighting."""
-    root = target ** (1 / POWER)
-    sensitivity = importance * POWER * (target + 1e-7) ** (1 - 1 / POWER)
+def fit(target, degree, sensitivity):
+    """The polynomial with the least worst weighted error, by Lawson's reweighting."""
     weights = np.ones_like(t)
     for _ in range(60):
-        coefficients = polynomial.polyfit(t, root, DEGREE, w=sensitivity * np.sqrt(weights))
-        errors = sensitivity * np.abs(polynomial.polyval(t, coefficients) - root)
+        coefficients = polynomial.polyfit(t, target, degree, w=sensitivity * np.sqrt(weights))
+        errors = sensitivity * np.abs(polynomial.polyval(t, coefficients) - target)
         weights = weights * errors / (weights @ errors) + 1e-12
     return ", ".join(f"{c:.9e}f" for c in coefficients[::-1])
 
 
-t = np.linspace(0, CUTOFF, 2001)
-print("tail:", fit(t, norm.sf(t), 1))
-print("g:", fit(t, norm.pdf(t) - t * norm.sf(t), 1 + t))
+g = norm.pdf(t) - t * norm.sf(t)
+print("g:", fit(g ** (1 / 8), 7, (1 + t) * (g + 1e-7) ** (7 / 8)))
+print("tail:", fit(norm.sf(t) / g, 5, g + 1e-8))

@@ -29,16 +29,15 @@ struct Rectified {
   float shrink;  // minus the last term of (19), in units of the variance
 };
 
-// Both Phi(-t) and g = phi(t) - t Phi(-t) are eighth powers of nearly straight curves. fit_tails.py fits
-// those, which is about as accurate as erf and exp in float32, and less work.
+// With g = phi(t) - t Phi(-t), both g^(1/8) and Phi(-t) / g are nearly straight. fit_tails.py fits them,
+// which is about as accurate as erf and exp in float32, and less work.
 AP2_INLINE Rectified rectify(Standardised gap) {
   const float t = gap.t;
-  const float tail =
-      eighth_power(septic(t, 3.902831236e-06f, -4.322400846e-05f, -6.649432883e-06f, 1.557254921e-03f,
-                          -7.081023945e-04f, -3.191608123e-02f, -9.145900611e-02f, 9.170040624e-01f));
   const float g =
-      eighth_power(septic(t, 2.686333206e-06f, -2.973279399e-05f, -1.008729222e-05f, 9.647129927e-04f,
-                          1.081420175e-03f, -2.085033892e-02f, -1.396655513e-01f, 8.914844607e-01f));
+      eighth_power(polynomial(t, 2.686333206e-06f, -2.973279399e-05f, -1.008729222e-05f, 9.647129927e-04f,
+                              1.081420175e-03f, -2.085033892e-02f, -1.396655513e-01f, 8.914844607e-01f));
+  const float tail = g * polynomial(t, 1.979390916e-04f, -6.922437024e-04f, -8.371581081e-03f,
+                                    8.906969332e-02f, 5.707503309e-01f, 1.253315054e+00f);
   return {0.5f - tail, gap.deviation * g, g * (t + g)};
 }
 

@@ -8,11 +8,11 @@ namespace ap2 {
 
 using ort::float32;
 
-inline MomentsIn moments_in(Call call, size_t first, const Shape& shape) {
+inline MomentsIn moments_in(const Call& call, size_t first, const Shape& shape) {
   return {call.input(first, shape), call.input(first + 1, shape)};
 }
 
-inline MomentsOut moments_out(Call call, const Shape& shape) {
+inline MomentsOut moments_out(const Call& call, const Shape& shape) {
   return {call.output(0, shape), call.output(1, shape)};
 }
 
@@ -27,8 +27,8 @@ struct ReluOp {
   explicit ReluOp(Attributes given) : alpha(given.real("alpha")), dropout(given.rate("dropout")) {}
 
   template <class Backend>
-  void compute(Call call, const Backend& run) const {
-    const Shape shape = call.shape(0);
+  void compute(const Call& call, const Backend& run) const {
+    const Shape& shape = call.shape;
     run(call, flat(shape), ReluJob{moments_in(call, 0, shape), moments_out(call, shape), alpha, dropout});
   }
 };
@@ -41,8 +41,8 @@ struct DropoutOp {
   explicit DropoutOp(Attributes given) : dropout(given.rate("rate")) {}
 
   template <class Backend>
-  void compute(Call call, const Backend& run) const {
-    const Shape shape = call.shape(0);
+  void compute(const Call& call, const Backend& run) const {
+    const Shape& shape = call.shape;
     run(call, flat(shape), DropoutJob{moments_in(call, 0, shape), call.output(0, shape), dropout});
   }
 };
@@ -55,8 +55,8 @@ struct FirstDropoutOp {
   explicit FirstDropoutOp(Attributes given) : dropout(given.rate("rate")) {}
 
   template <class Backend>
-  void compute(Call call, const Backend& run) const {
-    const Shape shape = call.shape(0);
+  void compute(const Call& call, const Backend& run) const {
+    const Shape& shape = call.shape;
     run(call, flat(shape), FirstDropoutJob{call.input(0, shape), call.output(0, shape), dropout});
   }
 };
@@ -68,8 +68,8 @@ struct MaxOp {
   explicit MaxOp(Attributes) {}
 
   template <class Backend>
-  void compute(Call call, const Backend& run) const {
-    const Shape shape = call.shape(0);
+  void compute(const Call& call, const Backend& run) const {
+    const Shape& shape = call.shape;
     const MaxJob job{moments_in(call, 0, shape), moments_in(call, 2, shape), moments_out(call, shape)};
     run(call, flat(shape), job);
   }
@@ -83,8 +83,8 @@ struct MaxPoolOp {
   explicit MaxPoolOp(Attributes given) : block(given.block()) {}
 
   template <class Backend>
-  void compute(Call call, const Backend& run) const {
-    const Shape shape = call.shape(0);
+  void compute(const Call& call, const Backend& run) const {
+    const Shape& shape = call.shape;
     require(shape.size() == 4 && shape[1] % block == 0, "the inputs must be NCHW, in whole blocks");
     const Shape pooled{shape[0], shape[1], shape[2] / 2, shape[3] / 2};
     const MaxPoolJob job{moments_in(call, 0, shape), moments_out(call, pooled), shape[2], shape[3], block};
@@ -102,8 +102,8 @@ struct SampleDropoutOp {
       : rate(given.rate("rate")), site(given.whole("site")), block(given.block()) {}
 
   template <class Backend>
-  void compute(Call call, const Backend& run) const {
-    const Shape shape = call.shape(0);
+  void compute(const Call& call, const Backend& run) const {
+    const Shape& shape = call.shape;
     require(!shape.empty(), "x needs an axis of samples");
     require(block == 1 || (shape.size() == 4 && shape[1] % block == 0), "x must be NCHW, in whole blocks");
     const int64_t rows_per_key = block == 1 ? 1 : shape[1] / block;
@@ -125,8 +125,8 @@ struct SampleNormalOp {
   explicit SampleNormalOp(Attributes given) : site(given.whole("site")) {}
 
   template <class Backend>
-  void compute(Call call, const Backend& run) const {
-    const Shape shape = call.shape(0);
+  void compute(const Call& call, const Backend& run) const {
+    const Shape& shape = call.shape;
     require(!shape.empty(), "x needs an axis of samples");
     const Grid grid{shape[0], size_of(shape, 1)};
     run(call, grid,

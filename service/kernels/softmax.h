@@ -81,8 +81,8 @@ struct SoftmaxOp {
   explicit SoftmaxOp(Attributes) {}
 
   template <class Backend>
-  void compute(Call call, const Backend& run) const {
-    const Shape shape = call.shape(1);
+  void compute(const Call& call, const Backend& run) const {
+    const Shape shape = call.shape_of(1);
     require(shape.size() == 3 && size_of(shape, 1) > 0, "deviations must be [images, classes, points]");
     const Shape each_image{shape[0]}, each_class{shape[0], shape[1]};
     const float temperature = *call.input(2, {1});

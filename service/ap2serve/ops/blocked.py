@@ -32,7 +32,7 @@ def keep_blocked(model: ModelProto, block: int) -> None:
     rewriter = _Rewriter(graph, block)
     for node in graph.node:
         rewriter.add(node)
-    nodes = _needed(rewriter.nodes, {output.name for output in graph.output})
+    nodes = _taps_first(_needed(rewriter.nodes, {output.name for output in graph.output}))
     del graph.node[:], graph.value_info[:]
     graph.node.extend(nodes)
 
@@ -128,3 +128,13 @@ def _needed(nodes: list[NodeProto], outputs: set[str]) -> list[NodeProto]:
             kept.append(node)
             wanted.update(node.input)
     return kept[::-1]
+
+
+def _taps_first(nodes: list[NodeProto]) -> list[NodeProto]:
+    """Pools a layer for novelty right after it is made, while it is in cache and before it would be kept long."""
+    made_at = {name: place for place, node in enumerate(nodes) for name in node.output}
+    places = [
+        made_at.get(node.input[0], place) + 0.5 if node.op_type == "GlobalAveragePool" else place
+        for place, node in enumerate(nodes)
+    ]
+    return [nodes[index] for index in sorted(range(len(nodes)), key=places.__getitem__)]

@@ -61,6 +61,9 @@ def test_split_folders_and_a_class_called_train(tmp_path):
         class_folders(tmp_path / "split" / split, count)
     data = open_data(tmp_path / "split")
     assert (len(data.main), len(data.validation), len(data.test)) == (9, 6, 3)
+    for picture in list((tmp_path / "split" / "val").glob("*/*")):
+        picture.rename(picture.parents[1] / picture.name)
+    assert open_data(tmp_path / "split").validation is None
     vehicles = open_data(class_folders(tmp_path / "vehicles", 6, ["bus", "test", "train"]))
     assert (vehicles.classes, vehicles.test) == (["bus", "test", "train"], None)
 

@@ -8,6 +8,7 @@ from ap2zoo.calibration.matching import Steps
 _SAMPLING_WORK = 5e12
 _FITTING_WORK = 2e11
 _HEAD_WORK = 2e6  # steps times classes
+_MOST_SAMPLED_LOGITS = 1e8  # they are all held in memory, a few times over
 
 
 class Budget(NamedTuple):
@@ -18,7 +19,7 @@ class Budget(NamedTuple):
 
 def budget(cost: int, classes: int, available: int, effort: float) -> Budget:
     """For a network whose noisy part takes `cost` multiply-adds. Many images teach more than many samples."""
-    passes = effort * _SAMPLING_WORK / cost
+    passes = min(effort * _SAMPLING_WORK / cost, _MOST_SAMPLED_LOGITS / classes)
     images = min(available, _clamp(min(passes / 32, effort * 6000), 64, available))
     samples = _clamp(min(passes, effort * 600_000) / images, 32, 512)
     fitted_images = min(effort * _FITTING_WORK / cost, effort * 16_000)

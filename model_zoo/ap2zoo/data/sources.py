@@ -1,5 +1,6 @@
 """Recognises what `--data` points to."""
 
+import logging
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ from ap2zoo.data.idx import find_idx, read_idx
 from ap2zoo.data.images import Images
 from ap2zoo.data.label_csv import read_label_csv
 from ap2zoo.data.published import PUBLISHED, fetch
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -55,11 +58,18 @@ def _open_folder(folder: Path, idx_classes: Sequence[str] | None) -> DataSet:
     # "train" may also be a class of vehicle; as a split, it holds class folders.
     if "train" in splits and (train := _class_folders(splits["train"])).labels is not None:
         held_out = next((splits[name] for name in ("val", "valid", "validation") if name in splits), None)
-        validation = _class_folders(held_out) if held_out else None
-        test = _class_folders(splits["test"]) if "test" in splits else None
-        return DataSet(train, _classes(train), validation, test)
+        return DataSet(train, _classes(train), _labelled_split(held_out), _labelled_split(splits.get("test")))
     images = _class_folders(folder)
     return DataSet(images, _classes(images))
+
+
+def _labelled_split(folder: Path | None) -> Images | None:
+    """Competitions hand out their test images without labels."""
+    images = _class_folders(folder) if folder else None
+    if images and images.labels is None:
+        log.warning("%s is not used, because it has no class folders.", folder)
+        return None
+    return images
 
 
 def _idx_split(folder: Path, split: str, classes: Sequence[str] | None) -> Images | None:

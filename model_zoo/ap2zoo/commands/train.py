@@ -20,7 +20,7 @@ from ap2zoo.graph.anatomy import has_opaque_stem
 from ap2zoo.graph.simplify import simplify
 from ap2zoo.training import loop
 from ap2zoo.training.preparation import prepare
-from ap2zoo.training.recipe import FINE_TUNING, Recipe, Tune
+from ap2zoo.training.recipe import FINE_TUNING, FINE_TUNING_EPOCHS, Recipe, Tune
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +28,9 @@ log = logging.getLogger(__name__)
 def _recipe_option(flag: str, text: str, **details: Any) -> Callable[[Command], Command]:
     name = flag.removeprefix("--").replace("-", "_")
     default = Recipe.model_fields[name].default
-    if name in FINE_TUNING:
-        text += f"  [default: {default}; for timm, {FINE_TUNING[name]}]"
+    for_timm = FINE_TUNING | {"epochs": "{} to {}".format(*FINE_TUNING_EPOCHS)}
+    if name in for_timm:
+        text += f"  [default: {default}; for timm, {for_timm[name]}]"
         return click.option(flag, help=text, **{"type": type(default), **details})
     return click.option(flag, default=default, help=text, **details)
 
@@ -77,8 +78,8 @@ def train(
     **choices: Any,
 ) -> None:
     """Train with analytic dropout, calibrate and export. After a kill, the same command resumes."""
-    recipe, device = _recipe(choices), _torch_device(device)
-    data_set = open_data(data)
+    device, data_set = _torch_device(device), open_data(data)
+    recipe = _recipe(choices, len(data_set.main))
     check_writable(out)
     network, preprocessing, training, validation = prepare(data_set, recipe)
     parts = divide(validation, data_set.classes, recipe.seed)
@@ -96,9 +97,9 @@ def train(
     click.echo(publish(model, out, parts, Settings(exact, effort, recipe.seed), test))
 
 
-def _recipe(choices: dict[str, Any]) -> Recipe:
+def _recipe(choices: dict[str, Any], images: int) -> Recipe:
     try:
-        return Recipe.chosen(**choices)
+        return Recipe.chosen(images=images, **choices)
     except ValidationError as error:
         first = error.errors()[0]
         raise OptionError(f"--{str(first['loc'][0]).replace('_', '-')}: {first['msg']}.") from error

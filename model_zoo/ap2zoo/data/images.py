@@ -30,7 +30,13 @@ class Pixels:
         return len(self.values)
 
     def take(self, indices: NDArray[np.int64] | slice) -> "Pixels":
-        return Pixels(self.values[indices], None if self.labels is None else self.labels[indices])
+        labels = None if self.labels is None else self.labels[indices]
+        if isinstance(indices, slice) or not isinstance(self.values, np.memmap):
+            return Pixels(self.values[indices], labels)
+        values = _allocate((len(indices), *self.values.shape[1:]))  # a large part must stay on disk too
+        for row, index in enumerate(indices):
+            values[row] = self.values[index]
+        return Pixels(values, labels)
 
     def inputs(self, preprocessing: Preprocessing, batch: int = 32) -> Iterator[NDArray[np.float32]]:
         """The network's inputs, a batch at a time."""

@@ -1,5 +1,6 @@
 """Linear maps: the mean goes through the weights and the variance through their squares (6)."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -97,23 +98,45 @@ def conv2d(
     mean = F.conv2d(x.mean, weight, correction.of_bias(bias), **geometry)
     if x.variance is None:
         return Moments(mean)
-    squares = weight.square()
     coherence = x.coherence if correction.coherence is None else per_channel(correction.coherence, weight)
+    squares, shared = weight.square(), None
     if not isinstance(coherence, float) or coherence > 0:
         shared = weight.sum((2, 3), keepdim=True).square() / (weight.shape[2] * weight.shape[3])
-        squares = squares * (1 - coherence) + shared * coherence
-    squares = correction.of_variance_weight(squares)
-    convolve = _factorised_conv2d if factorised else F.conv2d
-    return Moments(mean, convolve(x.variance, squares, **geometry), x.coherence)
+
+    def blend(linear_map: Callable[[Tensor], Tensor]) -> Tensor:
+        own = linear_map(squares)
+        return own if shared is None else own * (1 - coherence) + linear_map(shared) * coherence
+
+    if factorised:
+        depthwise, pointwise = _factors(blend, weight.shape, correction)
+        variance = F.conv2d(
+            F.conv2d(x.variance, depthwise, **{**geometry, "groups": weight.shape[1]}), pointwise
+        )
+    else:
+        variance = F.conv2d(x.variance, correction.of_variance_weight(blend(lambda w: w)), **geometry)
+    return Moments(mean, variance, x.coherence)
 
 
-def _factorised_conv2d(variance: Tensor, squares: Tensor, **geometry: Any) -> Tensor:
-    """W²[o,i,k] ≈ A[o,i]·B[i,k] from the marginal sums: a depthwise and a 1×1 convolution. No groups."""
-    channels = squares.shape[1]
-    pointwise = squares.sum((2, 3), keepdim=True)
-    depthwise = squares.sum(0, keepdim=True) / (pointwise.sum(0, keepdim=True) + _TINY)
-    depthwise = depthwise.reshape(channels, 1, *squares.shape[2:])
-    return F.conv2d(F.conv2d(variance, depthwise, **{**geometry, "groups": channels}), pointwise)
+def _factors(
+    blend: Callable[[Callable[[Tensor], Tensor]], Tensor], shape: torch.Size, correction: Correction
+) -> tuple[Tensor, Tensor]:
+    """W²[o,i,k] ≈ A[o,i]·B[i,k] from the marginal sums: a depthwise and a 1×1 convolution. No groups.
+
+    The sums come before the corrections, so that calibration's gradients never have the weights' full size.
+    """
+    outputs, inputs, height, width = shape
+
+    def over_outputs(values: Tensor) -> Tensor:
+        if correction.scale_out is None:
+            return values.sum(0, keepdim=True)
+        return (correction.scale_out.reshape(1, -1) @ values.reshape(outputs, -1)).reshape(
+            1, *values.shape[1:]
+        )
+
+    taps = blend(over_outputs)
+    depthwise = (taps / (taps.sum((2, 3), keepdim=True) + _TINY)).reshape(inputs, 1, height, width)
+    pointwise = blend(lambda values: values.mean((2, 3), keepdim=True)) * (height * width)
+    return depthwise, correction.of_variance_weight(pointwise)
 
 
 def batch_norm(

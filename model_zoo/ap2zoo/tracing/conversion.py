@@ -94,7 +94,9 @@ class Conversion:
     def _constant(self, call: fx.Node) -> Any:
         """Weights computed from weights, as by weight norm or a frozen batch norm."""
         result = self._bound(call, None)(None)
-        return Weight(None, result) if isinstance(result, Tensor) else [Weight(None, part) for part in result]
+        if isinstance(result, list | tuple):
+            return [Weight(None, part) for part in result]
+        return Weight(None, result) if isinstance(result, Tensor) else result
 
     def _bound(self, call: fx.Node, free: fx.Node | None) -> Callable[[Any], Any]:
         """The call as a function of one of its inputs. All others are weights."""

@@ -45,9 +45,12 @@ def trace(model: nn.Module, input_shape: Sequence[int]) -> Network:
     stem = [call for call in needed if call not in noisy]
     if any(isinstance(conversion.values[source], Lost) for call in noisy for source in call.all_input_nodes):
         raise _refusal(conversion.refusals, conversion, captured)
+    outputs = _stem_outputs(network, stem, conversion)
+    if not outputs:  # the refused calls only lent their shapes
+        return network
     ops = sorted({op_name(call) for call in conversion.refusals})
     log.info("The layers before the first dropout run as they are; these have no rule: %s", ", ".join(ops))
-    return with_opaque_stem(network, captured, stem, _stem_outputs(network, stem, conversion))
+    return with_opaque_stem(network, captured, stem, outputs)
 
 
 def _before_softmax(output: fx.Node) -> fx.Node:

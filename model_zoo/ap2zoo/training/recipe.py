@@ -9,13 +9,14 @@ TIMM_PREFIX = "timm/"
 Tune = Literal["all", "last-stage", "head"]
 
 # Where the defaults for a pretrained backbone differ.
-FINE_TUNING = {
+FINE_TUNING: dict[str, Any] = {
     "tune": "last-stage",
-    "epochs": 4,
     "batch_size": 32,
     "learning_rate": 0.001,
     "validation_share": 0.2,
 }
+FINE_TUNING_EPOCHS = 4, 20
+_IMAGES_TO_SEE = 8000
 
 
 class Recipe(BaseModel):
@@ -40,10 +41,15 @@ class Recipe(BaseModel):
     balance: bool = False
 
     @classmethod
-    def chosen(cls, arch: str, **choices: Any) -> Self:
-        """None stands for the architecture's default."""
+    def chosen(cls, arch: str, images: int, **choices: Any) -> Self:
+        """None stands for the default, which depends on the architecture and on the number of images."""
         given = {name: choice for name, choice in choices.items() if choice is not None}
-        return cls(arch=arch, **(FINE_TUNING | given if arch.startswith(TIMM_PREFIX) else given))
+        if not arch.startswith(TIMM_PREFIX):
+            return cls(arch=arch, **given)
+        # Few images, or a head on cached features, need more epochs and can afford them.
+        fewest, most = FINE_TUNING_EPOCHS
+        epochs = most if given.get("tune") == "head" else min(max(_IMAGES_TO_SEE // images, fewest), most)
+        return cls(arch=arch, **FINE_TUNING | {"epochs": epochs} | given)
 
     @property
     def pretrained(self) -> bool:

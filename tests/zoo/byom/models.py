@@ -83,5 +83,5 @@ def assert_follows_sampling(model, tolerance=0.05):
 def assert_ap1_is_the_model(runtime, model):
     x = images(5)
     np.testing.assert_allclose(
-        runtime.run(x.numpy(), "ap1").probabilities, model.eval()(x).softmax(1), atol=1e-5
+        runtime.run(x.numpy(), "ap1", calibration="none").probabilities, model.eval()(x).softmax(1), atol=1e-5
     )

@@ -1,6 +1,7 @@
 """Training part of a network, on data as people have it. tests/timm does so with real backbones."""
 
 import logging
+import mmap
 import sys
 
 import numpy as np
@@ -74,6 +75,15 @@ def test_data_beyond_memory_gives_the_same_weights(network, tmp_path, monkeypatc
         for weights in (found, expected)
     ]
     torch.testing.assert_close(*logits, atol=0.01, rtol=0)
+
+
+def test_a_large_part_of_the_pixels_stays_on_disk(tmp_path, monkeypatch):
+    data, rows = open_data(class_folders(tmp_path, 9)), np.array([7, 2, 4])
+    expected = data.main.load(PREPROCESSING, data.classes).values[rows]
+    monkeypatch.setattr("ap2zoo.data.images._MAX_BYTES_IN_MEMORY", 0)
+    part = data.main.load(PREPROCESSING, data.classes).take(rows).values
+    assert isinstance(part.base, mmap.mmap)
+    np.testing.assert_array_equal(part, expected)
 
 
 @pytest.mark.parametrize(("balance", "odds"), [(False, [0.8, 0.1, 0.1]), (True, [1 / 3] * 3)])

@@ -45,6 +45,7 @@ EXACT = {
     "sum with itself": lambda x: x + x,
     "in place": added_in_place,
     "constants": lambda x: (1 - x) * RAMP.view(1, -1, 1, 1) / RAMP.exp() - RAMP,
+    "a weight's item": lambda x: x * RAMP.max().item(),
     "broadcast": lambda x: x[:, :1] + RAMP.view(-1, 1, 1),
     "product": lambda x: x[:, :3] * x[:, 3:, :1, :1].expand_as(x[:, :3]),
     "maximum": lambda x: torch.max(*x.chunk(2, dim=1)),

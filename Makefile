@@ -111,6 +111,8 @@ comma := ,
 CONDA ?= micromamba
 DEPLOY := .venv-deploy
 DEPLOY_TOOLS := $(CURDIR)/build/deploy-tools
+# cloudcoil brings a pytest plugin for starting clusters, which is not wanted.
+DEPLOY_TEST := $(DEPLOY)/bin/pytest -rP --disable-plugin-autoload
 
 image:
 	$(BUILD_IMAGE) --target cpu -t $(IMAGE) .
@@ -122,13 +124,13 @@ stand-in-base:
 	docker/stand-in-base.sh localhost/debian-stand-in
 
 test-image: image $(DEPLOY)/.installed
-	ENGINE=$(ENGINE) IMAGE=$(IMAGE) $(DEPLOY)/bin/pytest -rP tests/deploy/test_image_cpu.py $(ARGS)
+	ENGINE=$(ENGINE) IMAGE=$(IMAGE) $(DEPLOY_TEST) tests/deploy/test_image_cpu.py $(ARGS)
 
 test-image-gpu: image-gpu $(DEPLOY)/.installed
-	ENGINE=$(ENGINE) IMAGE=$(IMAGE)-gpu $(DEPLOY)/bin/pytest -rP tests/deploy/test_image_gpu.py $(ARGS)
+	ENGINE=$(ENGINE) IMAGE=$(IMAGE)-gpu $(DEPLOY_TEST) tests/deploy/test_image_gpu.py $(ARGS)
 
 test-deploy: $(DEPLOY)/.installed $(DEPLOY_TOOLS)/.installed
-	PATH="$(DEPLOY_TOOLS)/bin:$$PATH" $(DEPLOY)/bin/pytest -rP \
+	PATH="$(DEPLOY_TOOLS)/bin:$$PATH" $(DEPLOY_TEST) \
 		$(filter-out tests/deploy/test_image%,$(wildcard tests/deploy/test_*.py)) $(ARGS)
 
 $(DEPLOY)/.installed: $(BUILD_INPUTS)

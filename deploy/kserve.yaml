@@ -23,7 +23,7 @@ spec:
         timeoutSeconds: 3
       resources:
         requests: {cpu: "1", memory: 512Mi}
-        limits: {cpu: "1", memory: 2Gi}
+        limits: {cpu: "1", memory: 3Gi}
       securityContext:
         allowPrivilegeEscalation: false
         capabilities: {drop: [ALL]}

@@ -34,7 +34,7 @@ env: []
 # The server takes its number of threads from the CPU limit.
 resources:
   requests: {cpu: 1, memory: 512Mi}
-  limits: {cpu: 1, memory: 2Gi}
+  limits: {cpu: 1, memory: 3Gi}
 
 # Ignored while autoscaling is on.
 replicas: 2

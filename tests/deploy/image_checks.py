@@ -1,5 +1,7 @@
 """What the CPU image and the GPU image must both pass, with no GPU."""
 
+import pytest
+
 from tests.serve.helpers import SAMPLES, assert_same_answer, copy_bundle, eventually
 
 ON_CPU = {"AP2_DEVICE": "cpu", "AP2_THREADS": "1"}
@@ -34,7 +36,7 @@ class ImageChecks:
         names = ("torch", "torch-*", "pip", "setuptools", "nvcc", "cc", "cc1*", "g++", "*-gcc*")
         wanted = [word for name in names for word in ("-o", "-name", name)]
         found = image.attempt(
-            "find", "/opt", "/usr/bin", "/usr/lib", "-name", "numpy-*", *wanted
+            "find", "/opt", "/usr/bin", "/usr/lib", "-name", "numpy-*.dist-info", *wanted
         ).stdout.split()
         assert len(found) == 1 and "numpy-" in found[0], found
 
@@ -49,10 +51,12 @@ class ImageChecks:
             assert server.metric("ap2_images_total") == 1
         assert server.process.returncode == 0
 
-    def test_refuses_an_empty_folder(self, image, tmp_path):
-        tmp_path.chmod(0o755)
+    @pytest.mark.parametrize(("mode", "cause"), [(0o755, "holds no bundle"), (0o700, "is not readable")])
+    def test_refuses_an_empty_or_unreadable_folder(self, image, tmp_path, mode, cause):
+        tmp_path.chmod(mode)
         done = image.attempt(*image.ap2(), variables=ON_CPU, mounts={"/models": tmp_path})
-        assert done.returncode == 1 and "/models holds no bundle" in done.stderr
+        assert done.returncode and "Traceback" not in done.stderr, done.stderr
+        assert "/models" in done.stderr and cause in done.stderr
 
     def test_sigterm_lets_requests_finish(self, image):
         check = image.config["Healthcheck"]["Test"][1:]

@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ap2serve.errors import Ap2Error, DataError
+from ap2serve.text import printable
 from ap2zoo.data.images import listed
 from ap2zoo.errors import ModelError
 from ap2zoo.tracing.capture import first_line
@@ -100,7 +101,10 @@ def read_classes(names_or_file: str) -> list[str]:
         names = names_or_file.split(",")
     else:
         names = [line for line in _read_text(Path(names_or_file)).splitlines() if line.strip()]
-    return [unicodedata.normalize("NFC", name.strip()) for name in names]
+    names = [unicodedata.normalize("NFC", " ".join(name.split())) for name in names]
+    if damaged := [name for name in names if printable(name) != name]:
+        raise DataError(f"The class name {listed(damaged)} holds control characters. Remove them.")
+    return names
 
 
 def _read_text(file: Path) -> str:

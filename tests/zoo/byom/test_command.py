@@ -136,8 +136,13 @@ def test_other_files_are_refused_and_never_run(content, message, tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_class_names_are_read_from_any_editor_s_file(encoding, tmp_path):
-    (tmp_path / "classes.txt").write_bytes("crème brûlée \r\ntench, Tinca tinca\r\n\r\n".encode(encoding))
+    (tmp_path / "classes.txt").write_bytes("crème brûlée \r\ntench,\xa0Tinca tinca\r\n\r\n".encode(encoding))
     assert read_classes("classes.txt") == ["crème brûlée", "tench, Tinca tinca"]
+
+
+def test_a_class_name_with_a_control_character_is_refused():
+    with pytest.raises(DataError, match="control characters"):
+        read_classes("cat,dog\0")
 
 
 def test_a_missing_class_file_is_not_taken_for_a_class():

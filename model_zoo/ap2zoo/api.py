@@ -61,7 +61,7 @@ def export(
     """
     details = {"interpolation": interpolation, "channel_order": channel_order, "background": background}
     preprocessing = _preprocessing(input_shape, mean, std, resize, crop, details)
-    names = _class_names(classes)
+    names, folder = _class_names(classes), Path(out).expanduser()
     if not (0 < effort < math.inf and 0 <= seed < 2**53):
         raise OptionError("effort must be positive, and seed a whole number from 0 to below 2⁵³.")
     with printing(err=False):
@@ -71,17 +71,15 @@ def export(
         _report_sites(network)
         parts, pixels = None, made_up_pictures(preprocessing, _COMPARED_IMAGES)
         if data is not None:
-            if data.test and not data.validation:
-                log.warning("Calibrating on a training split. If the model saw it, it will be overconfident.")
-            parts = divide((data.validation or data.main).load(preprocessing, names), names, seed)
+            parts = divide(data.for_calibration().load(preprocessing, names), names, seed)
             pixels = parts.fitting.values[:_COMPARED_IMAGES]
         gap = check_agreement(model, network, preprocessing, pixels)
         log.info("Agreement: ap1 is within %.1e of the model's own softmax", gap)
-        check_writable(Path(out))
+        check_writable(folder)
         offers_noise = input_noise is not False and not anatomy.has_opaque_stem(network)
         provenance = {"model": type(model).__name__, "difference_from_model": gap}
         described = Model(network, preprocessing, names, offers_noise, provenance=provenance)
-        return publish(described, Path(out), parts, Settings(exact, effort, seed))
+        return publish(described, folder, parts, Settings(exact, effort, seed))
 
 
 def _preprocessing(

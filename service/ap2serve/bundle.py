@@ -84,6 +84,8 @@ def find_bundles(folder: Path) -> list[Path]:
         raise BundleError(f"{folder} cannot be read: permission denied. Let this user read and enter it.")
     if _has_manifest(folder):
         return [folder]
+    if any(map(_has_manifest, versions_in(folder))):
+        return versions_in(folder)
     found = []
     for child in _subfolders(folder):
         found += [child] if _has_manifest(child) else versions_in(child)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, JsonValue, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, JsonValue, PositiveInt, field_validator
 
 from ap2serve.preprocessing import Preprocessing
 
@@ -44,3 +44,10 @@ class Manifest(_Record):
     quality: dict[str, JsonValue] = {}
     provenance: dict[str, JsonValue] = {}
     checksums: dict[FileName, str] = {}  # SHA-256 of every other file
+
+    @field_validator("classes")
+    @classmethod
+    def _are_distinct(cls, classes: list[str]) -> list[str]:
+        if len(set(classes)) < len(classes):
+            raise ValueError("each class needs a name of its own")
+        return classes

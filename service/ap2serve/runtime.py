@@ -89,7 +89,8 @@ class Runtime:
         outputs: dict[str, Any] = dict(zip(session.output_names, session.run(feeds), strict=True))
         distances = outputs.pop("distance", None)
         if distances is not None and len(self._quantiles):
-            outputs["novelty"] = np.interp(distances, self._quantiles, self._levels)
+            # A distance that overflowed to NaN belongs to no familiar image.
+            outputs["novelty"] = np.fmin(np.interp(distances, self._quantiles, self._levels), 1)
         return Scores(**outputs)
 
     def _engine(self, graph: str) -> Session | Sampler:

@@ -42,6 +42,14 @@ def test_versions_sort_as_numbers_and_take_their_folders_name(copy, tmp_path):
         resolve(tmp_path)
 
 
+def test_a_half_copied_version_is_not_passed_over(copy):
+    (copy.parent / "latest").symlink_to(copy)
+    assert resolve(copy.parent) == copy
+    (copy.parent / "2").mkdir()
+    with pytest.raises(BundleError, match=r"2/manifest\.json cannot be read"):
+        Bundle.open(resolve(copy.parent))
+
+
 def test_a_manifest_saved_by_a_windows_editor_opens(copy):
     text = (copy / "manifest.json").read_text()
     (copy / "manifest.json").write_text(text, encoding="utf-8-sig", newline="\r\n")

@@ -87,6 +87,7 @@ def test_blank_inverted_and_noise_images_are_unfamiliar(runtime):
     noise = np.random.default_rng(0).integers(256, size=shirt.shape, dtype=np.uint8)
     strange = np.stack([0 * shirt, 0 * shirt + 128, 0 * shirt + 255, 255 - shirt, noise])
     assert runtime.novelty(PREPROCESSING.normalise(strange)).min() > 0.99
+    assert runtime.novelty(INPUTS[:1] * 1e20) == 1
     assert np.median(runtime.novelty(INPUTS)) < 0.9
 
 

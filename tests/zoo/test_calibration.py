@@ -5,6 +5,7 @@ import pytest
 import torch
 from scipy.spatial.distance import cdist
 
+from ap2serve.errors import DataError
 from ap2zoo.calibration.head import HeadInputs, initial_head, spread_logits
 from ap2zoo.calibration.novelty import distance, fit_novelty
 from ap2zoo.calibration.parts import divide
@@ -54,6 +55,17 @@ def test_novelty_is_the_mahalanobis_distance_and_flags_one_familiar_image_in_a_h
     assert np.mean(np.interp(found, quantiles, np.linspace(0, 1, len(quantiles))) > 0.99) == pytest.approx(
         0.01, abs=0.004
     )
+
+
+def test_novelty_works_with_two_images_a_class():
+    classes = torch.arange(40) // 2
+    novelty, quantiles = fit_novelty(5 * torch.rand(20, 30)[classes] + torch.rand(40, 30), classes)
+    assert (distance(20 + torch.rand(10, 30), novelty) > quantiles[-1]).all()
+
+
+def test_identical_images_are_refused():
+    with pytest.raises(DataError, match="alike"):
+        divide(Pixels(np.zeros((100, 1, 2, 2), np.uint8), None), list("ab"))
 
 
 def test_no_image_is_both_fitted_to_and_held_out():

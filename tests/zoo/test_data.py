@@ -56,14 +56,17 @@ def test_class_folders_as_people_keep_them(tmp_path, caplog, monkeypatch):
     np.testing.assert_array_equal(loaded.values[:, 0], bars(6, seed=1)[0][[0, 3, 1, 4, 2, 5]])
 
 
-def test_split_folders_and_a_class_called_train(tmp_path):
-    for split, count in (("Train", 9), ("val", 6), ("test", 3)):
+def test_split_folders_and_a_class_called_train(tmp_path, caplog):
+    for split, count in (("Training", 9), ("val", 6), ("testing", 3), ("extra", 3)):
         class_folders(tmp_path / "split" / split, count)
     data = open_data(tmp_path / "split")
     assert (len(data.main), len(data.validation), len(data.test)) == (9, 6, 3)
+    assert "extra is not used" in caplog.text
+    assert (data.for_calibration(), data.for_evaluation()) == (data.validation, data.test)
     for picture in list((tmp_path / "split" / "val").glob("*/*")):
         picture.rename(picture.parents[1] / picture.name)
-    assert open_data(tmp_path / "split").validation is None
+    assert len(open_data(tmp_path / "split").for_calibration()) == 9
+    assert "Using the training split" in caplog.text
     vehicles = open_data(class_folders(tmp_path / "vehicles", 6, ["bus", "test", "train"]))
     assert (vehicles.classes, vehicles.test) == (["bus", "test", "train"], None)
 
@@ -75,6 +78,14 @@ def test_labels_find_the_models_classes(tmp_path, folders):
     data = open_data(class_folders(tmp_path, 3, folders))
     loaded = data.main.load(GREY, ["Bag", "Coat", "T-shirt/top"])
     np.testing.assert_array_equal(loaded.values[loaded.labels.argsort(), 0], bars(3, seed=1)[0][[1, 2, 0]])
+
+
+def test_a_file_listed_twice_counts_once_unless_its_labels_differ(tmp_path):
+    (tmp_path / "labels.csv").write_text("a.png,cat\nb.png,dog\na.png,cat\n")
+    assert open_data(tmp_path / "labels.csv").main.labels == ["cat", "dog"]
+    (tmp_path / "labels.csv").write_text("a.png,cat\nb.png,dog\na.png,dog\n")
+    with pytest.raises(DataError, match="lines 1 and 3"):
+        open_data(tmp_path / "labels.csv")
 
 
 def test_cifar_archive(tmp_path):

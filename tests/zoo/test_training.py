@@ -5,12 +5,14 @@ import pytest
 import torch
 
 from ap2serve.errors import DataError
+from ap2zoo.calibration.parts import divide
 from ap2zoo.data.sources import open_data
 from ap2zoo.errors import ModelError
 from ap2zoo.training import loop
 from ap2zoo.training.augment import augment
 from ap2zoo.training.preparation import prepare
 from ap2zoo.training.recipe import Recipe
+from tests.zoo.shapes import class_folders
 
 RECIPE = Recipe(epochs=1, warm_start_epochs=1, batch_size=16, flip=True, shift=1)
 
@@ -61,6 +63,13 @@ def test_a_damaged_checkpoint_is_named_and_kept(run, tmp_path):
     with pytest.raises(DataError, match=checkpoint.name):
         run(tmp_path)
     assert checkpoint.stat().st_size == 5000
+
+
+def test_a_small_set_keeps_enough_for_prediction_sets(tmp_path):
+    data = open_data(class_folders(tmp_path / "enough", 200))
+    assert len(divide(prepare(data, RECIPE).validation, data.classes).held_out) >= 19
+    with pytest.raises(DataError, match="at least 80"):
+        prepare(open_data(class_folders(tmp_path / "few", 60)), RECIPE)
 
 
 def test_divergence_is_explained(run, tmp_path):

@@ -61,6 +61,8 @@ def fit_novelty(features: Tensor, classes: Tensor) -> tuple[Novelty, list[float]
 
     An image looks less unusual to a fit that has seen it, so the quantiles are cross-validated.
     """
+    # A class too small to appear in every fold's fit joins the other small ones.
+    classes = classes.where(classes.bincount()[classes] >= _FOLDS, -1)
     fold = torch.arange(len(features)) % _FOLDS
     unseen = [
         distance(features[fold == k], _fit(features[fold != k], classes[fold != k])) for k in range(_FOLDS)

@@ -10,6 +10,7 @@ from ap2zoo.data.images import Pixels, listed
 from ap2zoo.data.splits import split_by_class
 
 LEAST_IMAGES = 40
+IMAGES_FOR_SETS = 50  # the held-out part of these supports the default coverage
 _MOST_IMAGES = 20_000
 _HELD_OUT_SHARE = 0.4
 _HELD_OUT_SHARE_WITHOUT_LABELS = 0.1
@@ -29,6 +30,10 @@ def divide(data: Pixels, classes: Sequence[str], seed: int = 0) -> Parts:
             "A few hundred are better."
         )
     order = np.random.default_rng(seed).permutation(len(data))[:_MOST_IMAGES]
+    if len({data.values[index].tobytes() for index in order[:1000]}) < LEAST_IMAGES / 2:
+        raise DataError(
+            "The calibration images are nearly all alike, as the model sees them. Give varied ones."
+        )
     if data.labels is None:
         rest, held_out = split_by_class(np.zeros_like(order), _HELD_OUT_SHARE_WITHOUT_LABELS, seed)
     else:

@@ -33,10 +33,7 @@ def calibrate(model: str, data: str, out: Path | None, effort: float, exact: boo
     manifest = bundle.manifest
     out = out or _default_out(bundle)
     network = read_network(bundle)
-    data_set = open_data(data)
-    if data_set.test and not data_set.validation:
-        log.warning("Using the training split of %s. If the model saw it, it will be overconfident.", data)
-    images = (data_set.validation or data_set.main).load(manifest.preprocessing, manifest.classes)
+    images = open_data(data).for_calibration().load(manifest.preprocessing, manifest.classes)
     if images.labels is None:
         log.warning("The images have no labels, so the new version has no temperatures or prediction sets.")
     parts = divide(images, manifest.classes, seed)

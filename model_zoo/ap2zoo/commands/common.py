@@ -1,6 +1,7 @@
 """What the zoo's commands share."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -30,10 +31,17 @@ def zoo_command(command: Command) -> Command:
     return run
 
 
+def _not_nan(context: click.Context, option: click.Parameter, value: float) -> float:
+    if math.isnan(value):  # it passes every range
+        raise click.BadParameter("it must be a number.")
+    return value
+
+
 def calibration_options(command: Command) -> Command:
     effort = click.option(
         "--effort",
         type=click.FloatRange(0, 100, min_open=True),
+        callback=_not_nan,
         default=1.0,
         help="Scales calibration's work.",
     )

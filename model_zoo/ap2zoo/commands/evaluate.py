@@ -59,6 +59,8 @@ def evaluate(model: str, data: str, form: str | None, out: Path | None, **option
     if out and not out.parent.is_dir():
         raise OptionError(f"The report cannot be written: there is no folder {out.parent}.")
     runtime = Runtime(Bundle.open(resolve(model)), choose_device(options["device"], torch.get_num_threads()))
+    if not runtime.manifest.capabilities.dropout and options["methods"] == _USUAL_METHODS:
+        variants = [variant for variant in variants if variant.method == "ap1"]
     images = _labelled_images(data, runtime, options["limit"])
     comparison = compare(runtime, images, variants, coverage)
     if options["reference_images"] and runtime.manifest.capabilities.dropout:
@@ -89,8 +91,7 @@ def _variants(text: str) -> list[Variant]:
 
 def _labelled_images(source: str, runtime: Runtime, limit: int | None) -> Pixels:
     """In random order, so that the first few are a fair sample."""
-    data_set = open_data(source)
-    images = data_set.test or data_set.validation or data_set.main
+    images = open_data(source).for_evaluation()
     if images.labels is None:
         raise DataError(f"The images in {source} have no labels. Put each class's in a folder of its name.")
     chosen = images.take(np.random.default_rng(0).permutation(len(images))[:limit])

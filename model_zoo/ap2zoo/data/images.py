@@ -3,6 +3,7 @@
 import logging
 import math
 import tempfile
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -80,7 +81,7 @@ def _name(source: Path | NDArray[np.uint8], index: int) -> str:
 
 
 def _class_indices(labels: Sequence[str], classes: Sequence[str]) -> NDArray[np.int64]:
-    index_of = {name: index for index, name in enumerate(classes)}
+    index_of = {unicodedata.normalize("NFC", name): index for index, name in enumerate(classes)}
     # A folder cannot be called "T-shirt/top", so the usual stand-ins match too, and so does "T-shirt".
     for name, index in list(index_of.items()):
         for stand_in in "_- ":

@@ -52,9 +52,24 @@ def read_label_csv(path: Path) -> list[tuple[Path, str]]:
             )
         if header is not None and any(row.cells[len(rows[header].cells) :]):
             raise DataError(f"{path}, line {row.line} has more cells than the header. Quote the label.")
-        entries.append((_locate(file, path.parent), unicodedata.normalize("NFC", label)))
-    spelling = _usual_spellings([label for _, label in entries], path)
-    return [(file, spelling[label]) for file, label in entries]
+        if "\0" in file + label:
+            raise DataError(f"{path}, line {row.line} holds a NUL character. Remove it.")
+        entries.append((row.line, _locate(file, path.parent), unicodedata.normalize("NFC", label)))
+    spelling = _usual_spellings([label for _, _, label in entries], path)
+    return _once_each([(line, file, spelling[label]) for line, file, label in entries], path)
+
+
+def _once_each(entries: list[tuple[int, Path, str]], path: Path) -> list[tuple[Path, str]]:
+    """A file listed twice could end up both trained on and held out."""
+    first: dict[Path, tuple[int, str]] = {}
+    for line, file, label in entries:
+        earlier_line, earlier_label = first.setdefault(file, (line, label))
+        if earlier_label != label:
+            raise DataError(
+                f"{path}, lines {earlier_line} and {line}: {file.name} is labelled both {earlier_label!r} and "
+                f"{label!r}. Keep one."
+            )
+    return [(file, label) for file, (_, label) in first.items()]
 
 
 def _usual_spellings(labels: list[str], path: Path) -> dict[str, str]:

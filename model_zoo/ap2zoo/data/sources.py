@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ap2serve.errors import DataError
-from ap2serve.folders import image_files
+from ap2serve.folders import image_files, is_stray
 from ap2zoo.data import cifar
 from ap2zoo.data.idx import find_idx, read_idx
 from ap2zoo.data.images import Images
@@ -16,6 +16,8 @@ from ap2zoo.data.label_csv import read_label_csv
 from ap2zoo.data.published import PUBLISHED, fetch
 
 log = logging.getLogger(__name__)
+
+_SPLIT_NAMES = (("train", "training"), ("val", "valid", "validation"), ("test", "testing"))
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,17 @@ class DataSet:
     classes: Sequence[str]
     validation: Images | None = None
     test: Images | None = None
+    main_is_training: bool = False
+
+    def for_calibration(self) -> Images:
+        if self.main_is_training and not self.validation:
+            log.warning("Using the training split. If the model saw it, it will look surer than it is.")
+        return self.validation or self.main
+
+    def for_evaluation(self) -> Images:
+        if self.test or self.validation:
+            log.info("Using the %s split", "test" if self.test else "validation")
+        return self.test or self.for_calibration()
 
 
 def open_data(source: str | Path) -> DataSet:
@@ -46,19 +59,22 @@ def open_data(source: str | Path) -> DataSet:
 
 def _open_cifar(archive: Path) -> DataSet:
     train, test = cifar.read_cifar(archive)
-    return DataSet(train, cifar.CLASSES, test=test)
+    return DataSet(train, cifar.CLASSES, test=test, main_is_training=True)
 
 
 def _open_folder(folder: Path, idx_classes: Sequence[str] | None) -> DataSet:
     if (folder / cifar.ARCHIVE).is_file():
         return _open_cifar(folder / cifar.ARCHIVE)
     if train := _idx_split(folder, "train", idx_classes):
-        return DataSet(train, idx_classes or _classes(train), test=_idx_split(folder, "t10k", idx_classes))
-    splits = {child.name.lower(): child for child in folder.iterdir() if child.is_dir()}
+        test = _idx_split(folder, "t10k", idx_classes)
+        return DataSet(train, idx_classes or _classes(train), test=test, main_is_training=True)
+    children = [child for child in sorted(folder.iterdir()) if child.is_dir() and not is_stray(child)]
+    splits = [next((c for c in children if c.name.lower() in names), None) for names in _SPLIT_NAMES]
     # "train" may also be a class of vehicle; as a split, it holds class folders.
-    if "train" in splits and (train := _class_folders(splits["train"])).labels is not None:
-        held_out = next((splits[name] for name in ("val", "valid", "validation") if name in splits), None)
-        return DataSet(train, _classes(train), _labelled_split(held_out), _labelled_split(splits.get("test")))
+    if splits[0] and (train := _class_folders(splits[0])).labels is not None:
+        for other in (child for child in children if child not in splits):
+            log.warning("%s is not used: beside %s, only val and test folders are.", other, splits[0].name)
+        return DataSet(train, _classes(train), *map(_labelled_split, splits[1:]), main_is_training=True)
     images = _class_folders(folder)
     return DataSet(images, _classes(images))
 

@@ -29,7 +29,7 @@ def reliability(comparison: Comparison) -> Figure:
         bins = metrics.reliability(probabilities.max(1), probabilities.argmax(1) == comparison.labels)
         panel.plot([0, 1], [0, 1], **_DIAGONAL)
         panel.scatter(bins.confidence, bins.accuracy, 4 + 150 * np.sqrt(bins.share), colour, alpha=0.8, lw=0)
-        panel.set(title=name, xlabel="confidence", aspect="equal", xlim=(0, 1.08), ylim=(0, 1.08))
+        panel.set(title=name, xlabel="confidence", aspect="equal", xlim=(0, 1.08), ylim=(-0.04, 1.08))
     panels[0].set_ylabel("accuracy")
     return figure
 

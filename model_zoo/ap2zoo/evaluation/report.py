@@ -14,8 +14,8 @@ from ap2zoo.evaluation.tables import Table
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem; }
 h2 { font-size: 1.15rem; margin: 2rem 0 .3rem; } img { width: 100%; } div { overflow-x: auto; }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums; white-space: nowrap; }
-th, td { padding: .25rem .7rem; border-bottom: 1px solid #ccc; text-align: right; }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; font-size: .9rem; white-space: nowrap; }
+th, td { padding: .25rem .5rem; border-bottom: 1px solid #ccc; text-align: right; }
 th:first-child, td:first-child { text-align: left; }
 """
 _LEGEND = (

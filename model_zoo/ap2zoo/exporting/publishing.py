@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ap2serve.bundle import SAMPLE_PREFIX, Bundle
+from ap2serve.conformal import DEFAULT_COVERAGE, threshold
 from ap2serve.preprocessing import Preprocessing
 from ap2serve.runtime import Runtime
 from ap2zoo.calibration.fits import Fits
@@ -63,6 +64,12 @@ def publish(
     else:
         fits = calibrate(network, preprocessing, parts, input_noise=model.input_noise, **vars(settings))
         pixels = parts.fitting.values[:_VERIFIED_IMAGES]
+        if (scores := fits.calibration.conformal_scores.get("ap2")) and threshold(
+            scores, DEFAULT_COVERAGE
+        ) is None:
+            log.warning(
+                "%d held-out images are too few for prediction sets at the default coverage.", len(scores)
+            )
     bundle, runtime = _verified(model, out, fits, pixels)
     quality = {}
     if parts is not None:

@@ -28,6 +28,7 @@ from ap2zoo.training.recipe import Recipe
 log = logging.getLogger(__name__)
 
 _CHECKPOINT_EVERY_S = 60
+_FEW_STEPS = 200
 _WARM_UP_SHARE = 0.05
 _NEW_CLASSIFIER_PACE = 10  # times the learning rate of pretrained layers
 _STATISTICS = ("running_mean", "running_var")
@@ -54,6 +55,11 @@ def train(
     batch_size = min(recipe.batch_size, len(training))
     steps_per_epoch = len(training) // batch_size
     epochs = recipe.warm_start_epochs + recipe.epochs
+    if not recipe.pretrained and epochs * steps_per_epoch < _FEW_STEPS:
+        advice = "Raise --epochs, lower --batch-size, or start from a pretrained --arch timm/NAME."
+        log.warning(
+            "Training takes only %d steps, too few to learn much. %s", epochs * steps_per_epoch, advice
+        )
     done = checkpoint.restore(changing, optimiser)
     if done:
         log.info("Resuming from %s at step %d of %d", checkpoint.path, done, epochs * steps_per_epoch)

@@ -10,7 +10,7 @@ import torch
 from ap2serve.errors import DataError, OptionError
 from ap2serve.preprocessing import Preprocessing
 from ap2zoo import architectures
-from ap2zoo.calibration.parts import LEAST_IMAGES
+from ap2zoo.calibration.parts import IMAGES_FOR_SETS, LEAST_IMAGES
 from ap2zoo.data.images import Images, Pixels, listed
 from ap2zoo.data.sources import DataSet
 from ap2zoo.data.splits import split_by_class
@@ -70,8 +70,14 @@ def _split(data: DataSet, recipe: Recipe) -> tuple[Images, Images]:
             "the class out."
         )
     # A small set gives up to half of its images, so that calibration has enough however the classes round.
-    share = max(recipe.validation_share, min((LEAST_IMAGES + len(counts) / 2) / len(data.main), 0.5))
+    wanted = max(IMAGES_FOR_SETS + len(counts), 2 * len(counts))
+    share = max(recipe.validation_share, min(wanted / len(data.main), 0.5))
     rest, held_out = split_by_class(data.main.labels, share, recipe.seed)
+    if len(held_out) < max(LEAST_IMAGES, len(counts) + 1):
+        raise DataError(
+            f"{len(data.main)} images leave only {len(held_out)} for calibration, which needs {LEAST_IMAGES} and "
+            f"two of each class. Give at least {2 * max(LEAST_IMAGES, 2 * len(counts))}."
+        )
     return data.main.take(rest), data.main.take(held_out)
 
 

@@ -49,7 +49,7 @@ class Recipe(BaseModel):
         # Few images, or a head on cached features, need more epochs and can afford them.
         fewest, most = FINE_TUNING_EPOCHS
         epochs = most if given.get("tune") == "head" else min(max(_IMAGES_TO_SEE // images, fewest), most)
-        return cls(arch=arch, **FINE_TUNING | {"epochs": epochs} | given)
+        return cls.model_validate({"arch": arch, "epochs": epochs, **FINE_TUNING, **given})
 
     @property
     def pretrained(self) -> bool:

@@ -74,7 +74,8 @@ def _open_folder(folder: Path, idx_classes: Sequence[str] | None) -> DataSet:
     if splits[0] and (train := _class_folders(splits[0])).labels is not None:
         for other in (child for child in children if child not in splits):
             log.warning("%s is not used: beside %s, only val and test folders are.", other, splits[0].name)
-        return DataSet(train, _classes(train), *map(_labelled_split, splits[1:]), main_is_training=True)
+        validation, test = map(_labelled_split, splits[1:])
+        return DataSet(train, _classes(train), validation, test, main_is_training=True)
     images = _class_folders(folder)
     return DataSet(images, _classes(images))
 

@@ -122,5 +122,8 @@ class _ReplayedNoise:
         recorder = Recorder()
         keyed = KeyedSampler(recorder, recorder.input("keys", ["samples"], torch.int64))
         graph = recorder.finish("noise", {"noise": noise(keyed, recorder.input("ones", ["samples", *shape]))})
-        feeds: dict[str, NDArray[Any]] = {"keys": self._keys, "ones": np.ones((len(self._keys), *shape), np.float32)}
+        feeds: dict[str, NDArray[Any]] = {
+            "keys": self._keys,
+            "ones": np.ones((len(self._keys), *shape), np.float32),
+        }
         return torch.from_numpy(Session(graph, choose_device("cpu", 1), native=False).run(feeds)[0])

@@ -40,17 +40,17 @@ def test_the_head_starts_from_the_samples_covariance(classes, tolerance):
     assert (deviations @ deviations.T / deviations.shape[1] - truth).norm() < tolerance * truth.norm()
 
 
-def test_novelty_is_the_mahalanobis_distance_and_flags_one_familiar_image_in_a_hundred():
+def test_novelty_is_the_mahalanobis_distance_of_logarithms_and_flags_one_familiar_image_in_a_hundred():
     root, centres = torch.cat([torch.eye(12), 3 * torch.randn(12, 2)], 1), 8 * torch.randn(3, 12)
 
     def familiar(count):
         classes = torch.arange(count) % 3
-        return centres[classes] + torch.randn(count, 14) @ root.T, classes
+        return ((centres[classes] + torch.randn(count, 14) @ root.T) / 30).exp(), classes
 
     novelty, quantiles = fit_novelty(*familiar(6000))
     features = familiar(6000)[0]
     found = distance(features, novelty).numpy()
-    truth = cdist(features, centres, "mahalanobis", VI=np.linalg.inv(root @ root.T)).min(1)
+    truth = cdist(30 * features.log(), centres, "mahalanobis", VI=np.linalg.inv(root @ root.T)).min(1)
     assert np.corrcoef(found, truth**2)[0, 1] > 0.9
     assert np.mean(np.interp(found, quantiles, np.linspace(0, 1, len(quantiles))) > 0.99) == pytest.approx(
         0.01, abs=0.004

@@ -79,9 +79,10 @@ def initial_head(inputs: HeadInputs, samples: Tensor) -> Head:
     """A head that amends nothing but the average correlation and scale of `samples` (images, samples, classes)."""
     classes, features = inputs.mean.shape[1], inputs.features.shape[1]
     deviations = (samples - samples.mean(1, keepdim=True)).double()
-    spreads = deviations.square().mean(1).add(_VARIANCE_FLOOR).sqrt()
+    spreads = deviations.var(1).add(_VARIANCE_FLOOR).sqrt()
     standardised = (deviations / spreads[:, None]).flatten(0, 1)
-    eigenvalues, directions = torch.linalg.eigh(standardised.T @ standardised / len(standardised))
+    freedom = len(standardised) - len(samples)  # each image's mean was taken from its own samples
+    eigenvalues, directions = torch.linalg.eigh(standardised.T @ standardised / freedom)
     # The first quasi-random coordinates are the most even, so the largest directions get them.
     root = (directions * eigenvalues.clamp_min(0).sqrt()).flip(1).float()
     points, rank = normal_points(classes), min(classes, _MAX_RANK)
@@ -96,7 +97,7 @@ def initial_head(inputs: HeadInputs, samples: Tensor) -> Head:
         shift_weight=torch.zeros(classes, _HIDDEN),
         shift_bias=torch.zeros(classes),
         scale_weight=torch.zeros(classes, _HIDDEN),
-        scale_bias=(spreads / inputs.std).log().median(0).values.float(),
+        scale_bias=(spreads / inputs.std).log().quantile(0.5, 0).float(),
         mixing_weight=torch.zeros(classes * rank, _HIDDEN),
         mixing_bias=torch.zeros(classes * rank),
     )

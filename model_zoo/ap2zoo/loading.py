@@ -11,7 +11,6 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -19,6 +18,7 @@ from torch import Tensor, nn
 from ap2serve.errors import Ap2Error, DataError
 from ap2serve.text import printable
 from ap2zoo.data.images import listed
+from ap2zoo.data.text import read_text
 from ap2zoo.errors import ModelError
 from ap2zoo.tracing.capture import first_line
 
@@ -111,11 +111,11 @@ def _read_text(file: Path) -> str:
     try:
         if file.stat().st_size > _MAX_CLASS_FILE_BYTES:
             raise DataError(f"{file} is too large for a list of classes.")
-        match = charset_normalizer.from_path(file, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1)
+        text = read_text(file)
     except OSError as error:
         raise DataError(
             f"{file} cannot be read: {error.strerror}. Give a file of class names, or names with commas between."
         ) from error
-    if not match:
+    if text is None:
         raise DataError(f"{file} is not a text file. Save it in UTF-8, with one class name a line.")
-    return str(match.best())
+    return text

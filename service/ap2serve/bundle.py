@@ -84,13 +84,14 @@ def find_bundles(folder: Path) -> list[Path]:
         raise BundleError(f"{folder} cannot be read: permission denied. Let this user read and enter it.")
     if _has_manifest(folder):
         return [folder]
-    if any(map(_has_manifest, versions_in(folder))):
-        return versions_in(folder)
+    versions = versions_in(folder)
+    if any(map(_has_manifest, versions)):
+        return versions
     found = []
     for child in _subfolders(folder):
         found += [child] if _has_manifest(child) else versions_in(child)
     # Half-copied versions count too, so that they are refused by name and not passed over.
-    return sorted({*found} or versions_in(folder), key=lambda path: (path.parent, _number(path), path.name))
+    return sorted(found or versions, key=lambda path: (path.parent, _number(path), path.name))
 
 
 def versions_in(folder: Path) -> list[Path]:

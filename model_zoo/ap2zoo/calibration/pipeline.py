@@ -110,7 +110,7 @@ class _Stages:
         stem, body = Session(self._graphs.mc_stem(), self._device), Session(self._graphs.mc(), self._device)
         known: list[list[Tensor]] = []
         samples = []
-        # The stem runs here, once, and not again in every step of the fit.
+        # The stem's outputs are kept, so that it does not run in every step of the fit.
         for inputs in data.take(slice(plan.images)).inputs(self._preprocessing):
             outputs = stem.run({INPUT: inputs})
             known.append([torch.from_numpy(output) for output in outputs])

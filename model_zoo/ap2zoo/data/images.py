@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,7 @@ from ap2serve.preprocessing import Preprocessing
 log = logging.getLogger(__name__)
 
 _MAX_BYTES_IN_MEMORY = 1 << 30
+_Element = TypeVar("_Element", bound=np.generic)
 
 
 @dataclass(frozen=True)
@@ -108,5 +110,9 @@ def listed(names: Sequence[str], most: int = 12) -> str:
 def _allocate(shape: tuple[int, ...]) -> NDArray[np.uint8]:
     if math.prod(shape) <= _MAX_BYTES_IN_MEMORY:
         return np.empty(shape, np.uint8)
+    return disk_array(shape, np.uint8)
+
+
+def disk_array(shape: tuple[int, ...], dtype: type[_Element]) -> NDArray[_Element]:
     with tempfile.TemporaryFile() as backing:  # the mapping outlives the handle
-        return np.memmap(backing, np.uint8, "w+", shape=shape)
+        return np.memmap(backing, dtype, "w+", shape=shape)

@@ -10,10 +10,9 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-import charset_normalizer
-
 from ap2serve.errors import DataError
 from ap2serve.images.formats import EXTENSIONS
+from ap2zoo.data.text import read_text
 
 _PATH_HEADINGS = {"path", "file", "filename", "filepath", "image", "imagepath", "imagefile", "imagename"}
 _LABEL_HEADINGS = {"label", "labels", "labelname", "class", "classname", "category", "target"}
@@ -87,12 +86,12 @@ def _usual_spellings(labels: list[str], path: Path) -> dict[str, str]:
 
 def _read_text(path: Path) -> str:
     try:
-        match = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1)
+        text = read_text(path)
     except OSError as error:
         raise DataError(f"{path} cannot be read: {error.strerror}.") from error
-    if not match:
+    if text is None:
         raise DataError(f"{path} is not a text file. Save it as CSV in UTF-8.")
-    return str(match.best())
+    return text
 
 
 def _rows(text: str, delimiter: str, path: Path) -> list[_Row]:

@@ -53,7 +53,7 @@ def open_data(source: str | Path) -> DataSet:
     if path.name.endswith((".tar.gz", ".tgz", ".tar")):
         return _open_cifar(path)
     rows = read_label_csv(path)
-    images = Images([file for file, _ in rows], [_composed(label) for _, label in rows])
+    images = Images([file for file, _ in rows], [label for _, label in rows])
     return DataSet(images, _classes(images))
 
 

@@ -75,15 +75,10 @@ def _sets(
     runtime: Runtime, variant: Variant, scores: Scores, labels: metrics.Labels, coverage: float | None
 ) -> dict[str, float | None]:
     # Only a variant that has sets at all is held to the coverage that was asked for.
-    sets_for = partial(
-        prediction_sets,
-        runtime.manifest,
-        variant.method,
-        scores.probabilities,
-        calibration=variant.calibration,
-    )
     fitted = variant.calibration == "full" and variant.method in runtime.manifest.calibration.conformal_scores
-    sets = sets_for(coverage=coverage) if fitted else None
+    sets = None
+    if fitted:
+        sets = prediction_sets(runtime.manifest, variant.method, scores.probabilities, coverage=coverage)
     if sets is None:
         return {"set_coverage": None, "set_size": None}
     return {

@@ -1,6 +1,5 @@
 """The last steps of `train`, `export` and `calibrate`: calibrate, assemble, verify, measure, write."""
 
-import io
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,10 +8,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from ap2serve.bundle import SAMPLE_PREFIX, Bundle
 from ap2serve.conformal import DEFAULT_COVERAGE, threshold
+from ap2serve.images.png import as_png
 from ap2serve.preprocessing import Preprocessing
 from ap2serve.runtime import Runtime
 from ap2zoo.calibration.fits import Fits
@@ -111,9 +110,5 @@ def _verified(model: Model, out: Path, fits: Fits, pixels: NDArray[np.uint8]) ->
 def sample_pictures(data: Pixels, count: int) -> dict[str, bytes]:
     """PNG files of the first image of each of the first `count` classes."""
     _, firsts = np.unique(np.asarray(data.labels), return_index=True)
-    files = {}
-    for number, pixels in enumerate(data.values[firsts[:count]]):
-        file = io.BytesIO()
-        Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0)).save(file, "PNG")
-        files[f"{SAMPLE_PREFIX}{number}.png"] = file.getvalue()
-    return files
+    chosen = data.values[firsts[:count]]
+    return {f"{SAMPLE_PREFIX}{number}.png": as_png(pixels) for number, pixels in enumerate(chosen)}

@@ -25,9 +25,13 @@ def noisy_nodes(network: Network) -> set[str]:
 
 def stem_outputs(network: Network) -> list[str]:
     """The values without noise that noisy nodes read."""
-    noisy = noisy_nodes(network)
-    read = (name for node in network.nodes if node.name in noisy for name in node.inputs)
-    return list(dict.fromkeys(name for name in read if name not in noisy))
+    return read_by(network, noisy_nodes(network))
+
+
+def read_by(network: Network, names: Collection[str]) -> list[str]:
+    """The values that these nodes read from outside themselves."""
+    read = (name for node in network.nodes if node.name in names for name in node.inputs)
+    return list(dict.fromkeys(name for name in read if name not in names))
 
 
 def feature_maps(network: Network) -> list[str]:

@@ -39,11 +39,6 @@ class Network:
     def readers(self, name: str) -> list[Node]:
         return [node for node in self.nodes if name in node.inputs]
 
-    def to(self, *device_or_dtype: Any) -> "Network":
-        floats = {key: weight for key, weight in self.weights.items() if weight.is_floating_point()}
-        moved = {key: weight.detach().to(*device_or_dtype) for key, weight in floats.items()}
-        return replace(self, weights=self.weights | moved)
-
     def ending_at(self, name: str) -> "Network":
         """Without the nodes and weights that this node does not need."""
         needed, nodes = {name}, []

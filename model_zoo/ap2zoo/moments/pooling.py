@@ -75,8 +75,10 @@ def avg_pool2d(
 ) -> Moments:
     """Averaging n pixels divides their own variance by n, and leaves the part that they share."""
 
-    def average(values: Tensor, count_padding: bool = count_include_pad) -> Tensor:
-        return F.avg_pool2d(values, list(kernel_size), list(stride), list(padding), ceil_mode, count_padding)
+    def average(values: Tensor) -> Tensor:
+        return F.avg_pool2d(
+            values, list(kernel_size), list(stride), list(padding), ceil_mode, count_include_pad
+        )
 
     if x.variance is None:
         return Moments(average(x.mean))

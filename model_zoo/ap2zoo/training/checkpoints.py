@@ -1,7 +1,6 @@
 """Checkpoints: one safetensors file a run, replaced atomically, and found again by its recipe and data."""
 
 import hashlib
-import logging
 import os
 from pathlib import Path
 
@@ -13,8 +12,6 @@ from torch import Tensor
 
 from ap2serve.errors import DataError
 from ap2zoo.training.recipe import Recipe
-
-log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ap2serve.preprocessing import Preprocessing
+from ap2zoo.data.images import disk_array
 from ap2zoo.graph import anatomy
 from ap2zoo.graph.network import INPUT, Network
 from ap2zoo.graph.run import run_plain
@@ -38,14 +39,9 @@ def _start_of_last_stage(network: Network) -> int:
     nodes = network.nodes
     pixels = {at: math.prod(node.shape[1:]) for at, node in enumerate(nodes) if node.op == "conv2d"}
     start = min((at for at in pixels if pixels[at] > 1), key=pixels.__getitem__, default=0)
-    while len(_read_by(network, {node.name for node in nodes[start:]})) > 1:
+    while len(anatomy.read_by(network, {node.name for node in nodes[start:]})) > 1:
         start -= 1
     return start
-
-
-def _read_by(network: Network, names: set[str]) -> list[str]:
-    read = (name for node in network.nodes if node.name in names for name in node.inputs)
-    return list(dict.fromkeys(name for name in read if name not in names))
 
 
 def fast_layout(tensor: Tensor) -> Tensor:
@@ -70,7 +66,7 @@ class Features:
             device,
         )
         self._frozen = {node.name for node in network.nodes} - trained
-        self._names = _read_by(network, trained)
+        self._names = anatomy.read_by(network, trained)
 
     def of(self, rows: NDArray[np.int64], augment: Augmentation | None = None) -> dict[str, Tensor]:
         """Augmented images differ each time, so the cache cannot serve them."""
@@ -95,7 +91,7 @@ class Features:
         if not self._frozen or (on_disk and size > shutil.disk_usage(tempfile.gettempdir()).free / 2):
             return None
         cache = {
-            name: _on_disk(shape) if on_disk else np.empty(shape, np.float32)
+            name: disk_array(shape, np.float32) if on_disk else np.empty(shape, np.float32)
             for name, shape in shapes.items()
         }
         for start in tqdm(
@@ -104,8 +100,3 @@ class Features:
             for name, values in self._computed(self._pixels[start : start + _BATCH]).items():
                 cache[name][start : start + _BATCH] = values.cpu().numpy()
         return cache
-
-
-def _on_disk(shape: tuple[int, ...]) -> NDArray[np.float32]:
-    with tempfile.TemporaryFile() as backing:  # the mapping outlives the handle
-        return np.memmap(backing, np.float32, "w+", shape=shape)

@@ -1,18 +1,17 @@
 """The web page, `/docs`, and the routes that only the page uses. Nothing is loaded from another host."""
 
 import base64
-import io
 from importlib.resources import files
 from pathlib import Path
 
 from fastapi import APIRouter, Request, Response
-from PIL import Image
 from starlette.responses import FileResponse
 
 from ap2serve.http.errors import RequestError
 from ap2serve.http.exchange import Exchange
 from ap2serve.http.predict import read_submission, write_reply
 from ap2serve.http.service import service_of
+from ap2serve.images.png import as_png
 
 router = APIRouter(include_in_schema=False)
 
@@ -74,12 +73,8 @@ async def _view(exchange: Exchange) -> Response:
     with pipeline.place():
         [pixels] = await pipeline.decoder.pixels(uploads, range(1), model.manifest.preprocessing)
 
-    def encode() -> bytes:
-        file = io.BytesIO()
-        Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0)).save(file, "PNG")
-        return file.getvalue()
-
-    return Response(await pipeline.decoder.run(encode, pixels.nbytes), media_type="image/png")
+    content = await pipeline.decoder.run(lambda: as_png(pixels), pixels.nbytes)
+    return Response(content, media_type="image/png")
 
 
 async def _predict_view(exchange: Exchange) -> Response:

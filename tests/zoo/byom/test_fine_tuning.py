@@ -64,10 +64,12 @@ def test_only_the_chosen_layers_change(network, tmp_path, tune, changed):
 @pytest.mark.parametrize("free_bytes", [10**12, 0], ids=["cached on disk", "not cached"])
 def test_data_beyond_memory_gives_the_same_weights(network, tmp_path, monkeypatch, free_bytes):
     expected = trained(network, tmp_path / "memory", tune="last-stage").weights
-    usage, maps, on_disk = freezing.shutil.disk_usage(tmp_path), [], freezing._on_disk
+    usage, maps, on_disk = freezing.shutil.disk_usage(tmp_path), [], freezing.disk_array
     monkeypatch.setattr(freezing, "_MAX_BYTES_IN_MEMORY", 0)
     monkeypatch.setattr(freezing.shutil, "disk_usage", lambda _: usage._replace(free=free_bytes))
-    monkeypatch.setattr(freezing, "_on_disk", lambda shape: maps.append(shape) or on_disk(shape))
+    monkeypatch.setattr(
+        freezing, "disk_array", lambda shape, dtype: maps.append(shape) or on_disk(shape, dtype)
+    )
     found = trained(network, tmp_path / "disk", tune="last-stage").weights
     assert bool(maps) == bool(free_bytes)
     logits = [

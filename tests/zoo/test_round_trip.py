@@ -17,6 +17,7 @@ from ap2zoo.data.images import Pixels
 from ap2zoo.evaluation.fidelity import Yardstick
 from ap2zoo.evaluation.scoring import score
 from ap2zoo.graph.storage import read_network
+from tests.serve.helpers import serving
 from tests.zoo.shapes import bars, class_folders
 
 NUMBERS = ["0", "1", "2"]
@@ -33,6 +34,15 @@ def test_the_trained_model_classifies_new_images(trained):
     assert all(min(p.variances) > 0 and p.label in p.prediction_set for p in predictions)
     assert np.mean([p.unfamiliar for p in predictions]) < 0.1
     assert Predictor.load(trained).predict([255 - pixels[0]]).predictions[0].unfamiliar
+
+
+def test_the_server_gives_the_trained_models_answer(trained):
+    picture = (trained / "1" / "sample-0.png").read_bytes()
+    with serving("--models", str(trained)) as server:
+        served = server.predict(picture)
+    expected = Predictor.load(trained).predict([picture]).predictions[0]
+    assert served["label"] == expected.label
+    assert served["variances"] == pytest.approx(expected.variances, abs=1e-5)
 
 
 def test_calibration_brings_ap2_closer_to_sampling(trained):

@@ -65,6 +65,19 @@ class Sampler:
             [np.concatenate(list(self._blocks(group, samples, seed, input_variance)), 1) for group in groups]
         )
 
+    def moments(
+        self, inputs: Floats, samples: int, seed: int, cancelled: Callable[[], bool] | None = None
+    ) -> tuple[Floats, Floats]:
+        """For regression: the outputs' mean (1/T)·Σŷ and variance (1/T)·Σŷ² − mean² over T samples."""
+        parts = []
+        for group in self._groups(inputs, samples):
+            blocks = (
+                block.astype(np.float64) for block in self._blocks(group, samples, seed, 0.0, cancelled)
+            )
+            parts.append(sum(np.stack([block.sum(1), (block**2).sum(1)]) for block in blocks))
+        mean, square = np.concatenate(parts, 1) / samples
+        return mean, np.maximum(square - mean**2, 0)
+
     def _groups(self, inputs: Floats, samples: int) -> Iterator[Floats]:
         size = max(self._rows // samples, 1)
         return (inputs[start : start + size] for start in range(0, len(inputs), size))

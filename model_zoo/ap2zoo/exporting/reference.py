@@ -95,7 +95,7 @@ def verify(bundle: Bundle, network: Network, fits: Fits, pixels: NDArray[np.uint
 
 
 def _sampled(network: Network, x: Moments) -> dict[str, Tensor]:
-    sampler = _ReplayedNoise(sample_keys(x.mean.numpy(), CHECK_SEED, range(CHECK_SAMPLES)).ravel())
+    sampler = ReplayedNoise(sample_keys(x.mean.numpy(), CHECK_SEED, range(CHECK_SAMPLES)).ravel())
     x = x.map(lambda values: values.repeat_interleave(CHECK_SAMPLES, 0))
     inputs = x.mean if x.variance is None else x.mean + sampler.normal(x.mean) * x.variance.sqrt()
     logits = run_plain(network, {INPUT: inputs}, sampler)[network.output.name]
@@ -106,7 +106,7 @@ def _sampled(network: Network, x: Moments) -> dict[str, Tensor]:
     }
 
 
-class _ReplayedNoise:
+class ReplayedNoise:
     """Gives torch the very noise that the exported graphs draw, so that samples can be compared one by one."""
 
     def __init__(self, keys: NDArray[np.int64]) -> None:

@@ -24,7 +24,7 @@ _SMALLEST = 1e-30
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, torch.dropout, torch.feature_dropout)
 
 
-class _DropoutOff(TorchFunctionMode):
+class DropoutOff(TorchFunctionMode):
     """Models written for sampling keep dropout on in evaluation mode."""
 
     def __torch_function__(
@@ -58,7 +58,7 @@ def _probabilities(model: nn.Module, inputs: Tensor) -> Tensor:
     clone = private_copy(model)
     clone.eval()
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]), _DropoutOff():
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), DropoutOff():
             scores = class_scores(clone(inputs)).float()
     except Exception as error:  # the model's own code runs here
         raise ModelError(f"The model fails in evaluation mode: {first_line(error)}") from error

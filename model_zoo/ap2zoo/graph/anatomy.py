@@ -6,7 +6,7 @@ from collections.abc import Collection
 from ap2zoo.graph.network import INPUT, Network, Node
 from ap2zoo.rules import RULES
 
-_WEIGHTED = ("conv2d", "linear")
+WEIGHTED = ("conv2d", "linear")
 _COST_PER_VALUE = 20  # an elementwise step is bound by memory, and takes about as long as 20 multiply-adds
 
 
@@ -38,7 +38,7 @@ def feature_maps(network: Network) -> list[str]:
     """What each convolution or linear layer reads, before any flattening; the last feeds the classifier."""
     names = []
     for node in network.nodes:
-        if node.op in _WEIGHTED:
+        if node.op in WEIGHTED:
             name = node.inputs[0]
             while name != INPUT and network.node(name).op == "reshape":
                 name = network.node(name).inputs[0]
@@ -50,7 +50,7 @@ def cost(network: Network, only: Collection[str] | None = None) -> int:
     """Roughly the multiply-adds of one plain pass over one image."""
 
     def per_value(node: Node) -> int:
-        weighted = node.op in _WEIGHTED
+        weighted = node.op in WEIGHTED
         return network.weights[node.weights["weight"]][0].numel() if weighted else _COST_PER_VALUE
 
     nodes = (node for node in network.nodes if only is None or node.name in only)

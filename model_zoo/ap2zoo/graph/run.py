@@ -15,10 +15,14 @@ from ap2zoo.rules.table import Layer, Sampler
 
 @dataclass(frozen=True)
 class Tuning:
-    """How a calibrated AP2 pass departs from the paper's, node by node."""
+    """How an AP2 pass departs from the default: by calibration, node by node, or by following the paper.
+
+    With `paper`, rules take the printed approximations, and noise that pixels share counts as independent.
+    """
 
     corrections: Mapping[str, Correction] = field(default_factory=dict)
     factorised: Collection[str] = ()
+    paper: bool = False
 
 
 UNTUNED = Tuning()
@@ -38,7 +42,7 @@ def bind(network: Network, site: int, tuning: Tuning = UNTUNED, training: bool =
     weights = {role: network.weights[key] for role, key in node.weights.items()}
     correction = tuning.corrections.get(node.name, UNCORRECTED)
     factorised = node.name in tuning.factorised
-    return Layer(node.attributes, weights, node.shape, site, correction, factorised, training)
+    return Layer(node.attributes, weights, node.shape, site, correction, factorised, training, tuning.paper)
 
 
 def run_plain(
@@ -79,7 +83,8 @@ def run_moments(
         rule, layer = RULES[node.op], bind(network, site, tuning, training)
         inputs = [values[name] for name in node.inputs]
         if rule.sample or any(moments.variance is not None for moments in inputs):
-            values[node.name] = rule.moments(layer, *inputs)
+            result = rule.moments(layer, *inputs)
+            values[node.name] = result._replace(coherence=0.0) if layer.paper else result
         else:
             values[node.name] = Moments(rule.plain(layer, *[moments.mean for moments in inputs]))
     return values

@@ -1,5 +1,6 @@
 """Max and average pooling."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from ap2zoo.moments.affine import UNCORRECTED, Correction
 from ap2zoo.moments.base import Moments, fused, per_channel
 from ap2zoo.moments.maxima import maximum
+from ap2zoo.moments.printed import one_shot_maximum
 
 NEVER_THE_MAXIMUM = -1e9
 _VARIANCE_FLOOR = 1e-24
@@ -20,10 +22,20 @@ def max_pool2d(
     stride: Sequence[int],
     padding: Sequence[int] = (0, 0),
     ceil_mode: bool = False,
+    *,
+    paper: bool = False,
 ) -> Moments:
-    """A tree of pairwise maxima, over rows and then columns. Overlapping windows count as independent."""
+    """A tree of pairwise maxima, over rows and then columns. Overlapping windows count as independent.
+
+    `paper` takes the one-shot maximum of each window instead.
+    """
     if x.variance is None:
         return Moments(F.max_pool2d(x.mean, [*kernel_size], [*stride], [*padding], ceil_mode=ceil_mode))
+    if paper:
+        rows = _stacked(_taps(x, 2, kernel_size[0], stride[0], padding[0], ceil_mode))
+        windows = _stacked(_taps(rows, 3, kernel_size[1], stride[1], padding[1], ceil_mode))
+        shape = (math.prod(kernel_size), x.mean.shape[1], *windows.mean.shape[2:])
+        return one_shot_maximum(windows.map(lambda values: values.reshape(-1, *shape)), 1)
     if (*kernel_size, *stride, *padding, ceil_mode) == (2, 2, 2, 2, 0, 0, False):
         mean, variance = _max_pool_2x2(x.mean, x.variance)
         return Moments(mean, variance, x.coherence)
@@ -39,6 +51,16 @@ def _max_pool_2x2(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _max_along(x: Moments, axis: int, kernel: int, stride: int, padding: int, ceil_mode: bool) -> Moments:
+    return max_of(_taps(x, axis, kernel, stride, padding, ceil_mode))
+
+
+def _stacked(parts: Sequence[Moments]) -> Moments:
+    means, variances = [part.mean for part in parts], [part.variance_or_zero() for part in parts]
+    return Moments(torch.cat(means, 1), torch.cat(variances, 1))
+
+
+def _taps(x: Moments, axis: int, kernel: int, stride: int, padding: int, ceil_mode: bool) -> list[Moments]:
+    """For each place in a window, that place of all windows."""
     size = x.mean.shape[axis]
     count = (size + 2 * padding - kernel + (stride - 1) * ceil_mode) // stride + 1
     if (count - 1) * stride >= size + padding:  # as in torch, no window starts in the padding
@@ -54,7 +76,7 @@ def _max_along(x: Moments, axis: int, kernel: int, stride: int, padding: int, ce
     def taps(offset: int) -> Moments:
         return x.map(lambda values: values[(*[slice(None)] * axis, slice(offset, offset + span, stride))])
 
-    return max_of([taps(offset) for offset in range(kernel)])
+    return [taps(offset) for offset in range(kernel)]
 
 
 def max_of(candidates: list[Moments]) -> Moments:

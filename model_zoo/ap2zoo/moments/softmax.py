@@ -1,24 +1,24 @@
 """The softmax of Gaussian logits: the paper's closed form for training, and quadrature for serving."""
 
-import math
-
 import torch
 from torch import Tensor
 from torch.quasirandom import SobolEngine
 
-from ap2zoo.moments.base import Moments, fused
+from ap2zoo.moments.base import Moments
+from ap2zoo.moments.categorical import linear_log_argmax, pairwise_log_argmax, with_gumbel_noise
 
 POINTS = 256
-_LOGISTIC_VARIANCE = math.pi**2 / 3
 
 
-def log_softmax(logits: Moments) -> Tensor:
-    """log E softmax by (13), with the Gumbel variance π²/6 added to each logit, normalised to sum to 1."""
+def log_softmax(logits: Moments, *, paper: bool = False) -> Tensor:
+    """log E softmax, as the argmax of logits with the Gumbel variance π²/6 added to each.
+
+    By (13), normalised to sum to 1; with `paper`, by (15), of logits centred on their mean.
+    """
     if logits.variance is None:
         return logits.mean.log_softmax(-1)
-    gaps = logits.mean[..., None, :] - logits.mean[..., :, None]  # [y, k]: μ_k − μ_y
-    spreads = logits.variance[..., None, :] + logits.variance[..., :, None]
-    return (-(gaps * (1 + spreads / _LOGISTIC_VARIANCE).rsqrt()).logsumexp(-1)).log_softmax(-1)
+    log_argmax = linear_log_argmax if paper else pairwise_log_argmax
+    return log_argmax(with_gumbel_noise(logits), logits.mean.ndim - 1)
 
 
 def normal_points(dimensions: int, count: int = POINTS) -> Tensor:
@@ -36,7 +36,6 @@ def normal_points(dimensions: int, count: int = POINTS) -> Tensor:
     return torch.cat([points, -points], 1).float()
 
 
-@fused("SoftmaxMoments")
 def softmax_moments(mean: Tensor, deviations: Tensor, temperature: Tensor) -> tuple[Tensor, ...]:
     """Probabilities, their variances, entropy and mutual information over logits at `mean + deviations`.
 

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ap2zoo.moments import activations, maxima
-from ap2zoo.moments.base import per_channel
+from ap2zoo.moments.base import Moments, per_channel
 from ap2zoo.moments.combining import scale
+from ap2zoo.moments.printed import shortcut_leaky_relu
 from ap2zoo.rules.table import RULES, Layer, Rule
 
 
@@ -18,12 +19,18 @@ def _leaky_relu_plain(layer: Layer, x: Tensor) -> Tensor:
     return F.leaky_relu(x, alpha) if alpha else torch.relu(x)
 
 
-RULES["leaky_relu"] = Rule(_leaky_relu_plain, lambda layer, x: maxima.leaky_relu(x, **layer.attributes))
+def _leaky_relu_moments(layer: Layer, x: Moments) -> Moments:
+    alpha = layer.attributes["alpha"]
+    return shortcut_leaky_relu(x, alpha) if layer.paper else maxima.leaky_relu(x, alpha)
 
-RULES["prelu"] = Rule(
-    plain=lambda layer, x: F.prelu(x, layer.weights["weight"]),
-    moments=lambda layer, x: activations.prelu(x, per_channel(layer.weights["weight"], x.mean)),
-)
+
+def _prelu_moments(layer: Layer, x: Moments) -> Moments:
+    slope = per_channel(layer.weights["weight"], x.mean)
+    return shortcut_leaky_relu(x, slope) if layer.paper else activations.prelu(x, slope)
+
+
+RULES["leaky_relu"] = Rule(_leaky_relu_plain, _leaky_relu_moments)
+RULES["prelu"] = Rule(lambda layer, x: F.prelu(x, layer.weights["weight"]), _prelu_moments)
 
 RULES["clip"] = Rule(
     plain=lambda layer, x: x.clamp(layer.attributes["low"], layer.attributes["high"]),

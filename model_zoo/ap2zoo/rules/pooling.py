@@ -16,7 +16,7 @@ def _neutral_correction(layer: Layer, x: Moments) -> Correction:
 
 RULES["max_pool2d"] = Rule(
     plain=lambda layer, x: F.max_pool2d(x, **layer.attributes),
-    moments=lambda layer, x: pooling.max_pool2d(x, **layer.attributes),
+    moments=lambda layer, x: pooling.max_pool2d(x, **layer.attributes, paper=layer.paper),
 )
 
 RULES["avg_pool2d"] = Rule(

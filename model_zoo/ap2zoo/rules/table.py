@@ -20,6 +20,7 @@ class Layer(NamedTuple):
     correction: Correction = UNCORRECTED
     factorised: bool = False
     training: bool = False
+    paper: bool = False  # the printed approximations, where the default is another
 
 
 class Sampler(Protocol):

@@ -1,9 +1,10 @@
 // The op library for the CPU provider: every loop in each instruction set, on onnxruntime's thread pool.
 #include <cstdlib>
+#include <memory>
 
 #include "loops.h"
 #include "ops.h"
-#include "softmax.h"
+#include "readouts_cpu.h"
 
 namespace ap2 {
 namespace {
@@ -34,38 +35,63 @@ InstructionSet chosen() {
 constexpr int64_t task_size = 1024;
 
 template <class Job>
-struct Tasks {
+struct Stretches {
   Job job;
   int64_t columns, size;
 
-  AP2_INLINE static void run(void* self, size_t index) {
-    const Tasks& tasks = *static_cast<const Tasks*>(self);
+  AP2_INLINE void run(int64_t index) const {
     const int64_t begin = index * task_size;
-    walk(tasks.job, tasks.columns, begin, std::min(begin + task_size, tasks.size));
+    walk(job, columns, begin, std::min(begin + task_size, size));
   }
+};
 
-  static void run_portable(void* self, size_t index) { run(self, index); }
-#ifdef __x86_64__
-  __attribute__((target("avx2,fma"))) static void run_avx2(void* self, size_t index) { run(self, index); }
-  __attribute__((target("avx512f,avx512dq,fma"))) static void run_avx512(void* self, size_t index) {
-    run(self, index);
+template <class Job>
+struct Images {
+  Job job;
+
+  AP2_INLINE void run(int64_t image) const {
+    const std::unique_ptr<float[]> scratch(new float[scratch_size(job)]);
+    read_out(job, image, scratch.get());
   }
-  static constexpr void (*runners[])(void*, size_t) = {run_portable, run_avx2, run_avx512};
+};
+
+// One task, compiled for each instruction set.
+template <class Tasks>
+struct Runners {
+  AP2_INLINE static void run(void* tasks, size_t index) { static_cast<const Tasks*>(tasks)->run(index); }
+
+  static void run_portable(void* tasks, size_t index) { run(tasks, index); }
+#ifdef __x86_64__
+  __attribute__((target("avx2,fma"))) static void run_avx2(void* tasks, size_t index) { run(tasks, index); }
+  __attribute__((target("avx512f,avx512dq,fma"))) static void run_avx512(void* tasks, size_t index) {
+    run(tasks, index);
+  }
+  static constexpr void (*by_set[])(void*, size_t) = {run_portable, run_avx2, run_avx512};
 #else
-  static constexpr void (*runners[])(void*, size_t) = {run_portable};
+  static constexpr void (*by_set[])(void*, size_t) = {run_portable};
 #endif
 };
 
 struct Cpu {
   static constexpr const char* provider = "CPUExecutionProvider";
+  static constexpr bool on_host = true;
   InstructionSet set = chosen();
 
   template <class Job>
   void operator()(const Call& call, Grid grid, const Job& job) const {
-    Tasks<Job> tasks{job, grid.columns, grid.rows * grid.columns};
-    const size_t count = (tasks.size + task_size - 1) / task_size;
+    const int64_t size = grid.rows * grid.columns;
+    share_out(call, (size + task_size - 1) / task_size, Stretches<Job>{job, grid.columns, size});
+  }
+
+  template <class Job>
+  void each_image(const Call& call, int64_t images, const Job& job) const {
+    share_out(call, images, Images<Job>{job});
+  }
+
+  template <class Tasks>
+  void share_out(const Call& call, size_t count, Tasks tasks) const {
     if (count > 0)
-      check(api->KernelContext_ParallelFor(call.context, Tasks<Job>::runners[set], count, 0, &tasks));
+      check(api->KernelContext_ParallelFor(call.context, Runners<Tasks>::by_set[set], count, 0, &tasks));
   }
 };
 
@@ -75,5 +101,5 @@ struct Cpu {
 AP2_EXPORT const char* ap2_kernels() { return ap2::instruction_set_names[ap2::chosen()]; }
 
 AP2_EXPORT ort::Status* RegisterCustomOps(ort::SessionOptions* options, const ort::ApiBase* base) {
-  return ap2::register_all<ap2::Cpu, ap2::SoftmaxOp>(options, base);
+  return ap2::register_all<ap2::Cpu>(options, base);
 }

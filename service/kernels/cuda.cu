@@ -2,6 +2,7 @@
 #include <cuda_runtime.h>
 
 #include "ops.h"
+#include "readouts_cuda.h"
 
 namespace ap2 {
 namespace {
@@ -16,19 +17,37 @@ __global__ void each_element(Job job, Grid grid) {
   job.row(r)(i - r * grid.columns);
 }
 
+cudaStream_t stream_of(const Call& call) {
+  void* stream;
+  check(api->KernelContext_GetGPUComputeStream(call.context, &stream));
+  return static_cast<cudaStream_t>(stream);
+}
+
+void check_launch() {
+  const cudaError_t error = cudaGetLastError();
+  require(error == cudaSuccess, cudaGetErrorString(error));
+}
+
+// Keys and temperatures are read on the device, never passed by value, so a replayed CUDA graph sees new
+// ones.
 struct Cuda {
   static constexpr const char* provider = "CUDAExecutionProvider";
+  static constexpr bool on_host = false;
 
-  // Keys are read on the device, never passed by value, so a replayed CUDA graph draws fresh masks.
   template <class Job>
   void operator()(const Call& call, Grid grid, const Job& job) const {
     const int64_t blocks = (grid.rows * grid.columns + threads_per_block - 1) / threads_per_block;
     if (blocks == 0) return;
-    void* stream;
-    check(api->KernelContext_GetGPUComputeStream(call.context, &stream));
-    each_element<<<blocks, threads_per_block, 0, static_cast<cudaStream_t>(stream)>>>(job, grid);
-    const cudaError_t error = cudaGetLastError();
-    require(error == cudaSuccess, cudaGetErrorString(error));
+    each_element<<<blocks, threads_per_block, 0, stream_of(call)>>>(job, grid);
+    check_launch();
+  }
+
+  template <class Job>
+  void each_image(const Call& call, int64_t images, const Job& job) const {
+    check_fits(job);
+    if (images == 0) return;
+    read_out<<<images, threads_per_image, 0, stream_of(call)>>>(job);
+    check_launch();
   }
 };
 

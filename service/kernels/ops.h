@@ -1,8 +1,9 @@
-// The ops that both backends have. Each reads its attributes, checks shapes and hands over a job.
+// The ops of the layers. Each reads its attributes, checks shapes and hands a job to either backend.
 #pragma once
 
 #include "binding.h"
 #include "jobs.h"
+#include "readouts.h"
 
 namespace ap2 {
 
@@ -134,10 +135,10 @@ struct SampleNormalOp {
   }
 };
 
-template <class Backend, class... Further>
+template <class Backend>
 ort::Status* register_all(ort::SessionOptions* options, const ort::ApiBase* base) {
   return register_ops<Backend, ReluOp, DropoutOp, FirstDropoutOp, MaxOp, MaxPoolOp, SampleDropoutOp,
-                      SampleNormalOp, Further...>(options, base);
+                      SampleNormalOp, SoftmaxOp, NearestOp>(options, base);
 }
 
 }  // namespace ap2

@@ -3,9 +3,11 @@
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
+from ap2serve.engine import open_session, session_options
 from ap2serve.ops.functions import DOMAIN, DOMAIN_VERSION, OPSET, functions
 
-OUTPUT_COUNTS = {"Relu": 2, "Max": 2, "MaxPool2x2": 2, "SoftmaxMoments": 4}
+OUTPUT_COUNTS = {"Relu": 2, "Max": 2, "MaxPool2x2": 2, "GaussianSoftmax": 6}
+OUTPUT_RANKS = {"GaussianSoftmax": [2, 2, 1, 1, 2, 2], "NearestClass": [1]}
 
 
 def model_of(nodes, inputs, outputs, initializers=()):
@@ -22,13 +24,19 @@ def one_op(op, arrays, **attributes):
         for name, array in feeds.items()
     ]
     names = [f"out{n}" for n in range(OUTPUT_COUNTS.get(op, 1))]
-    ranks = [2, 2, 1, 1] if op == "SoftmaxMoments" else [feeds["in0"].ndim] * len(names)
+    ranks = OUTPUT_RANKS.get(op, [feeds["in0"].ndim] * len(names))
     outputs = [
         helper.make_tensor_value_info(name, TensorProto.FLOAT, [None] * rank)
         for name, rank in zip(names, ranks, strict=True)
     ]
     node = helper.make_node(op, list(feeds), names, domain=DOMAIN, **attributes)
     return model_of([node], inputs, outputs), feeds
+
+
+def run_kernel(cpu, library, op, arrays, **attributes):
+    """With no check at load, and no falling back."""
+    model, feeds = one_op(op, arrays, **attributes)
+    return open_session(model, cpu, session_options(cpu, library)).run(None, feeds)
 
 
 class Network:

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal, assert_array_less
-from scipy import integrate, special, stats
+from scipy import integrate, stats
 
 from tests.kernels.graphs import one_op
 
@@ -119,24 +119,9 @@ def test_max_pool_takes_rows_then_columns(run, shape):
     assert_moments(run("MaxPool2x2", *moments), expected, spread + 1)
 
 
-@pytest.mark.parametrize("shape", [(1, 2, 1), (3, 7, 33), (9, 10, 256), (2, 1000, 61)])
-@pytest.mark.parametrize("scale", [1, 100])
-def test_softmax_moments_match_float64(run, shape, scale):
-    generator = np.random.default_rng(0)
-    mean, deviations = floats(generator.normal(0, scale, shape[:2])), floats(generator.normal(0, 2, shape))
-    p = special.softmax((mean[..., None] + deviations.astype(float)) / 1.5, axis=1)
-    entropy = stats.entropy(p.mean(2), axis=1)
-    expected = p.mean(2), p.var(2), entropy, entropy - stats.entropy(p, axis=1).mean(1)
-    got = run("SoftmaxMoments", mean, deviations, floats([1.5]))
-    for value, reference in zip(got, expected, strict=True):
-        assert_allclose(value, reference, rtol=1e-4, atol=5e-6)
-        assert value.min() >= 0
-
-
 def test_a_mean_that_is_not_a_number_is_not_hidden(run):
     mean = floats([[np.nan, 1, 2], [-np.nan, 1, 2]])
     assert np.isnan(run("Relu", mean, np.ones_like(mean), alpha=0.0, dropout=0.0)[0][:, 0]).all()
-    assert np.isnan(run("SoftmaxMoments", mean, np.ones((2, 3, 16), "f"), floats([1]))[0][:, 0]).all()
 
 
 def test_the_functions_pass_the_onnx_checker():
@@ -147,6 +132,5 @@ def test_the_functions_pass_the_onnx_checker():
         ("MaxPool2x2", [image] * 2, {}),
         ("SampleDropout", [image, keys], {"rate": 0.1, "site": 0}),
         ("SampleNormal", [image, keys], {"site": 0}),
-        ("SoftmaxMoments", [image[:, :, 0, 0], image[:, :, 0], floats([1])], {}),
     ]:
         onnx.checker.check_model(one_op(op, arrays, **attributes)[0], full_check=True)

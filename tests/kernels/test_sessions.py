@@ -12,7 +12,7 @@ from ap2serve import engine
 from ap2serve.errors import DeviceError
 from ap2serve.ops import native
 from ap2serve.sessions import Session
-from tests.kernels.graphs import moment_network, one_op, sampling_network
+from tests.kernels.graphs import moment_network, one_op, run_kernel, sampling_network
 
 IMAGES = {"image": np.random.default_rng(0).normal(size=(5, 3, 13, 11)).astype("f")}
 needs_blocks = pytest.mark.skipif(engine.block_size() == 1, reason="no blocked layout on this CPU")
@@ -78,11 +78,6 @@ def test_threads_share_a_session(cpu, library):
     assert_allclose(np.concatenate(variances), np.tile(session.run(IMAGES)[1], (20, 1, 1, 1)), rtol=1e-5)
 
 
-def run_kernel(cpu, library, op, arrays, **attributes):
-    model, feeds = one_op(op, arrays, **attributes)
-    return engine.open_session(model, cpu, engine.session_options(cpu, library)).run(None, feeds)
-
-
 def ones(*shape):
     return np.ones(shape, "f")
 
@@ -99,8 +94,6 @@ def ones(*shape):
         ("MaxPool2x2", [ones(1, 6, 2, 2)] * 2, {"block": 3}, "power of two"),
         ("SampleDropout", [ones(3, 2), np.arange(2)], {"rate": 0.1, "site": 0}, "shapes"),
         ("SampleNormal", [ones(), np.arange(1)], {"site": 0}, "axis of samples"),
-        ("SoftmaxMoments", [ones(2, 3), ones(2, 4, 5), ones(1)], {}, "shapes"),
-        ("SoftmaxMoments", [ones(2, 3), ones(2, 3, 5), 0 * ones(1)], {}, "temperature"),
     ],
 )
 def test_kernels_refuse_malformed_nodes(cpu, library, op, arrays, attributes, cause):

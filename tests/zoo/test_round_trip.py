@@ -62,7 +62,7 @@ def test_every_graph_is_valid_and_runs_on_stock_onnxruntime(trained):
     for path in paths:
         onnx.checker.check_model(path, full_check=True)
     ops = {node.op_type for node in onnx.load(trained / "1/ap2.onnx").graph.node if node.domain == "ai.ap2"}
-    assert ops == {"FirstDropout", "Relu", "MaxPool2x2", "SoftmaxMoments"}
+    assert ops == {"FirstDropout", "Relu", "MaxPool2x2", "GaussianSoftmax", "NearestClass"}
     runtime = Runtime(Bundle.open(trained / "1"), choose_device("cpu", 1))
     stock = onnxruntime.InferenceSession(trained / "1/ap2.onnx")
     for batch in (1, 5):

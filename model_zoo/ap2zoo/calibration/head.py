@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ap2zoo.graph.anatomy import feature_maps
 from ap2zoo.graph.network import Network
-from ap2zoo.moments.base import Moments
-from ap2zoo.moments.softmax import normal_points
+from ap2zoo.moments.base import Moments, fused
+from ap2zoo.moments.softmax import POINTS, normal_points, softmax_moments
 
 _HIDDEN = 64
 _MAX_RANK = 12
@@ -23,7 +23,7 @@ _VARIANCE_FLOOR = 1e-20
 
 class HeadInputs(NamedTuple):
     mean: Tensor  # (images, classes)
-    std: Tensor  # (images, classes)
+    variance: Tensor  # (images, classes)
     features: Tensor  # (images, features)
 
 
@@ -54,25 +54,61 @@ def pooled(values: Tensor) -> Tensor:
 
 def head_inputs(network: Network, values: Mapping[str, Moments]) -> HeadInputs:
     logits = values[network.output.name]
-    std = (logits.variance_or_zero() + _VARIANCE_FLOOR).sqrt()
     last = next((values[name] for name in feature_maps(network)[-1:] if name in values), logits)
     spread = (pooled(last.variance_or_zero()) + _VARIANCE_FLOOR).sqrt()
-    return HeadInputs(logits.mean, std, torch.cat([pooled(last.mean), spread], 1))
+    return HeadInputs(logits.mean, logits.variance_or_zero(), torch.cat([pooled(last.mean), spread], 1))
 
 
 def spread_logits(inputs: HeadInputs, head: Head | None) -> tuple[Tensor, Tensor]:
     """Means (images, classes) and deviations (images, classes, points). With no head, logits are independent."""
-    mean, std, features = inputs
-    classes = mean.shape[1]
+    return _amended(inputs.mean, inputs.variance, *_amendments(inputs, head))
+
+
+def class_moments(inputs: HeadInputs, head: Head | None, temperature: Tensor) -> dict[str, Tensor]:
+    """The moments of the probabilities and the logits, under the names that replies give them."""
+    fields = ("probabilities", "variances", "entropy", "mutual_information", "logit_means", "logit_variances")
+    values = _gaussian_softmax(inputs.mean, inputs.variance, *_amendments(inputs, head), temperature)
+    return dict(zip(fields, values, strict=True))
+
+
+def _amendments(inputs: HeadInputs, head: Head | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Each logit's shift, log scale and mixing as (images, classes, 2 + rank); the basis; and the points."""
+    classes = inputs.mean.shape[1]
     if head is None:
-        return mean, std.unsqueeze(2) * normal_points(classes)
-    weight = head.hidden_weight * head.feature_scale  # standardising the weights costs nothing when serving
-    # tanh bounds every amendment, however strange the image.
-    hidden = F.linear(features, weight, head.hidden_bias - (weight * head.feature_centre).sum(1)).tanh()
-    mean = mean + std * F.linear(hidden, head.shift_weight, head.shift_bias)
-    std = std * F.linear(hidden, head.scale_weight, head.scale_bias).exp()
-    mixing = F.linear(hidden, head.mixing_weight, head.mixing_bias).reshape(-1, classes, head.basis.shape[0])
-    return mean, std.unsqueeze(2) * (mixing @ head.basis + head.points)
+        nothing = torch.zeros_like(inputs.mean).unsqueeze(2).expand(-1, -1, 3)
+        return nothing, torch.zeros(1, POINTS), normal_points(classes)
+
+    def by_class(*parts: Tensor) -> Tensor:
+        rest = parts[0].shape[1:]
+        return torch.cat([part.reshape(classes, -1, *rest) for part in parts], 1).reshape(-1, *rest)
+
+    # Standardising and joining the weights cost nothing when serving.
+    weight = head.hidden_weight * head.feature_scale
+    bias = head.hidden_bias - (weight * head.feature_centre).sum(1)
+    hidden = F.linear(inputs.features, weight, bias).tanh()  # bounds every amendment, however odd the image
+    amendments = F.linear(
+        hidden,
+        by_class(head.shift_weight, head.scale_weight, head.mixing_weight),
+        by_class(head.shift_bias, head.scale_bias, head.mixing_bias),
+    )
+    return amendments.reshape(-1, classes, 2 + head.basis.shape[0]), head.basis, head.points
+
+
+def _amended(
+    mean: Tensor, variance: Tensor, amendments: Tensor, basis: Tensor, points: Tensor
+) -> tuple[Tensor, Tensor]:
+    shift, log_scale, mixing = amendments[:, :, 0], amendments[:, :, 1], amendments[:, :, 2:]
+    std = (variance + _VARIANCE_FLOOR).sqrt()
+    return mean + std * shift, (std * log_scale.exp()).unsqueeze(2) * (mixing @ basis + points)
+
+
+@fused("GaussianSoftmax")
+def _gaussian_softmax(
+    mean: Tensor, variance: Tensor, amendments: Tensor, basis: Tensor, points: Tensor, temperature: Tensor
+) -> tuple[Tensor, ...]:
+    mean, deviations = _amended(mean, variance, amendments, basis, points)
+    logit_variances = deviations.square().mean(2) / temperature.square()
+    return *softmax_moments(mean, deviations, temperature), mean / temperature, logit_variances
 
 
 def initial_head(inputs: HeadInputs, samples: Tensor) -> Head:
@@ -97,7 +133,7 @@ def initial_head(inputs: HeadInputs, samples: Tensor) -> Head:
         shift_weight=torch.zeros(classes, _HIDDEN),
         shift_bias=torch.zeros(classes),
         scale_weight=torch.zeros(classes, _HIDDEN),
-        scale_bias=(spreads / inputs.std).log().quantile(0.5, 0).float(),
+        scale_bias=(spreads / (inputs.variance + _VARIANCE_FLOOR).sqrt()).log().quantile(0.5, 0).float(),
         mixing_weight=torch.zeros(classes * rank, _HIDDEN),
         mixing_bias=torch.zeros(classes * rank),
     )

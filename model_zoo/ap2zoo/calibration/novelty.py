@@ -11,7 +11,7 @@ from torch import Tensor
 from ap2zoo.calibration.head import pooled
 from ap2zoo.graph.anatomy import feature_maps
 from ap2zoo.graph.network import Network
-from ap2zoo.moments.base import Moments
+from ap2zoo.moments.base import Moments, fused
 
 _MAX_LAYERS = 4
 _MAX_RANK = 64
@@ -46,6 +46,13 @@ def novelty_features(network: Network, values: Mapping[str, Moments]) -> Tensor:
 
 def distance(features: Tensor, novelty: Novelty) -> Tensor:
     """The squared distance to the nearest class."""
+    nearest: Tensor = _nearest_class(features, *novelty)
+    return nearest
+
+
+@fused("NearestClass")
+def _nearest_class(features: Tensor, *fitted: Tensor) -> Tensor:
+    novelty = Novelty(*fitted)
     x = (_logarithms(features, novelty.offset, novelty.floor) - novelty.centre) * novelty.scale
     nearest = F.linear(x, novelty.class_weight, novelty.class_bias).amin(1)
     return x.square().sum(1) - F.linear(x, novelty.projection).square().sum(1) + nearest

@@ -11,7 +11,7 @@ from torch import Tensor
 import ap2zoo.exporting.translations  # noqa: F401  (fills the table that symbols look functions up in)
 from ap2serve.preprocessing import Preprocessing
 from ap2zoo.calibration.fits import Match
-from ap2zoo.calibration.head import Head, head_inputs, spread_logits
+from ap2zoo.calibration.head import Head, class_moments, head_inputs
 from ap2zoo.calibration.novelty import Novelty, distance, novelty_features
 from ap2zoo.exporting.symbols import Recorder
 from ap2zoo.graph.anatomy import noisy_nodes, stem_outputs
@@ -20,7 +20,6 @@ from ap2zoo.graph.run import Tuning, run_moments, run_plain
 from ap2zoo.graph.storage import WEIGHT_PREFIX
 from ap2zoo.moments.affine import Correction
 from ap2zoo.moments.base import Moments
-from ap2zoo.moments.softmax import softmax_moments
 
 INPUT_NOISE_SITE = 1 << 20  # beyond any node's position
 
@@ -39,11 +38,7 @@ def ap2_outputs(
     network: Network, x: Moments, temperature: Tensor, match: Match, novelty: Novelty | None = None
 ) -> dict[str, Tensor]:
     values = run_moments(network, {INPUT: x}, match.tuning)
-    mean, deviations = spread_logits(head_inputs(network, values), match.head)
-    fields = ("probabilities", "variances", "entropy", "mutual_information")
-    outputs = dict(zip(fields, softmax_moments(mean, deviations, temperature), strict=True))
-    outputs["logit_means"] = mean / temperature
-    outputs["logit_variances"] = deviations.square().sum(2) / (temperature.square() * deviations.shape[2])
+    outputs = class_moments(head_inputs(network, values), match.head, temperature)
     if novelty is not None:
         outputs["distance"] = distance(novelty_features(network, values), novelty)
     return outputs

@@ -6,6 +6,8 @@ is made of unsigned multiplication, addition and division.
 
 from onnx import FunctionProto, parser
 
+from ap2serve.ops.readouts import READOUTS
+
 DOMAIN = "ai.ap2"
 DOMAIN_VERSION = 1
 OPSET = 20
@@ -216,31 +218,7 @@ _DEFINITIONS = [
         flat = Mul (radius, cosine)
         noise = Reshape (flat, shape)
     }}""",
-    """SoftmaxMoments (mean, deviations, temperature) => (probabilities, variances, entropy, information) {
-        classes = Constant <value_ints = [1]> ()
-        points = Constant <value_ints = [2]> ()
-        tiny = Constant <value_float = 1e-37> ()
-        centre = Unsqueeze (mean, points)
-        logits = Add (centre, deviations)
-        tempered = Div (logits, temperature)
-        log_p = LogSoftmax <axis = 1> (tempered)
-        p = Exp (log_p)
-        average = ReduceMean <keepdims = 1> (p, points)
-        probabilities = Squeeze (average, points)
-        centred = Sub (p, average)
-        squared = Mul (centred, centred)
-        variances = ReduceMean <keepdims = 0> (squared, points)
-        floored = Max (probabilities, tiny)
-        log_average = Log (floored)
-        terms = Mul (probabilities, log_average)
-        negative_entropy = ReduceSum <keepdims = 0> (terms, classes)
-        entropy = Abs (negative_entropy)
-        point_terms = Mul (p, log_p)
-        average_terms = ReduceMean <keepdims = 0> (point_terms, points)
-        negative_point_entropy = ReduceSum <keepdims = 0> (average_terms, classes)
-        rounded = Add (entropy, negative_point_entropy)
-        information = Relu (rounded)
-    }""",
+    *READOUTS,
 ]
 
 

@@ -51,7 +51,7 @@ def _batch_norm_moments(layer: Layer, x: Moments) -> Moments:
     weights = layer.weights
     centre, spread = weights["running_mean"], weights["running_var"]
     if layer.training:
-        centre, spread = affine.batch_statistics(x)
+        centre, spread = affine.batch_statistics(x.map(lambda values: values.to(centre.dtype)))
         weights["running_mean"].lerp_(centre.detach(), _MOMENTUM)
         weights["running_var"].lerp_(spread.detach(), _MOMENTUM)
     return affine.batch_norm(x, centre, spread, weights["weight"], weights["bias"], **layer.attributes)

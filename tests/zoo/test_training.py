@@ -1,4 +1,5 @@
 import logging
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from ap2zoo.data.sources import open_data
 from ap2zoo.errors import ModelError
 from ap2zoo.training import loop
 from ap2zoo.training.augment import augment
+from ap2zoo.training.learner import Learner
 from ap2zoo.training.preparation import prepare
 from ap2zoo.training.recipe import Recipe
 from tests.zoo.shapes import class_folders
@@ -24,26 +26,27 @@ def run(bars_data):
 
     def weights(folder, **changes):
         recipe = RECIPE.model_copy(update=changes)
-        return loop.train(
-            prepared.network, recipe, prepared.preprocessing, training, validation, folder
-        ).weights
+        return loop.train(prepared._replace(training=training, validation=validation), recipe, folder).weights
 
     return weights
 
 
-@pytest.mark.parametrize("killed_at", [2, 5])
-def test_a_killed_run_resumes_to_the_same_weights(run, tmp_path, monkeypatch, caplog, killed_at):
+@pytest.mark.parametrize(
+    ("killed_at", "changes"), [(2, {}), (5, {}), (5, {"optimiser": "sgd", "search_epochs": 1})]
+)
+def test_a_killed_run_resumes_to_the_same_weights(run, tmp_path, monkeypatch, caplog, killed_at, changes):
+    run = partial(run, **changes)
     unbroken = run(tmp_path / "unbroken")
-    descend, steps = loop._descend, iter(range(killed_at))
+    step = Learner.step
 
-    def dying(*arguments):
-        if next(steps, None) is None:
+    def dying(learner, number, *arguments):
+        if number == killed_at:
             raise KeyboardInterrupt
-        descend(*arguments)
+        return step(learner, number, *arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(loop, "_CHECKPOINT_EVERY_S", 0)
-        patch.setattr(loop, "_descend", dying)
+        patch.setattr(Learner, "step", dying)
         run(tmp_path / "killed")
     with caplog.at_level(logging.INFO, "ap2zoo"):
         torch.testing.assert_close(run(tmp_path / "killed"), unbroken, rtol=0, atol=0)

@@ -9,6 +9,7 @@ import click
 import torch
 
 from ap2serve.devices import choose_device
+from ap2serve.errors import DeviceError
 from ap2serve.images.formats import DEFAULT_MAX_MEGAPIXELS, align_pillow_limit
 from ap2zoo.terminal import printing
 
@@ -52,3 +53,19 @@ def calibration_options(command: Command) -> Command:
         "--seed", type=click.IntRange(0, 2**53 - 1), default=0, help="Makes the run repeatable."
     )
     return effort(exact(seed(command)))
+
+
+def torch_device(requested: str) -> str:
+    if requested == "cuda" and not torch.cuda.is_available():
+        raise DeviceError(
+            "torch finds no CUDA device. Install its CUDA build and a driver, or use --device cpu."
+        )
+    return "cuda" if requested != "cpu" and torch.cuda.is_available() else "cpu"
+
+
+device_option = click.option(
+    "--device",
+    type=click.Choice(["auto", "cpu", "cuda"], case_sensitive=False),
+    default="auto",
+    help="Where torch runs.",
+)

@@ -1,6 +1,7 @@
 """The maximum of two Gaussians (18, 19), and leaky ReLU as its special case (22, 24).
 
 Gradients are written out: autograd would store a dozen temporaries a unit, and divide by zero variances.
+No output comes from an in-place step, because torch.compile 2.11 silently drops the gradient of such a one.
 """
 
 import math
@@ -42,12 +43,12 @@ class _LeakyRelu(torch.autograd.Function):
     def forward(ctx: Any, mean: Tensor, variance: Tensor, alpha: float) -> tuple[Tensor, Tensor]:
         at = _crossing(mean, variance)
         bend = 1 - alpha
-        out_mean = F.leaky_relu(mean, alpha).add_(at.lift, alpha=bend)
+        out_mean = F.leaky_relu(mean, alpha).add(at.lift, alpha=bend)
         mean_square_slope = (at.cdf * (1 - alpha**2)).add_(alpha**2)
         gain = mean_square_slope.sub(at.deficit, alpha=bend**2).clamp_min_(0)
         ctx.alpha = alpha
         ctx.save_for_backward(mean, variance, out_mean, at.cdf, at.density, mean_square_slope)
-        return out_mean, gain.mul_(variance)
+        return out_mean, gain * variance
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, None]:
@@ -70,8 +71,8 @@ class _Maximum(torch.autograd.Function):
     def forward(ctx: Any, mean1: Tensor, var1: Tensor, mean2: Tensor, var2: Tensor) -> tuple[Tensor, Tensor]:
         total = var1 + var2
         at = _crossing(mean1 - mean2, total)
-        mean = torch.maximum(mean1, mean2).add_(at.lift)
-        variance = torch.lerp(var2, var1, at.cdf).addcmul_(total, at.deficit, value=-1).clamp_min_(0)
+        mean = torch.maximum(mean1, mean2) + at.lift
+        variance = torch.lerp(var2, var1, at.cdf).addcmul_(total, at.deficit, value=-1).clamp_min(0)
         a_over_std = at.a.mul_(total.add_(_VARIANCE_FLOOR).rsqrt_())
         ctx.save_for_backward(mean1 - mean, var1, mean2 - mean, var2, at.cdf, at.density, a_over_std)
         return mean, variance

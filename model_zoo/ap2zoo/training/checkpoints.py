@@ -23,7 +23,9 @@ class Checkpoint:
         earlier = (path for path in sorted(folder.glob("*.safetensors")) if self._is_this_run(path))
         self.path = next(earlier, folder / f"{run_id}.safetensors")
 
-    def save(self, step: int, weights: dict[str, Tensor], optimiser: torch.optim.Optimizer) -> None:
+    def save(
+        self, step: int, learning_rate: float, weights: dict[str, Tensor], optimiser: torch.optim.Optimizer
+    ) -> None:
         tensors = {f"weights/{key}": weight for key, weight in weights.items()}
         for key, weight in weights.items():
             tensors |= {f"{slot}/{key}": value for slot, value in optimiser.state.get(weight, {}).items()}
@@ -32,6 +34,7 @@ class Checkpoint:
             "recipe": self._recipe.model_dump_json(),
             "data": self._data_digest,
             "step": str(step),
+            "learning_rate": repr(learning_rate),
         }
         self.path.parent.mkdir(parents=True, exist_ok=True)
         partial = self.path.with_suffix(".partial")
@@ -56,6 +59,10 @@ class Checkpoint:
                 same_layout = torch.empty_like(weight).copy_(value) if value.ndim else value.to(weight.device)
                 optimiser.state[weight][slot] = same_layout
         return int(_metadata(self.path)["step"])
+
+    def learning_rate(self) -> float:
+        """The one that a saved run started with, which a search may have found."""
+        return float(_metadata(self.path).get("learning_rate", self._recipe.learning_rate))
 
     def _is_this_run(self, path: Path) -> bool:
         try:

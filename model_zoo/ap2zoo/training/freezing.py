@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -48,6 +49,12 @@ def fast_layout(tensor: Tensor) -> Tensor:
     return tensor.to(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
 
 
+def placed(values: NDArray[Any], device: str) -> Tensor:
+    """From pinned memory, a copy to a GPU does not wait for the steps that are queued there."""
+    tensor = torch.from_numpy(values)
+    return fast_layout(tensor if device == "cpu" else tensor.pin_memory().to(device, non_blocking=True))
+
+
 class Features:
     """What the trained nodes read for each image. The frozen nodes run only once, if the disk has room."""
 
@@ -72,14 +79,11 @@ class Features:
         """Augmented images differ each time, so the cache cannot serve them."""
         if augment or self._cache is None:
             return self._computed(augment(self._pixels[rows]) if augment else self._pixels[rows])
-        return {name: self._placed(values[rows]) for name, values in self._cache.items()}
-
-    def _placed(self, values: NDArray[np.float32]) -> Tensor:
-        return fast_layout(torch.from_numpy(values).to(self._device))
+        return {name: placed(values[rows], self._device) for name, values in self._cache.items()}
 
     @torch.no_grad()
     def _computed(self, pixels: NDArray[np.uint8]) -> dict[str, Tensor]:
-        inputs = self._placed(self._preprocessing.normalise(pixels))
+        inputs = placed(self._preprocessing.normalise(pixels), self._device)
         values = run_plain(self._network, {INPUT: inputs}, only=self._frozen)
         return {name: fast_layout(values[name]) for name in self._names}
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from ap2zoo.data.images import Images, Pixels, listed
 from ap2zoo.data.sources import DataSet
 from ap2zoo.data.splits import split_by_class
 from ap2zoo.graph.network import Network
+from ap2zoo.graph.normalisation import normalised, with_gains
 from ap2zoo.tracing.trace import trace
 from ap2zoo.training import backbones
 from ap2zoo.training.recipe import Recipe
@@ -37,6 +39,10 @@ def prepare(data: DataSet, recipe: Recipe) -> Prepared:
     training_images, validation_images = _split(data, recipe)
     torch.manual_seed(recipe.seed)
     if recipe.pretrained:
+        if recipe.width != 1 or recipe.normalisation or recipe.dropout_mode == "none":
+            raise OptionError(
+                f"{recipe.arch} is pretrained, so it takes no --width, --normalisation or --dropout-mode none."
+            )
         network, preprocessing = backbones.pretrained(recipe, len(data.classes))
         loaded = (images.load(preprocessing, data.classes) for images in (training_images, validation_images))
         return Prepared(network, preprocessing, *loaded)
@@ -45,11 +51,23 @@ def prepare(data: DataSet, recipe: Recipe) -> Prepared:
             f"{recipe.arch} is not pretrained, so --tune {recipe.tune} would leave random layers."
         )
     shape = _input_shape(data.main, recipe.size)
-    model = architectures.build(recipe.arch, shape, len(data.classes), recipe.dropout)
+    network = untrained(recipe, shape, len(data.classes))
     unscaled = Preprocessing(input_shape=shape, mean=(0,) * shape[0], std=(1,) * shape[0])
     training = training_images.load(unscaled, data.classes)
     validation = validation_images.load(unscaled, data.classes)
-    return Prepared(trace(model, shape), _standardising(unscaled, training), training, validation)
+    return Prepared(network, _standardising(unscaled, training), training, validation)
+
+
+def untrained(recipe: Recipe, shape: Sequence[int], classes: int) -> Network:
+    """Draws the weights from torch's global generator."""
+    dropout = 0.0 if recipe.dropout_mode == "none" else recipe.dropout
+    batch_norm = None if recipe.normalisation is None else recipe.normalisation == "batch"
+    network = trace(
+        architectures.build(recipe.arch, shape, classes, dropout, recipe.width, batch_norm), shape
+    )
+    if recipe.normalisation == "analytic-init":
+        return normalised(with_gains(network))
+    return with_gains(network) if recipe.normalisation == "analytic" else network
 
 
 def _split(data: DataSet, recipe: Recipe) -> tuple[Images, Images]:

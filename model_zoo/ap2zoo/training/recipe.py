@@ -7,6 +7,9 @@ from pydantic import BaseModel, ConfigDict, Field
 TIMM_PREFIX = "timm/"
 
 Tune = Literal["all", "last-stage", "head"]
+DropoutMode = Literal["analytic", "standard", "none"]
+Normalisation = Literal["batch", "analytic", "analytic-init", "none"]
+Optimiser = Literal["adamw", "sgd"]
 
 # Where the defaults for a pretrained backbone differ.
 FINE_TUNING: dict[str, Any] = {
@@ -17,6 +20,8 @@ FINE_TUNING: dict[str, Any] = {
 }
 FINE_TUNING_EPOCHS = 4, 20
 _IMAGES_TO_SEE = 8000
+# Where the defaults for SGD differ. Appendix B.3 has no weight decay.
+SGD: dict[str, Any] = {"learning_rate": 0.003, "weight_decay": 0.0}
 
 
 class Recipe(BaseModel):
@@ -27,7 +32,7 @@ class Recipe(BaseModel):
     arch: str = "convnet"
     size: int | None = Field(None, ge=1)  # of the input's sides; by default from the data
     dropout: float = Field(0.2, gt=0, lt=1)
-    dropout_mode: Literal["analytic", "standard"] = "analytic"
+    dropout_mode: DropoutMode = "analytic"
     epochs: int = Field(10, ge=1)
     warm_start_epochs: int = Field(0, ge=0)  # of standard dropout, before `epochs`
     batch_size: int = Field(128, ge=2)
@@ -39,11 +44,17 @@ class Recipe(BaseModel):
     seed: int = Field(0, ge=0)
     tune: Tune = "all"
     balance: bool = False
+    width: float = Field(1.0, gt=0, le=8)
+    normalisation: Normalisation | None = None  # None: the architecture's own
+    optimiser: Optimiser = "adamw"
+    search_epochs: int = Field(0, ge=0)  # of each trial in the search for a learning rate
 
     @classmethod
     def chosen(cls, arch: str, images: int, **choices: Any) -> Self:
         """None stands for the default, which depends on the architecture and on the number of images."""
         given = {name: choice for name, choice in choices.items() if choice is not None}
+        if given.get("optimiser") == "sgd":
+            given = SGD | given
         if not arch.startswith(TIMM_PREFIX):
             return cls(arch=arch, **given)
         # Few images, or a head on cached features, need more epochs and can afford them.
@@ -54,3 +65,11 @@ class Recipe(BaseModel):
     @property
     def pretrained(self) -> bool:
         return self.arch.startswith(TIMM_PREFIX)
+
+    @property
+    def all_epochs(self) -> int:
+        return self.warm_start_epochs + self.epochs
+
+    def mode_in(self, epoch: int) -> DropoutMode:
+        warming = epoch < self.warm_start_epochs and self.dropout_mode == "analytic"
+        return "standard" if warming else self.dropout_mode

@@ -18,7 +18,7 @@ from ap2zoo.graph.network import INPUT
 from ap2zoo.graph.run import run_plain
 from ap2zoo.tracing.trace import trace
 from ap2zoo.training import freezing, loop
-from ap2zoo.training.preparation import prepare
+from ap2zoo.training.preparation import Prepared, prepare
 from ap2zoo.training.recipe import Recipe
 from tests.zoo.byom.models import SHAPE, Around, dropped
 from tests.zoo.shapes import bars, class_folders
@@ -43,7 +43,7 @@ def trained(network, folder, data=None, **choices):
     pixels, labels = bars(48, seed=0)
     data = data or Pixels(pixels[:, None], labels.astype(np.int64))
     recipe = Recipe(**{"epochs": 2, "batch_size": 16} | choices)
-    return loop.train(network, recipe, PREPROCESSING, data, data.take(slice(4)), folder)
+    return loop.train(Prepared(network, PREPROCESSING, data, data.take(slice(4))), recipe, folder)
 
 
 @pytest.mark.parametrize(

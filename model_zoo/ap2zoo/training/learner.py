@@ -1,0 +1,116 @@
+"""A network in training, on its device, with its data and optimiser."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ap2zoo.graph.network import Network
+from ap2zoo.graph.normalisation import normalised
+from ap2zoo.graph.run import TorchSampler, run_moments, run_plain
+from ap2zoo.moments.base import Moments
+from ap2zoo.moments.softmax import log_softmax
+from ap2zoo.training.augment import augment
+from ap2zoo.training.freezing import Features, fast_layout, placed, trained_nodes
+from ap2zoo.training.optimisers import optimiser_for
+from ap2zoo.training.preparation import Prepared
+from ap2zoo.training.recipe import Recipe
+
+
+class Learner:
+    """Each step is seeded by its number, so a resumed run equals an unbroken one."""
+
+    def __init__(self, prepared: Prepared, recipe: Recipe, device: str, compiled: bool) -> None:
+        untrained, preprocessing, training, validation = prepared
+        self._recipe, self._device, self._initial = recipe, device, untrained.weights
+        self._trained = trained = trained_nodes(untrained, recipe.tune)
+        weights = {key: fast_layout(w.detach().to(device, copy=True)) for key, w in untrained.weights.items()}
+        self._network = network = replace(untrained, weights=weights)
+        # A formula's constants are no parameters.
+        nodes = [
+            node for node in network.nodes if node.name in trained and node.weights and node.op != "program"
+        ]
+        self.weights = {key: weights[key] for node in nodes for key in node.weights.values()}
+        self.optimiser = optimiser_for(network, nodes, recipe)
+        self._features, self._held_out = (
+            Features(network, trained, preprocessing, data.values, device) for data in (training, validation)
+        )
+        self._labels, self._held_out_labels = np.asarray(training.labels), np.asarray(validation.labels)
+        classes = network.output.shape[0]
+        self._class_weights = placed(_balancing(self._labels, classes), device) if recipe.balance else None
+        self._batch_size = min(recipe.batch_size, len(training))
+        self.steps_per_epoch = len(training) // self._batch_size
+        self._bfloat16 = compiled and device == "cuda"
+        self._loss: Callable[..., Tensor] = self._training_loss
+        if compiled:
+            self._loss = torch.compile(self._training_loss, dynamic=False)
+
+    def batches(self, epoch: int) -> NDArray[np.int64]:
+        order = np.random.default_rng([self._recipe.seed, epoch]).permutation(len(self._labels))
+        return order[: self.steps_per_epoch * self._batch_size].reshape(self.steps_per_epoch, -1)
+
+    def step(self, number: int, rows: NDArray[np.int64], learning_rate: float) -> Tensor:
+        """Returns the loss, still on the device: reading it at every step would leave a GPU idle."""
+        recipe, epoch = self._recipe, number // self.steps_per_epoch
+        random = np.random.default_rng([recipe.seed, epoch, number])
+        torch.manual_seed(int(random.integers(2**62)))
+        varied = partial(augment, flip=recipe.flip, shift=recipe.shift, random=random)
+        known = self._features.of(rows, varied if recipe.flip or recipe.shift else None)
+        for group in self.optimiser.param_groups:
+            group["lr"] = learning_rate * group["pace"]
+        self.optimiser.zero_grad()
+        loss = self._loss(
+            known, placed(self._labels[rows], self._device), recipe.mode_in(epoch) == "analytic"
+        )
+        loss.backward()
+        self.optimiser.step()
+        return loss.detach()
+
+    @torch.no_grad()
+    def restart(self) -> None:
+        for key, weight in self.weights.items():
+            weight.copy_(self._initial[key])
+        self.optimiser.state.clear()
+
+    @torch.no_grad()
+    def validate(self, analytic: bool) -> tuple[float, float]:
+        """Accuracy and NLL, by AP2 or else by AP1."""
+        network, labels = normalised(self._network), torch.from_numpy(self._held_out_labels)
+        batches = (rows.numpy() for rows in torch.arange(len(labels)).split(self._batch_size))
+        log_probabilities = torch.cat(
+            [self._log_probabilities(network, self._held_out.of(rows), analytic, False) for rows in batches]
+        ).cpu()
+        accuracy = (log_probabilities.argmax(1) == labels).double().mean()
+        return float(accuracy), float(F.nll_loss(log_probabilities, labels))
+
+    @torch.no_grad()
+    def result(self) -> Network:
+        weights = {key: weight.detach().cpu().contiguous() for key, weight in self._network.weights.items()}
+        return normalised(replace(self._network, weights=weights))
+
+    def _training_loss(self, known: dict[str, Tensor], labels: Tensor, analytic: bool) -> Tensor:
+        network = normalised(self._network)
+        with torch.autocast(self._device, torch.bfloat16, enabled=self._bfloat16):
+            log_probabilities = self._log_probabilities(network, known, analytic, True)
+        return F.nll_loss(log_probabilities, labels, self._class_weights, reduction="sum") / len(labels)
+
+    def _log_probabilities(
+        self, network: Network, known: dict[str, Tensor], analytic: bool, training: bool
+    ) -> Tensor:
+        if analytic:
+            moments = {name: Moments(values) for name, values in known.items()}
+            logits = run_moments(network, moments, only=self._trained, training=training)[network.output.name]
+            return log_softmax(logits.map(lambda values: values.float()))
+        sampler = TorchSampler() if training else None
+        values = run_plain(network, known, sampler, only=self._trained, training=training)
+        return values[network.output.name].float().log_softmax(-1)
+
+
+def _balancing(labels: NDArray[np.int64], classes: int) -> NDArray[np.float32]:
+    """Weights that average 1 over the images, and give each class the same total."""
+    return (len(labels) / (classes * np.bincount(labels, minlength=classes).clip(1))).astype(np.float32)

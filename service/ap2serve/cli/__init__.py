@@ -20,6 +20,7 @@ _SUMMARIES = {
     "export": "Turn a PyTorch model into a bundle (zoo extra).",
     "calibrate": "Refit a bundle's calibration on new data (zoo extra).",
     "evaluate": "Compare the quality of the methods (zoo extra).",
+    "diagnose": "Compare AP1 and AP2 with sampling, layer by layer (zoo extra).",
 }
 
 

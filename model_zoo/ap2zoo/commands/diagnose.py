@@ -1,0 +1,64 @@
+"""`ap2 diagnose`."""
+
+import json
+from dataclasses import asdict
+
+import click
+import numpy as np
+import torch
+
+from ap2serve.bundle import DEFAULT_MODEL, Bundle, resolve
+from ap2serve.errors import OptionError
+from ap2serve.options import parse_options
+from ap2zoo.commands.common import DATA_HELP, device_option, torch_device, zoo_command
+from ap2zoo.data.images import Images
+from ap2zoo.data.sources import open_data
+from ap2zoo.evaluation import layers
+from ap2zoo.exporting.graphs import noisy_input
+from ap2zoo.graph.storage import read_network
+from ap2zoo.moments.base import Moments
+
+
+@click.command()
+@click.option("--model", default=DEFAULT_MODEL, help="A bundle's folder, or a built-in name.")
+@click.option("--data", required=True, help=f"{DATA_HELP} Labels are not needed.")
+@click.option("--images", type=click.IntRange(1, 10_000), default=20, help="How many, chosen at random.")
+@click.option("--samples", type=click.IntRange(2), default=1000, help="Of each image.")
+@click.option("--input-variance", type=float, default=0.0, help="Of pixel noise, on a scale of 0 to 1.")
+@click.option("--paper", is_flag=True, help="Use the approximations as the paper prints them.")
+@click.option("--format", "form", type=click.Choice(["table", "json"], case_sensitive=False), default="table")
+@click.option("--seed", type=click.IntRange(0, 2**53 - 1), default=0, help="Makes the run repeatable.")
+@device_option
+@zoo_command
+def diagnose(
+    model: str,
+    data: str,
+    images: int,
+    samples: int,
+    input_variance: float,
+    paper: bool,
+    form: str,
+    seed: int,
+    device: str,
+) -> None:
+    """Compare uncalibrated AP1 and AP2 with sampling, layer by layer."""
+    noise, device = parse_options([("input_variance", input_variance)]).input_variance, torch_device(device)
+    bundle = Bundle.open(resolve(model))
+    manifest, preprocessing = bundle.manifest, bundle.manifest.preprocessing
+    if noise and not manifest.capabilities.input_noise:
+        raise OptionError(f"{manifest.name} does not offer input noise. Leave out --input-variance.")
+    if not noise and not manifest.capabilities.dropout:
+        raise OptionError(f"{manifest.name} has no dropout, so all samples are alike. Give --input-variance.")
+    unlabelled = Images(open_data(data).for_evaluation().sources, None)
+    chosen = unlabelled.take(np.random.default_rng(seed).permutation(len(unlabelled))[:images])
+    clean = torch.from_numpy(preprocessing.normalise(chosen.load(preprocessing, ()).values))
+    inputs = noisy_input(clean, torch.tensor(noise), preprocessing) if noise else Moments(clean)
+    torch.manual_seed(seed)
+    found = layers.diagnose(read_network(bundle), inputs.map(lambda x: x.to(device)), samples, paper=paper)
+    name = f"{manifest.name}/{manifest.version}"
+    if form == "json":
+        click.echo(
+            json.dumps({"model": name, "images": len(clean), "samples": samples, **asdict(found)}, indent=2)
+        )
+    else:
+        click.echo(found.table(f"{name} against {samples} samples of each of {len(clean)} images"))

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,12 +58,18 @@ class Sampler:
             parts.append(tally.scores())
         return concatenate(parts)
 
-    def logits(self, inputs: Floats, samples: int, seed: int, input_variance: float = 0.0) -> Floats:
-        """Every sample's logits, as (images, samples, classes)."""
-        groups = self._groups(inputs, samples)
-        return np.concatenate(
-            [np.concatenate(list(self._blocks(group, samples, seed, input_variance)), 1) for group in groups]
-        )
+    def logits(
+        self,
+        inputs: Floats,
+        samples: int,
+        seed: int,
+        input_variance: float = 0.0,
+        stem_outputs: Sequence[Floats] = (),
+    ) -> Floats:
+        """Every sample's logits, as (images, samples, classes). Given `stem_outputs`, the stem does not run."""
+        groups = zip(*(self._groups(values, samples) for values in (inputs, *stem_outputs)), strict=True)
+        blocks = (self._blocks(group, samples, seed, input_variance, None, known) for group, *known in groups)
+        return np.concatenate([np.concatenate(list(of_group), 1) for of_group in blocks])
 
     def moments(
         self, inputs: Floats, samples: int, seed: int, cancelled: Callable[[], bool] | None = None
@@ -89,13 +95,15 @@ class Sampler:
         seed: int,
         input_variance: float,
         cancelled: Callable[[], bool] | None = None,
+        stem_outputs: Sequence[Floats] = (),
     ) -> Iterator[Floats]:
         """Logits for up to `_MAX_CHUNK_ROWS` samples at a time, so that numpy's overhead is paid rarely."""
         feeds: dict[str, NDArray[np.generic]]
         if self._stem is None:
             feeds = {"input": group, "input_variance": np.array([input_variance], np.float32)}
         else:
-            feeds = dict(zip(self._stem.output_names, self._stem.run({"input": group}), strict=True))
+            stem_outputs = stem_outputs or self._stem.run({"input": group})
+            feeds = dict(zip(self._stem.output_names, stem_outputs, strict=True))
         for first in range(0, samples, _MAX_CHUNK_ROWS):
             keys = sample_keys(group, seed, range(first, min(first + _MAX_CHUNK_ROWS, samples)))
             rows = np.arange(len(group)).repeat(keys.shape[1])

@@ -11,6 +11,7 @@ from ap2serve.bundle import Bundle, resolve
 from ap2serve.devices import choose_device
 from ap2serve.images import load_pixels
 from ap2serve.runtime import Cancelled, Runtime
+from ap2serve.sessions import Session
 
 BUNDLE = Bundle.open(resolve("fashion-mnist"))
 PREPROCESSING = BUNDLE.manifest.preprocessing
@@ -89,6 +90,22 @@ def test_blank_inverted_and_noise_images_are_unfamiliar(runtime):
     assert runtime.novelty(PREPROCESSING.normalise(strange)).min() > 0.99
     assert runtime.novelty(INPUTS[:1] * 1e20) == 1
     assert np.median(runtime.novelty(INPUTS)) < 0.9
+
+
+def test_novelty_interpolates_between_the_familiar_distances(runtime):
+    graph = Session(BUNDLE.graph("ap2"), runtime.device)
+    distances = graph.run({"input": INPUTS, "temperature": np.ones(1, np.float32)})[-1]
+    quantiles = BUNDLE.manifest.calibration.novelty_quantiles
+    expected = np.interp(distances, quantiles, np.linspace(0, 1, len(quantiles)))
+    np.testing.assert_allclose(runtime.novelty(INPUTS), expected, atol=1e-9)
+
+
+def test_a_sampler_given_the_stems_outputs_does_not_run_the_stem(runtime, monkeypatch):
+    stem, body = (Session(BUNDLE.graph(name), runtime.device) for name in ("mc-stem", "mc"))
+    sampler = sampling.Sampler(stem, body, rows=7)
+    expected, outputs = sampler.logits(INPUTS, 2, seed=0), stem.run({"input": INPUTS})
+    monkeypatch.delattr(stem, "_runner")
+    np.testing.assert_allclose(sampler.logits(INPUTS, 2, seed=0, stem_outputs=outputs), expected, atol=1e-5)
 
 
 def test_sampling_stops_when_cancelled(runtime):

@@ -8,6 +8,7 @@ from ap2zoo.calibration.matching import Steps
 _SAMPLING_WORK = 5e12
 _FITTING_WORK = 2e11
 _HEAD_WORK = 2e6  # steps times classes
+_HEAD_BATCH_LOGITS = 16_000  # each is held at every point, so larger batches fall far out of cache
 _MOST_SAMPLED_LOGITS = 1e8  # they are all held in memory, a few times over
 
 
@@ -25,7 +26,9 @@ def budget(cost: int, classes: int, available: int, effort: float) -> Budget:
     fitted_images = min(effort * _FITTING_WORK / cost, effort * 16_000)
     batch = _clamp(fitted_images / 400, 4, 32)
     head_steps = _clamp(effort * min(_HEAD_WORK / classes / 10, 3000), 20, 100_000)
-    return Budget(images, samples, Steps(_clamp(fitted_images / batch, 10, 100_000), batch, head_steps))
+    head_batch = _clamp(_HEAD_BATCH_LOGITS / classes, 8, 64)
+    body_steps = _clamp(fitted_images / batch, 10, 100_000)
+    return Budget(images, samples, Steps(body_steps, batch, head_steps, head_batch))
 
 
 def _clamp(value: float, least: int, most: int) -> int:

@@ -26,7 +26,6 @@ from ap2zoo.rules import RULES
 _BODY_RATE, _HEAD_RATE, _HEAD_DECAY = 0.03, 0.004, 0.05
 _SHIFT_UNIT = 0.05  # of a channel's standard deviation
 _HELD_OUT_SHARE = 0.1
-_HEAD_BATCH = 64
 _CHECKS = 10
 
 
@@ -34,6 +33,7 @@ class Steps(NamedTuple):
     body: int
     body_batch: int
     head: int
+    head_batch: int
 
 
 @dataclass(frozen=True)
@@ -81,11 +81,11 @@ def match_sampling(problem: Problem, steps: Steps, *, exact: bool = False) -> Ma
     with torch.no_grad():
         tuning = Tuning(corrections.current(), factorised)
     inputs = problem.head_inputs(rows, tuning, steps.body_batch)
-    return Match(tuning, _fit_head(head, inputs, targets, fitting, held_out, steps.head))
+    return Match(tuning, _fit_head(head, inputs, targets, fitting, held_out, steps))
 
 
 def _fit_head(
-    head: Head, inputs: HeadInputs, targets: Targets, fitting: Tensor, held_out: Tensor, steps: int
+    head: Head, inputs: HeadInputs, targets: Targets, fitting: Tensor, held_out: Tensor, steps: Steps
 ) -> Head:
     """Returns the head that did best on the held-out images, so that few images cannot overfit it."""
 
@@ -96,13 +96,14 @@ def _fit_head(
 
     @torch.no_grad()
     def scored() -> tuple[float, Head]:
-        total = sum(float(loss(batch)) * len(batch) for batch in held_out.split(_HEAD_BATCH))
+        total = sum(float(loss(batch)) * len(batch) for batch in held_out.split(steps.head_batch))
         return total, Head(*(weight.detach().clone() for weight in head))
 
     best = scored()
     groups = [(head.fitted(), _HEAD_RATE, _HEAD_DECAY)]
-    for step in _descend(loss, groups, fitting, _HEAD_BATCH, steps, "Fitting the logits' correlation"):
-        if (steps - step) % math.ceil(steps / _CHECKS) == 0:
+    title = "Fitting the logits' correlation"
+    for step in _descend(loss, groups, fitting, steps.head_batch, steps.head, title):
+        if (steps.head - step) % math.ceil(steps.head / _CHECKS) == 0:
             best = min(best, scored(), key=lambda entry: entry[0])
     return best[1]
 

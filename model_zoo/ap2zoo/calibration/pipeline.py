@@ -108,13 +108,14 @@ class _Stages:
         plan = budget(anatomy.cost(network, noisy), network.output.shape[0], len(data), effort)
         log.info("Matching AP2 to %d samples of each of %d images", plan.samples, plan.images)
         stem, body = Session(self._graphs.mc_stem(), self._device), Session(self._graphs.mc(), self._device)
+        sampler = Sampler(stem, body, self._rows)
         known: list[list[Tensor]] = []
         samples = []
         # The stem's outputs are kept, so that it does not run in every step of the fit.
         for inputs in data.take(slice(plan.images)).inputs(self._preprocessing):
             outputs = stem.run({INPUT: inputs})
             known.append([torch.from_numpy(output) for output in outputs])
-            samples.append(Sampler(stem, body, self._rows).logits(inputs, plan.samples, self._seed))
+            samples.append(sampler.logits(inputs, plan.samples, self._seed, stem_outputs=outputs))
         columns = zip(anatomy.stem_outputs(network), zip(*known, strict=True), strict=True)
         logits = torch.from_numpy(np.concatenate(samples))
         problem = Problem(

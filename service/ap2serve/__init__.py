@@ -1,4 +1,4 @@
-"""Serving of image classifiers with their uncertainty. Never imports torch."""
+"""Serving of image classifiers and regression models with their uncertainty. Never imports torch."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -7,11 +7,18 @@ from ap2serve.errors import Ap2Error
 
 if TYPE_CHECKING:
     from ap2serve.predictor import Predictor
+    from ap2serve.regression.regressor import RegressionReply, Regressor
     from ap2serve.replies import Prediction, Reply
 
-__all__ = ["Ap2Error", "Prediction", "Predictor", "Reply"]
+__all__ = ["Ap2Error", "Prediction", "Predictor", "RegressionReply", "Regressor", "Reply"]
 
-_MODULES = {"Predictor": "predictor", "Prediction": "replies", "Reply": "replies"}
+_MODULES = {
+    "Predictor": "predictor",
+    "Prediction": "replies",
+    "Reply": "replies",
+    "Regressor": "regression.regressor",
+    "RegressionReply": "regression.regressor",
+}
 
 
 def __getattr__(name: str) -> object:

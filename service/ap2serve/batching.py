@@ -14,16 +14,17 @@ from numpy.typing import NDArray
 
 from ap2serve.answers import Answers, answer
 from ap2serve.metrics import Metrics
-from ap2serve.models import Model
+from ap2serve.models import AnyModel, RegressionModel
 from ap2serve.options import Options
+from ap2serve.regression.answers import answer_rows
 from ap2serve.scores import family
 
-Inputs = NDArray[np.uint8] | NDArray[np.float32]  # pixels, or a tensor that is already normalised
+Inputs = NDArray[np.uint8] | NDArray[np.float32]  # pixels, a normalised tensor, or a regression's rows
 
 
 @dataclass(slots=True, eq=False)
 class _Job:
-    model: Model
+    model: AnyModel
     options: Options
     inputs: Inputs
     key: Hashable  # jobs with equal keys may share a batch
@@ -43,7 +44,7 @@ class Batcher:
         self._thread = threading.Thread(target=self._work, name=name, daemon=True)
         self._thread.start()
 
-    async def submit(self, model: Model, options: Options, inputs: Inputs) -> Answers:
+    async def submit(self, model: AnyModel, options: Options, inputs: Inputs) -> Answers:
         future: asyncio.Future[Answers] = asyncio.get_running_loop().create_future()
         # Sampling fills its own batches, and runs alone so that it can be stopped alone.
         shared = (
@@ -108,9 +109,7 @@ class Batcher:
         model, options = batch[0].model, batch[0].options
         try:
             inputs: NDArray[Any] = np.concatenate([job.inputs for job in batch])
-            if inputs.dtype == np.uint8:
-                inputs = model.manifest.preprocessing.normalise(inputs)
-            answers = answer(model, inputs, options, cancelled)
+            answers = _answer(model, inputs, options, cancelled)
         except Exception as error:
             if len(batch) == 1:
                 return [error]
@@ -127,6 +126,16 @@ class Batcher:
             outcomes.append(answers.rows(start, start + len(job.inputs)))
             start += len(job.inputs)
         return outcomes
+
+
+def _answer(
+    model: AnyModel, inputs: NDArray[Any], options: Options, cancelled: Callable[[], bool]
+) -> Answers:
+    if isinstance(model, RegressionModel):
+        return answer_rows(model.runtime, inputs, options, cancelled)
+    if inputs.dtype == np.uint8:
+        inputs = model.manifest.preprocessing.normalise(inputs)
+    return answer(model, inputs, options, cancelled)
 
 
 def _deliver(batch: list[_Job], outcomes: list[Answers | Exception]) -> None:

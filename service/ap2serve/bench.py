@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ap2serve.regression.runtime import RegressionRuntime
 from ap2serve.runtime import Runtime
 from ap2serve.scores import Floats
 
@@ -37,15 +38,11 @@ def interleaved_medians(jobs: Mapping[str, Callable[[], object]], rounds: int) -
     return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 
-def measure(runtime: Runtime, methods: Sequence[str], batch: int, rounds: int) -> list[Cost]:
+def measure(
+    runtime: Runtime | RegressionRuntime, methods: Sequence[str], batch: int, rounds: int
+) -> list[Cost]:
     """Times the span of `timings_ms`: from the input tensor to all of a method's numbers."""
-    inputs = random_inputs(runtime, batch)
-    # Without dropout, the input is the only source of variance.
-    noise = 0.0 if runtime.manifest.capabilities.dropout else 0.01
-    jobs = {
-        method: partial(runtime.run, inputs, method, input_variance=0.0 if method == "ap1" else noise)
-        for method in ("ap1", *methods)
-    }
+    jobs = {method: _job(runtime, method, batch) for method in ("ap1", *methods)}
     medians = interleaved_medians(jobs, rounds)
     return [
         Cost(method, batch, seconds * 1000, batch / seconds, seconds / medians["ap1"])
@@ -64,6 +61,15 @@ def processor_name() -> str:
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     return next(names, platform.processor() or platform.machine())
+
+
+def _job(runtime: Runtime | RegressionRuntime, method: str, batch: int) -> Callable[[], object]:
+    if isinstance(runtime, RegressionRuntime):
+        mean, std = np.array([(column.mean, column.std) for column in runtime.manifest.inputs]).T
+        return partial(runtime.run, np.random.default_rng(0).normal(mean, std, (batch, len(mean))), method)
+    # Without dropout, the input is the only source of variance.
+    noise = 0.0 if runtime.manifest.capabilities.dropout or method == "ap1" else 0.01
+    return partial(runtime.run, random_inputs(runtime, batch), method, input_variance=noise)
 
 
 def _turn(job: Callable[[], object]) -> Iterator[float]:

@@ -15,8 +15,9 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from pydantic import ValidationError
 
-from ap2serve.errors import BundleError
+from ap2serve.errors import BundleError, TaskError
 from ap2serve.manifest import FORMAT_VERSION, Manifest
+from ap2serve.regression.manifest import RegressionManifest
 
 DEFAULT_MODEL = "fashion-mnist"
 MANIFEST = "manifest.json"
@@ -26,23 +27,12 @@ SAMPLE_PREFIX = "sample-"
 
 
 @dataclass(frozen=True)
-class Bundle:
+class _Bundle:
     """Held whole in memory, so that files changed on disk cannot affect a model in use."""
 
     path: Path
-    manifest: Manifest
+    manifest: Manifest | RegressionManifest
     files: dict[str, bytes] = field(repr=False)
-
-    @classmethod
-    def open(cls, path: Path) -> "Bundle":
-        manifest = _read_manifest(path)
-        contents = {name: _read(path / name) for name in manifest.checksums}
-        for name, content in contents.items():
-            if hashlib.sha256(content).hexdigest() != manifest.checksums[name]:
-                raise BundleError(
-                    f"{path / name} does not match its checksum: it is damaged or half copied. Copy it again."
-                )
-        return cls(path, manifest, contents)
 
     def file(self, name: str) -> bytes:
         if name not in self.files:
@@ -76,6 +66,52 @@ class Bundle:
     def samples(self) -> dict[str, bytes]:
         """Example pictures, by file name."""
         return {name: content for name, content in self.files.items() if name.startswith(SAMPLE_PREFIX)}
+
+
+@dataclass(frozen=True)
+class Bundle(_Bundle):
+    """A classifier's."""
+
+    manifest: Manifest
+
+    @staticmethod
+    def open(path: Path) -> "Bundle":
+        bundle = open_bundle(path)
+        if not isinstance(bundle, Bundle):
+            raise takes_rows(bundle.manifest.name)
+        return bundle
+
+
+@dataclass(frozen=True)
+class RegressionBundle(_Bundle):
+    manifest: RegressionManifest
+
+    @staticmethod
+    def open(path: Path) -> "RegressionBundle":
+        bundle = open_bundle(path)
+        if not isinstance(bundle, RegressionBundle):
+            raise TaskError(f"{bundle.manifest.name} classifies images. Use ap2serve.Predictor.")
+        return bundle
+
+
+def open_bundle(path: Path) -> Bundle | RegressionBundle:
+    manifest = _read_manifest(path)
+    contents = {name: _read(path / name) for name in manifest.checksums}
+    for name, content in contents.items():
+        if hashlib.sha256(content).hexdigest() != manifest.checksums[name]:
+            raise BundleError(
+                f"{path / name} does not match its checksum: it is damaged or half copied. Copy it again."
+            )
+    if isinstance(manifest, RegressionManifest):
+        return RegressionBundle(path, manifest, contents)
+    return Bundle(path, manifest, contents)
+
+
+def takes_rows(name: str) -> TaskError:
+    return TaskError(
+        f"{name} is a regression model, which takes rows of numbers and no images. "
+        f"Send them as `input` to /v2/models/{name}/infer, or use ap2serve.Regressor in Python."
+    )
 
 
 def find_bundles(folder: Path) -> list[Path]:
@@ -145,7 +181,7 @@ def _read(path: Path) -> bytes:
         raise BundleError(f"{path} cannot be read: {error.strerror}. Is the bundle whole?") from error
 
 
-def _read_manifest(folder: Path) -> Manifest:
+def _read_manifest(folder: Path) -> Manifest | RegressionManifest:
     path = folder / MANIFEST
     try:
         fields = json.loads(_read(path))
@@ -161,9 +197,8 @@ def _read_manifest(folder: Path) -> Manifest:
     if _number(folder):  # a copy under another number is that version
         fields["version"] = _number(folder)
     try:
-        return Manifest.model_validate(fields)
+        return (RegressionManifest if fields.get("task") == "regression" else Manifest).model_validate(fields)
     except ValidationError as error:
         first = error.errors()[0]
-        raise BundleError(
-            f"{path} is invalid at {'.'.join(map(str, first['loc']))}: {first['msg']}"
-        ) from error
+        where = ".".join(map(str, first["loc"])) or "its top level"
+        raise BundleError(f"{path} is invalid at {where}: {first['msg']}") from error

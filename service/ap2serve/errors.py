@@ -20,6 +20,12 @@ class OptionError(Ap2Error):
     code = "invalid_option"
 
 
+class TaskError(Ap2Error):
+    """A regression model was given a classifier's work, or the other way round."""
+
+    code = "wrong_task"
+
+
 class ImageError(Ap2Error):
     """An image cannot be read."""
 

@@ -12,11 +12,11 @@ FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 Temperature = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
-class _Record(BaseModel):
+class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
-class Calibration(_Record):
+class Calibration(Record):
     """What was fitted outside the graphs. The keys are the method families `ap1`, `ap2` and `mc`."""
 
     temperatures: dict[str, Temperature] = {}
@@ -25,13 +25,13 @@ class Calibration(_Record):
     images: dict[str, int] = {}  # how many images each stage used
 
 
-class Capabilities(_Record):
+class Capabilities(Record):
     dropout: bool
     input_noise: bool
     novelty: bool
 
 
-class Manifest(_Record):
+class Manifest(Record):
     format_version: int = FORMAT_VERSION
     task: Literal["classification"] = "classification"
     name: str = Field(min_length=1)

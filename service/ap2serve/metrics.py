@@ -9,7 +9,7 @@ import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, multiprocess
 
 from ap2serve.answers import Columns
-from ap2serve.models import Model
+from ap2serve.models import AnyModel
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
@@ -54,7 +54,7 @@ class Metrics:
         self._info = gauge(
             "ap2_model_info", "1 for a model in service.", "model", "version", "device", "provider", "kernels"
         )
-        self._images = counter("ap2_images", "Images answered.", "model")
+        self._images = counter("ap2_images", "Images or rows answered.", "model")
         self._unfamiliar = counter("ap2_unfamiliar_images", "Images flagged as unfamiliar.", "model")
         self._entropy = histogram("ap2_entropy_nats", "Entropy of each answer.", _NATS, "model")
         self._set_size = histogram("ap2_prediction_set_size", "Classes in each set.", _SET_SIZES, "model")
@@ -63,7 +63,7 @@ class Metrics:
         for code in ("overloaded", "deadline_exceeded", "internal_error"):
             self.errors(code)
 
-    def set_models(self, models: Iterable[Model]) -> None:
+    def set_models(self, models: Iterable[AnyModel]) -> None:
         now: set[tuple[object, ...]] = set()
         for model in models:
             device = model.runtime.device
@@ -74,12 +74,13 @@ class Metrics:
             self._info.labels(*labels).set(labels in now)
         self._in_service = now
 
-    def observe_answers(self, model: str, columns: Columns) -> None:
-        self._images(model).inc(len(columns["entropy"]))
-        for entropy in columns["entropy"].tolist():
-            self._entropy(model).observe(entropy)
-        if "unfamiliar" in columns and (count := columns["unfamiliar"].tolist().count(True)):
-            self._unfamiliar(model).inc(count)
+    def observe_answers(self, model: str, columns: Columns, count: int) -> None:
+        self._images(model).inc(count)
+        if "entropy" in columns:
+            for entropy in columns["entropy"].tolist():
+                self._entropy(model).observe(entropy)
+        if "unfamiliar" in columns and (flagged := columns["unfamiliar"].tolist().count(True)):
+            self._unfamiliar(model).inc(flagged)
         if "prediction_set" in columns:
             for size in columns["prediction_set"].sum(axis=1).tolist():
                 self._set_size(model).observe(size)

@@ -10,12 +10,14 @@ from numpy.typing import NDArray
 
 from ap2serve.answers import Answers, check_options
 from ap2serve.batching import Batcher, Inputs
+from ap2serve.bundle import takes_rows
 from ap2serve.decoding import Decoder, Upload
 from ap2serve.errors import Ap2Error, ImageError, LimitError, OptionError
 from ap2serve.metrics import Metrics
-from ap2serve.models import Model
+from ap2serve.models import AnyModel, RegressionModel
 from ap2serve.options import Options
 from ap2serve.preprocessing import Preprocessing
+from ap2serve.regression.answers import check_regression_options
 from ap2serve.settings import Settings
 
 # A sampling request goes to the back of its queue after about so many samples, so long ones take turns.
@@ -62,15 +64,17 @@ class Pipeline:
 
     async def answer(
         self,
-        model: Model,
+        model: AnyModel,
         options: Options,
         images: Sequence[Upload] | NDArray[np.float32],
         preprocessing: Preprocessing | None = None,
     ) -> Answers:
-        """`images` are encoded files, or a tensor that is already preprocessed."""
+        """`images` are encoded files, a tensor that is already preprocessed, or a regression's rows."""
         self._check_request(len(images), options)
-        check_options(model.manifest, options)
-        preprocessing = preprocessing or model.manifest.preprocessing
+        if isinstance(model, RegressionModel):
+            check_regression_options(model.manifest, options)
+        else:
+            check_options(model.manifest, options)
         batcher, step = self._one_pass, self._settings.max_batch
         if options.samples:
             batcher, step = self._sampling, min(step, max(1, _SAMPLES_A_TURN // options.samples))
@@ -82,7 +86,10 @@ class Pipeline:
                 inputs: Inputs
                 if isinstance(images, np.ndarray):
                     inputs = images[start : start + step]
+                elif isinstance(model, RegressionModel):
+                    raise takes_rows(model.name)
                 else:
+                    preprocessing = preprocessing or model.manifest.preprocessing
                     span = range(len(images))[start : start + step]
                     inputs = await self.decoder.pixels(images, span, preprocessing)
                 decode_s += time.perf_counter() - began
@@ -130,9 +137,9 @@ class Pipeline:
             )
 
 
-def check_image_count(count: int, max_images: int) -> None:
+def check_image_count(count: int, max_images: int, things: str = "images") -> None:
     if count > max_images:
         raise LimitError(
-            f"The request has more than {max_images} images. Split it, or raise --max-images.",
+            f"The request has more than {max_images} {things}. Split it, or raise --max-images.",
             code="too_many_images",
         )

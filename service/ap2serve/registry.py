@@ -5,12 +5,12 @@ import threading
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ap2serve.bundle import DEFAULT_MODEL, find_bundles, resolve
+from ap2serve.bundle import DEFAULT_MODEL, find_bundles, resolve, takes_rows
 from ap2serve.devices import Device
 from ap2serve.errors import Ap2Error, BundleError, OptionError
 from ap2serve.logs import log, logger
 from ap2serve.metrics import Metrics
-from ap2serve.models import Model, load_model
+from ap2serve.models import AnyModel, Model, RegressionModel, load_any_model
 from ap2serve.settings import Settings
 from ap2serve.text import encodable, quoted
 
@@ -29,7 +29,7 @@ class _Entry:
     """A version folder as last seen. It has both a model and a refusal if its new files are bad."""
 
     fingerprint: _Fingerprint
-    model: Model | None
+    model: AnyModel | None
     refusal: str | None = None
     missing: bool = False
 
@@ -45,7 +45,7 @@ class Registry:
         self._spare_a_core = settings.threads is None
         self._metrics = metrics
         self._entries: dict[Path, _Entry] = {}
-        self.models: dict[str, dict[int, Model]] = {}  # by name, then by ascending version
+        self.models: dict[str, dict[int, AnyModel]] = {}  # by name, then by ascending version
         self.refused: dict[str, str] = {}  # bundle -> cause
         self.refresh()
         if not self.models:
@@ -57,7 +57,7 @@ class Registry:
     def default(self) -> str | None:
         return self._default if self._default in self.models else None
 
-    def find(self, name: str | None, version: int | None = None) -> Model:
+    def find(self, name: str | None, version: int | None = None) -> AnyModel:
         models = self.models
         name = name or self._default or self._only_name()
         if name is None:
@@ -74,6 +74,12 @@ class Registry:
             served = ", ".join(map(str, versions))
             raise UnknownModelError(f"{name} has no version {quoted(version)} in service, only {served}.")
         return versions[version or max(versions)]
+
+    def classifier(self, name: str | None, version: int | None = None) -> Model:
+        model = self.find(name, version)
+        if isinstance(model, RegressionModel):
+            raise takes_rows(model.name)
+        return model
 
     def watch(self, interval_s: float, stop: threading.Event) -> None:
         while not stop.wait(interval_s):
@@ -105,7 +111,7 @@ class Registry:
         if known and known.fingerprint == fingerprint:
             return replace(known, missing=False)
         try:
-            model = load_model(
+            model = load_any_model(
                 path, self._device, self._name_from_folder(path), spare_a_core=self._spare_a_core
             )
         except Exception as error:  # whatever is wrong with one bundle, the others must go on

@@ -9,6 +9,7 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from tests.serve.helpers import BUNDLE, SAMPLE_FILES, SAMPLES, copy_bundle, encoded, serving
+from tests.serve.houses import HOUSES
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -114,6 +115,13 @@ def test_a_key_a_cropping_model_and_names_that_look_like_markup(visit, tmp_path)
         expect(page.locator("#caption")).to_contain_text(MARKUP)
         expect_answer(page, server.predict(SAMPLES[1]))
         assert page.locator("img[src=x]").count() == 0
+        page.close()
+
+
+def test_a_server_of_regression_models_says_so(visit):
+    with serving("--models", HOUSES) as server:
+        page = visit(server)
+        expect(page.get_by_role("alert")).to_contain_text("take rows of numbers")
         page.close()
 
 

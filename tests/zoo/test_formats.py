@@ -4,9 +4,10 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from ap2serve import Predictor
+from ap2serve import Predictor, Regressor
 from tests.zoo.shapes import class_folders
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -27,6 +28,15 @@ def test_a_version_1_bundle_gives_its_old_answers():
     for case in json.loads((folder / "answers.json").read_text()):
         reply = predictor.predict([folder / "picture.png"], **case["options"])
         assert_includes(reply.predictions[0].model_dump(), case["prediction"])
+
+
+def test_a_version_1_regression_bundle_gives_its_old_answers():
+    folder = FIXTURES / "regression-v1"
+    regressor = Regressor.load(folder)
+    for case in json.loads((folder / "answers.json").read_text()):
+        reply = regressor.predict(case["rows"], **case["options"])
+        for name, stored in case["outputs"].items():
+            np.testing.assert_allclose(getattr(reply, name), stored, rtol=2e-4, err_msg=name)
 
 
 def test_a_version_1_bundle_can_be_recalibrated(ap2, tmp_path):

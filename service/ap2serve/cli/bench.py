@@ -6,10 +6,10 @@ from dataclasses import asdict
 import click
 
 from ap2serve.bench import measure, processor_name
-from ap2serve.bundle import DEFAULT_MODEL, Bundle, resolve
+from ap2serve.bundle import DEFAULT_MODEL, resolve
 from ap2serve.devices import choose_device, import_onnxruntime
+from ap2serve.models import load_any_model
 from ap2serve.options import parse_options
-from ap2serve.runtime import Runtime
 
 
 @click.command()
@@ -38,7 +38,7 @@ def bench(
 ) -> None:
     """Measure each method's cost on this hardware, from the input tensor to all of its numbers."""
     chosen = [parse_options([("method", method)]).method for method in methods.replace(",", " ").split()]
-    runtime = Runtime(Bundle.open(resolve(model)), choose_device(device, threads))
+    runtime = load_any_model(resolve(model), choose_device(device, threads)).runtime
     costs = [cost for batch in batches for cost in measure(runtime, chosen, batch, rounds)]
     setting = {
         "model": runtime.manifest.name,

@@ -12,7 +12,7 @@ from ap2serve.answers import Answers
 from ap2serve.errors import LimitError
 from ap2serve.http.errors import RequestError
 from ap2serve.http.service import service_of
-from ap2serve.models import Model
+from ap2serve.models import AnyModel
 from ap2serve.options import Options
 from ap2serve.pipeline import OverloadError
 from ap2serve.scores import family
@@ -51,16 +51,16 @@ class Exchange:
                 self._watching.cancel()
                 self._watching = None  # the task refers back to us, and the cycle would keep the body alive
 
-    def record(self, model: Model, options: Options, answers: Answers) -> None:
+    def record(self, model: AnyModel, options: Options, answers: Answers) -> None:
         """Counts an answered request in the metrics, and describes it in the log."""
         scope, metrics = self.request.scope, self.service.metrics
         columns = answers.columns[options.method]
-        metrics.observe_answers(model.name, columns)
+        images = len(next(iter(columns.values())))
+        metrics.observe_answers(model.name, columns, images)
         seconds = time.perf_counter() - scope["ap2.started"]
         metrics.request_seconds(model.name, "mc" if options.samples else family(options.method)).observe(
             seconds
         )
-        images = len(columns["entropy"])
         scope["ap2.notes"].update(
             model=model.name, version=model.version, method=options.method, images=images
         )

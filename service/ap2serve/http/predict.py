@@ -46,7 +46,7 @@ async def read_submission(exchange: Exchange) -> tuple[Model, Options, list[Uplo
     if query := exchange.request.scope["query_string"]:
         given = [*parse_qsl(query.decode(errors="replace"), keep_blank_values=True), *given]
     options = parse_options(given).seeded()
-    return service.registry.find(options.model, options.version), options, uploads
+    return service.registry.classifier(options.model, options.version), options, uploads
 
 
 async def write_reply(

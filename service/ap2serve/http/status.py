@@ -10,6 +10,7 @@ from ap2serve.http import openapi
 from ap2serve.http.errors import RequestError
 from ap2serve.http.service import service_of
 from ap2serve.manifest import Capabilities
+from ap2serve.models import AnyModel, RegressionModel
 from ap2serve.preprocessing import Preprocessing
 
 router = APIRouter(tags=["Status"])
@@ -19,18 +20,26 @@ class Status(BaseModel):
     status: str
 
 
-class ModelInfo(BaseModel):
+class _Info(BaseModel):
     name: str
     version: str = Field(description="The highest version, which the other fields describe.")
     versions: list[str]
     task: str
-    classes: list[str]
-    preprocessing: Preprocessing
-    capabilities: Capabilities
     quality: dict[str, JsonValue] = Field(description="As measured when the bundle was made.")
     device: str
     provider: str
     kernels: str
+
+
+class ModelInfo(_Info):
+    classes: list[str]
+    preprocessing: Preprocessing
+    capabilities: Capabilities
+
+
+class RegressionInfo(_Info):
+    inputs: list[str] = Field(description="The columns of `input`, in order.")
+    targets: list[str] = Field(description="The columns of the outputs, in order.")
 
 
 class RefusedBundle(BaseModel):
@@ -40,7 +49,7 @@ class RefusedBundle(BaseModel):
 
 class ModelList(BaseModel):
     default: str | None = Field(description="The model of requests that name none.")
-    models: list[ModelInfo]
+    models: list[ModelInfo | RegressionInfo]
     refused: list[RefusedBundle]
 
 
@@ -48,27 +57,37 @@ class ModelList(BaseModel):
 async def models(request: Request) -> ModelList:
     """The models in service, and the bundles that were refused."""
     registry = service_of(request).registry
-    infos = []
-    for name, versions in registry.models.items():
-        newest = versions[max(versions)]
-        manifest, runtime = newest.manifest, newest.runtime
-        infos.append(
-            ModelInfo(
-                name=name,
-                version=str(newest.version),
-                versions=[str(version) for version in versions],
-                task=manifest.task,
-                classes=manifest.classes,
-                preprocessing=manifest.preprocessing,
-                capabilities=manifest.capabilities,
-                quality=manifest.quality,
-                device=runtime.device.name,
-                provider=runtime.device.provider,
-                kernels=runtime.kernels,
-            )
-        )
+    infos = [_info(versions) for versions in registry.models.values()]
     refused = [RefusedBundle(bundle=bundle, error=error) for bundle, error in registry.refused.items()]
     return ModelList(default=registry.default, models=infos, refused=refused)
+
+
+def _info(versions: dict[int, AnyModel]) -> ModelInfo | RegressionInfo:
+    newest = versions[max(versions)]
+    runtime = newest.runtime
+    shared = _Info(
+        name=newest.name,
+        version=str(newest.version),
+        versions=[str(version) for version in versions],
+        task=newest.manifest.task,
+        quality=newest.manifest.quality,
+        device=runtime.device.name,
+        provider=runtime.device.provider,
+        kernels=runtime.kernels,
+    )
+    if isinstance(newest, RegressionModel):
+        return RegressionInfo(
+            **dict(shared),
+            inputs=[column.name for column in newest.manifest.inputs],
+            targets=[column.name for column in newest.manifest.targets],
+        )
+    manifest = newest.manifest
+    return ModelInfo(
+        **dict(shared),
+        classes=manifest.classes,
+        preprocessing=manifest.preprocessing,
+        capabilities=manifest.capabilities,
+    )
 
 
 @router.head("/healthz", include_in_schema=False)

@@ -32,7 +32,9 @@ class InputParameters(_Message):
 
 
 class InputTensor(_Message):
-    name: Literal["image", "input"] = Field(description="`image`: encoded files. `input`: preprocessed.")
+    name: Literal["image", "input"] = Field(
+        description="`image`: encoded files. `input`: preprocessed images, or a regression model's rows."
+    )
     shape: list[_Count] = Field(min_length=1, max_length=4)
     datatype: Literal["BYTES", "FP32"]
     parameters: InputParameters | None = None
@@ -89,7 +91,7 @@ def parse_request(
         raise RequestError(f"The input {tensor.name} needs either `data` or `binary_data_size`, not both.")
     if (declared or 0) != len(binary):
         raise RequestError(f"binary_data_size is {declared or 0}, but {len(binary)} bytes follow the JSON.")
-    check_image_count(tensor.shape[0], max_images)
+    check_image_count(tensor.shape[0], max_images, "rows" if len(input_shape) == 1 else "images")
     return request, _files(tensor, binary) if tensor.name == "image" else _floats(tensor, binary, input_shape)
 
 
@@ -121,13 +123,15 @@ def _floats(tensor: InputTensor, binary: memoryview, input_shape: tuple[int, ...
         raise RequestError(
             f"input must be FP32 of shape [N, {wanted}], not {tensor.datatype} {tensor.shape}."
         )
+    if len(input_shape) == 1 and not tensor.shape[0]:
+        raise ImageError("input has no rows. Send at least one.", code="no_images")
     try:
         values = np.frombuffer(binary, "<f4") if tensor.data is None else _numbers(tensor.data)
         with np.errstate(over="ignore"):
             floats = values.reshape(tensor.shape).astype(np.float32)
     except (ValueError, OverflowError):
         raise RequestError(f"input must hold {math.prod(tensor.shape)} numbers, to fill its shape.") from None
-    finite = np.isfinite(floats).all(axis=(1, 2, 3))
+    finite = np.isfinite(floats).all(axis=tuple(range(1, floats.ndim)))
     if not finite.all():
         index = int(finite.argmin())
         raise ImageError(f"Row {index} of input holds NaN or infinity.", code="invalid_input", index=index)

@@ -22,7 +22,7 @@ from ap2serve.http.tensors import (
     parse_request,
     write_output,
 )
-from ap2serve.models import Model
+from ap2serve.models import AnyModel, RegressionModel
 from ap2serve.options import Options, parse_options
 from ap2serve.text import quoted
 
@@ -45,6 +45,7 @@ _PER_CLASS = {
     "logit_variances": "FP32",
     "prediction_set": "BOOL",
 }
+_PER_TARGET = {"mean": "FP32", "variance": "FP32"}
 
 
 class ServerMetadata(BaseModel):
@@ -87,22 +88,13 @@ async def server_ready(request: Request) -> dict[str, bool]:
 
 async def model_metadata(request: Request) -> ModelMetadata:
     model = _model(request)
-    classes, shape = len(model.manifest.classes), model.manifest.preprocessing.input_shape
+    inputs, outputs = _tensors(model)
     return ModelMetadata(
         name=model.name,
         versions=[str(version) for version in service_of(request).registry.models.get(model.name, [])],
         platform="onnx_onnxv1",
-        inputs=[
-            TensorMetadata(name="image", datatype="BYTES", shape=[-1]),
-            TensorMetadata(name="input", datatype="FP32", shape=[-1, *shape]),
-        ],
-        outputs=[
-            *(TensorMetadata(name=name, datatype=kind, shape=[-1]) for name, kind in _PER_IMAGE.items()),
-            *(
-                TensorMetadata(name=name, datatype=kind, shape=[-1, classes])
-                for name, kind in _PER_CLASS.items()
-            ),
-        ],
+        inputs=inputs,
+        outputs=outputs,
     )
 
 
@@ -112,7 +104,10 @@ async def model_ready(request: Request) -> dict[str, str | bool]:
 
 
 async def infer(request: Request) -> Response:
-    """Takes one input, `image` or `input`. Outputs are named as the fields of `/predict`."""
+    """Takes one input, `image` or `input`. Outputs are named as the fields of `/predict`.
+
+    A regression model takes rows of numbers as `input`, and gives `mean`, `variance` and `interval`.
+    """
     return await Exchange(request).run(_infer)
 
 
@@ -130,15 +125,37 @@ for _path in (_MODEL, _VERSION):
     )(infer)
 
 
-def _model(request: Request) -> Model:
+def _model(request: Request) -> AnyModel:
     named = parse_options(request.path_params.items())
     return service_of(request).registry.find(request.path_params["model"], named.version)
+
+
+def _input_shape(model: AnyModel) -> tuple[int, ...]:
+    if isinstance(model, RegressionModel):
+        return (len(model.manifest.inputs),)
+    return model.manifest.preprocessing.input_shape
+
+
+def _tensors(model: AnyModel) -> tuple[list[TensorMetadata], list[TensorMetadata]]:
+    """The model's inputs and outputs."""
+
+    def tensors(datatypes: dict[str, str], *shape: int) -> list[TensorMetadata]:
+        return [
+            TensorMetadata(name=name, datatype=kind, shape=[-1, *shape]) for name, kind in datatypes.items()
+        ]
+
+    numbers = tensors({"input": "FP32"}, *_input_shape(model))
+    if isinstance(model, RegressionModel):
+        targets = len(model.manifest.targets)
+        return numbers, tensors(_PER_TARGET, targets) + tensors({"interval": "FP32"}, targets, 2)
+    outputs = tensors(_PER_IMAGE) + tensors(_PER_CLASS, len(model.manifest.classes))
+    return tensors({"image": "BYTES"}) + numbers, outputs
 
 
 async def _infer(exchange: Exchange) -> Response:
     model, pipeline = _model(exchange.request), exchange.service.pipeline
     header_length = exchange.headers.get(HEADER_LENGTH.lower().encode())
-    shape, max_images = model.manifest.preprocessing.input_shape, exchange.service.settings.max_images
+    shape, max_images = _input_shape(model), exchange.service.settings.max_images
     message, images = await pipeline.decoder.run(
         lambda: parse_request(exchange.body, header_length, shape, max_images), len(exchange.body)
     )
@@ -156,7 +173,7 @@ async def _infer(exchange: Exchange) -> Response:
 
 
 def _response(
-    model: Model, options: Options, message: InferenceRequest, answers: Answers, binary: bool
+    model: AnyModel, options: Options, message: InferenceRequest, answers: Answers, binary: bool
 ) -> Response:
     available = _outputs(model, options, answers)
     wanted = {} if message.outputs else dict.fromkeys(available, binary)
@@ -186,10 +203,11 @@ def _response(
     return Response(content, headers={HEADER_LENGTH: str(len(header))}, media_type="application/octet-stream")
 
 
-def _outputs(model: Model, options: Options, answers: Answers) -> dict[str, NDArray[Any] | list[str]]:
+def _outputs(model: AnyModel, options: Options, answers: Answers) -> dict[str, NDArray[Any] | list[str]]:
     outputs: dict[str, NDArray[Any] | list[str]] = {}
     for prefix, method in [("", options.method), *((f"comparisons.{m}.", m) for m in options.compare)]:
         columns = answers.columns[method]
-        outputs[f"{prefix}label"] = [model.manifest.classes[k] for k in columns["class_index"].tolist()]
+        if not isinstance(model, RegressionModel):
+            outputs[f"{prefix}label"] = [model.manifest.classes[k] for k in columns["class_index"].tolist()]
         outputs |= {prefix + field: values for field, values in columns.items() if field != RANKING}
     return outputs

@@ -49,7 +49,7 @@ async def asset(name: str) -> Response:
 @router.get("/page/samples")
 async def samples(request: Request) -> dict[str, str]:
     """The bundle's example pictures, in base64 by file name."""
-    model = service_of(request).registry.find(request.query_params.get("model"))
+    model = service_of(request).registry.classifier(request.query_params.get("model"))
     return {name: base64.b64encode(content).decode() for name, content in model.samples.items()}
 
 

@@ -39,8 +39,9 @@ async function act(action) {
 
 async function loadModels(signal) {
   const listing = await (await call("models", {}, { signal })).json();
-  models = listing.models;
+  models = listing.models.filter(({ task }) => task === "classification");
   byId("key-form").hidden = true;
+  if (!models.length) throw new Error("This page shows classifiers. The models here take rows of numbers: see /docs.");
   byId("model").replaceChildren(
     ...models.map(({ name, version }) => new Option(`${name} v${version}`, name, false, name === listing.default)),
   );

@@ -1,0 +1,1 @@
+"""Serving of regression bundles: rows of numbers in; a mean, a variance and an interval out."""

@@ -6,20 +6,25 @@ from pathlib import Path
 
 import click
 
-from ap2serve.bundle import DEFAULT_MODEL, Bundle, resolve
+from ap2serve.bundle import DEFAULT_MODEL, RegressionBundle, open_bundle, resolve
 from ap2serve.errors import OptionError
 from ap2zoo.calibration.parts import divide
 from ap2zoo.commands.common import DATA_HELP, calibration_options, zoo_command
 from ap2zoo.data.sources import open_data
 from ap2zoo.exporting.publishing import Model, Settings, publish
 from ap2zoo.graph.storage import read_network
+from ap2zoo.regression.commands import calibrate_table
 
 log = logging.getLogger(__name__)
 
 
 @click.command()
 @click.option("--model", default=DEFAULT_MODEL, help="A bundle's folder, or a built-in name.")
-@click.option("--data", required=True, help=f"Images that were not trained on. {DATA_HELP}")
+@click.option(
+    "--data",
+    required=True,
+    help=f"Images that were not trained on. {DATA_HELP} For a regression, a CSV table.",
+)
 @click.option(
     "--out",
     type=click.Path(path_type=Path),
@@ -28,10 +33,13 @@ log = logging.getLogger(__name__)
 @calibration_options
 @zoo_command
 def calibrate(model: str, data: str, out: Path | None, effort: float, exact: bool, seed: int) -> None:
-    """Refit a bundle's calibration on your own images, into a new version. The old one stays as it is."""
-    bundle = Bundle.open(resolve(model))
+    """Refit a bundle's calibration on your own data, into a new version. The old one stays as it is."""
+    bundle = open_bundle(resolve(model))
+    out = out or _default_out(bundle.path)
+    if isinstance(bundle, RegressionBundle):
+        click.echo(calibrate_table(bundle, data, out, seed))
+        return
     manifest = bundle.manifest
-    out = out or _default_out(bundle)
     network = read_network(bundle)
     images = open_data(data).for_calibration().load(manifest.preprocessing, manifest.classes)
     if images.labels is None:
@@ -48,10 +56,10 @@ def calibrate(model: str, data: str, out: Path | None, effort: float, exact: boo
     click.echo(publish(refitted, out, parts, Settings(exact, effort, seed)))
 
 
-def _default_out(bundle: Bundle) -> Path:
-    path = bundle.path.resolve()
+def _default_out(version: Path) -> Path:
+    path = version.resolve()
     if path.is_relative_to(Path(str(files("ap2models"))).resolve()):
         return Path("bundles") / path.parent.name
     if not path.name.isdigit():
-        raise OptionError(f"{bundle.path} is not in a folder of versions. Name one with --out.")
+        raise OptionError(f"{version} is not in a folder of versions. Name one with --out.")
     return path.parent

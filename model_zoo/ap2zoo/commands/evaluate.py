@@ -9,11 +9,12 @@ import click
 import numpy as np
 import torch
 
-from ap2serve.bundle import DEFAULT_MODEL, Bundle, resolve
+from ap2serve.bundle import DEFAULT_MODEL, RegressionBundle, open_bundle, resolve
 from ap2serve.conformal import DEFAULT_COVERAGE
 from ap2serve.devices import choose_device
 from ap2serve.errors import DataError, OptionError
 from ap2serve.options import parse_options
+from ap2serve.regression.runtime import RegressionRuntime
 from ap2serve.runtime import Runtime
 from ap2zoo.commands.common import DATA_HELP, zoo_command
 from ap2zoo.data.images import Pixels
@@ -21,17 +22,25 @@ from ap2zoo.data.sources import open_data
 from ap2zoo.evaluation.comparison import Comparison, Variant, add_corruptions, add_distances, compare
 from ap2zoo.evaluation.report import html_report
 from ap2zoo.evaluation.tables import tables
+from ap2zoo.regression.commands import evaluate_table
 
 _USUAL_METHODS = "ap1:none,ap1,ap2:none,ap2,mc-100"
+_USUAL_REGRESSION_METHODS = "ap1,ap2,mc-100"
 _SUFFIXES = {".html": "html", ".htm": "html", ".json": "json"}
 _COUNT = click.IntRange(0)
 
 
 @click.command()
 @click.option("--model", default=DEFAULT_MODEL, help="A bundle's folder, or a built-in name.")
-@click.option("--data", required=True, help=f"{DATA_HELP} Its test split is used if it has one.")
+@click.option(
+    "--data",
+    required=True,
+    help=f"{DATA_HELP} Its test split is used if it has one. For a regression, a CSV table.",
+)
 @click.option("--methods", default=_USUAL_METHODS, help="Each may name a calibration after a colon.")
-@click.option("--coverage", type=float, help=f"Of the prediction sets.  [default: {DEFAULT_COVERAGE}]")
+@click.option(
+    "--coverage", type=float, help=f"Of the prediction sets or intervals.  [default: {DEFAULT_COVERAGE}]"
+)
 @click.option("--limit", type=click.IntRange(1), help="Use only this many images, chosen at random.")
 @click.option(
     "--reference-images", type=_COUNT, default=200, help="For the distance from sampling; 0 skips it."
@@ -52,13 +61,19 @@ _COUNT = click.IntRange(0)
 @click.option("--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto", help="Where to run.")
 @zoo_command
 def evaluate(model: str, data: str, form: str | None, out: Path | None, **options: Any) -> None:
-    """Put the methods side by side on labelled images: quality, distance from sampling and cost."""
+    """Put the methods side by side on labelled data: quality, distance from sampling and cost."""
     form = form or _SUFFIXES.get(out.suffix.lower() if out else "", "table")
     variants = _variants(options["methods"])
     coverage = parse_options([("coverage", options["coverage"])]).coverage
     if out and not out.parent.is_dir():
         raise OptionError(f"The report cannot be written: there is no folder {out.parent}.")
-    runtime = Runtime(Bundle.open(resolve(model)), choose_device(options["device"], torch.get_num_threads()))
+    bundle, device = open_bundle(resolve(model)), choose_device(options["device"], torch.get_num_threads())
+    if isinstance(bundle, RegressionBundle):
+        if options["methods"] == _USUAL_METHODS:
+            variants = _variants(_USUAL_REGRESSION_METHODS)
+        _emit(evaluate_table(RegressionRuntime(bundle, device), data, variants, coverage, form), out)
+        return
+    runtime = Runtime(bundle, device)
     if not runtime.manifest.capabilities.dropout and options["methods"] == _USUAL_METHODS:
         variants = [variant for variant in variants if variant.method == "ap1"]
     images = _labelled_images(data, runtime, options["limit"])

@@ -24,6 +24,7 @@ from ap2zoo.exporting.publishing import Model, Settings, publish, sample_picture
 from ap2zoo.exporting.writing import check_writable
 from ap2zoo.graph.anatomy import has_opaque_stem
 from ap2zoo.graph.simplify import simplify
+from ap2zoo.regression.commands import given_flags, table_options, train_table
 from ap2zoo.training import loop
 from ap2zoo.training.preparation import prepare
 from ap2zoo.training.recipe import (
@@ -98,6 +99,7 @@ def _recipe_option(flag: str, text: str, **details: Any) -> Callable[[Command], 
 @click.option("--input-noise/--no-input-noise", default=True, help="Offer input_variance, where possible.")
 @device_option
 @click.option("--compile", "compiled", is_flag=True, help="Compile the step; on a GPU, also use bfloat16.")
+@table_options
 @calibration_options
 @zoo_command
 def train(
@@ -109,9 +111,20 @@ def train(
     compiled: bool,
     effort: float,
     exact: bool,
+    target: tuple[str, ...],
+    ignore: tuple[str, ...],
+    hidden: str,
     **choices: Any,
 ) -> None:
-    """Train with analytic dropout, calibrate and export. After a kill, the same command resumes."""
+    """Train with analytic dropout, calibrate and export. After a kill, the same command resumes.
+
+    With --target it trains a regression, which takes only --ignore, --hidden, --dropout, --effort, --seed
+    and --threads, and does not resume.
+    """
+    if target or given_flags().keys() & {"ignore", "hidden"}:
+        settings = {"dropout": choices["dropout"], "effort": effort, "seed": choices["seed"]}
+        click.echo(train_table(data, out, target, ignore, hidden, **settings))
+        return
     device, data_set = torch_device(device), open_data(data)
     recipe = _recipe(choices, len(data_set.main))
     check_writable(out)

@@ -1,18 +1,15 @@
 """A CSV of image paths and labels, as people and spreadsheets save it."""
 
-import csv
-import io
 import logging
 import os
 import re
 import unicodedata
 from collections import Counter
 from pathlib import Path
-from typing import NamedTuple
 
 from ap2serve.errors import DataError
 from ap2serve.images.formats import EXTENSIONS
-from ap2zoo.data.text import read_text
+from ap2zoo.data.csv_rows import DELIMITERS, Row, csv_rows, read_csv_text
 
 _PATH_HEADINGS = {"path", "file", "filename", "filepath", "image", "imagepath", "imagefile", "imagename"}
 _LABEL_HEADINGS = {"label", "labels", "labelname", "class", "classname", "category", "target"}
@@ -21,21 +18,16 @@ _LAYOUT = (
 )
 
 
-class _Row(NamedTuple):
-    line: int
-    cells: list[str]
-
-    def cell(self, column: int) -> str:
-        return self.cells[column] if column < len(self.cells) else ""
-
-
 def read_label_csv(path: Path) -> list[tuple[Path, str]]:
     """Each row's file, relative to the CSV's folder, and its label. Files are not opened here."""
-    text = _read_text(path)
-    rows = _rows(text, _delimiter(text, path), path)
+    text = read_csv_text(path)
+    rows = csv_rows(text, _delimiter(text, path), path)
     first = next((i for i, row in enumerate(rows) if _names_image(row, path.parent)), None)
     if first is None:
-        raise DataError(f"No row of {path} names an image file beside a label. {_LAYOUT}")
+        raise DataError(
+            f"No row of {path} names an image file beside a label. {_LAYOUT} "
+            "To train a regression on a table of numbers, give --target."
+        )
     header, path_column, label_column = _columns(rows, first, path)
     entries = []
     for row in rows[first if header is None else header + 1 :]:
@@ -84,32 +76,15 @@ def _usual_spellings(labels: list[str], path: Path) -> dict[str, str]:
     return spelling
 
 
-def _read_text(path: Path) -> str:
-    try:
-        text = read_text(path)
-    except OSError as error:
-        raise DataError(f"{path} cannot be read: {error.strerror}.") from error
-    if text is None:
-        raise DataError(f"{path} is not a text file. Save it as CSV in UTF-8.")
-    return text
-
-
-def _rows(text: str, delimiter: str, path: Path) -> list[_Row]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    try:
-        rows = [_Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-    except csv.Error as error:
-        raise DataError(f"{path}, line {reader.line_num}: {error}. Look for an unclosed quote.") from error
-    return [row for row in rows if any(row.cells)]
-
-
 def _delimiter(text: str, path: Path) -> str:
     """The one that sets most file names apart. `csv.Sniffer` is misled by titles and by commas in labels."""
     start = text[:20_000]
-    return max(",;\t|", key=lambda d: sum(_names_image(row, path.parent) for row in _rows(start, d, path)))
+    return max(
+        DELIMITERS, key=lambda d: sum(_names_image(row, path.parent) for row in csv_rows(start, d, path))
+    )
 
 
-def _names_image(row: _Row, folder: Path) -> bool:
+def _names_image(row: Row, folder: Path) -> bool:
     return len(row.cells) > 1 and any(_is_image(cell, folder) for cell in row.cells)
 
 
@@ -117,7 +92,7 @@ def _is_image(cell: str, folder: Path) -> bool:
     return Path(cell).suffix.lower() in EXTENSIONS or os.path.isfile(folder / cell)  # noqa: PTH113 (never raises)
 
 
-def _columns(rows: list[_Row], first: int, path: Path) -> tuple[int | None, int, int]:
+def _columns(rows: list[Row], first: int, path: Path) -> tuple[int | None, int, int]:
     """The header's place, if a row above the data has known headings, and the path and label columns."""
     files = [i for i, cell in enumerate(rows[first].cells) if _is_image(cell, path.parent)]
     for header in reversed(range(first)):

@@ -5,12 +5,14 @@ import io
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
 from PIL import Image
 from safetensors.torch import save
+from torch import Tensor
 
 from ap2serve.bundle import CHECKS, WEIGHTS, Bundle
 from ap2serve.manifest import Capabilities, Manifest
@@ -49,17 +51,11 @@ def assemble(
     if input_noise:
         models += [graphs.ap2("ap2-noise", fits.input_noise), graphs.ap2("ap2-noise-raw", Match())]
         models += [graphs.mc_noise()]
-    tensors = graphs.stored | {WEIGHT_PREFIX + key: value for key, value in network.weights.items()}
-    weights = save({key: value.detach().contiguous().clone() for key, value in tensors.items()})
-    files = {WEIGHTS: weights, NETWORK: network_json(network), **(extra_files or {})}
-    for model in models:
-        onnx.checker.check_model(model, full_check=True)
-        files[f"{model.graph.name}.onnx"] = _with_external_weights(model, weights)
     pixels = made_up_pictures(preprocessing, _CHECK_IMAGES)
     expected = expected_outputs(network, preprocessing, fits, capabilities, pixels)
-    checks = io.BytesIO()
-    np.savez_compressed(checks, allow_pickle=False, pixels=pixels, **expected)
-    files[CHECKS] = checks.getvalue()
+    files = bundle_files(network, models, graphs.stored, {"pixels": pixels, **expected}) | dict(
+        extra_files or {}
+    )
     manifest = Manifest(
         name=path.resolve().name,
         version=1,
@@ -68,9 +64,31 @@ def assemble(
         capabilities=capabilities,
         calibration=fits.calibration,
         largest_activation=anatomy.largest_activation(network),
-        checksums={name: hashlib.sha256(content).hexdigest() for name, content in sorted(files.items())},
+        checksums=checksums(files),
     )
     return Bundle(path, manifest, files)
+
+
+def bundle_files(
+    network: Network,
+    models: Sequence[onnx.ModelProto],
+    stored: Mapping[str, Tensor],
+    checks: Mapping[str, NDArray[Any]],
+) -> dict[str, bytes]:
+    """What every bundle holds besides its manifest. `stored` are the tensors that the graphs refer to."""
+    tensors = {**stored, **{WEIGHT_PREFIX + key: value for key, value in network.weights.items()}}
+    weights = save({key: value.detach().contiguous().clone() for key, value in tensors.items()})
+    arrays = io.BytesIO()
+    np.savez_compressed(arrays, allow_pickle=False, **checks)
+    files = {WEIGHTS: weights, NETWORK: network_json(network), CHECKS: arrays.getvalue()}
+    for model in models:
+        onnx.checker.check_model(model, full_check=True)
+        files[f"{model.graph.name}.onnx"] = _with_external_weights(model, weights)
+    return files
+
+
+def checksums(files: Mapping[str, bytes]) -> dict[str, str]:
+    return {name: hashlib.sha256(content).hexdigest() for name, content in sorted(files.items())}
 
 
 def _with_external_weights(model: onnx.ModelProto, weights: bytes) -> bytes:

@@ -7,7 +7,7 @@ import shutil
 import uuid
 from pathlib import Path
 
-from ap2serve.bundle import MANIFEST, Bundle, versions_in
+from ap2serve.bundle import MANIFEST, Bundle, RegressionBundle, versions_in
 from ap2serve.errors import BundleError
 
 
@@ -24,7 +24,7 @@ def check_writable(folder: Path) -> None:
         raise BundleError(f"Bundles cannot be written to {folder}: {error.strerror}.") from error
 
 
-def write_bundle(bundle: Bundle, folder: Path) -> Path:
+def write_bundle(bundle: Bundle | RegressionBundle, folder: Path) -> Path:
     """Earlier versions are never touched, and a reader sees the new one whole or not at all."""
     check_writable(folder)
     staging = _staging(folder)

@@ -1,0 +1,143 @@
+"""`ap2zoo.export_regression`."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import ValidationError
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from ap2serve.errors import DataError, OptionError
+from ap2serve.options import SEED_LIMIT
+from ap2serve.regression.manifest import Column
+from ap2serve.regression.regressor import as_rows
+from ap2serve.runtime import relative_error
+from ap2zoo.data.images import listed
+from ap2zoo.errors import ModelError
+from ap2zoo.exporting.writing import check_writable, write_bundle
+from ap2zoo.graph.anatomy import noise_sources
+from ap2zoo.graph.network import Network
+from ap2zoo.graph.simplify import simplify
+from ap2zoo.regression.bundles import calibrated_bundle
+from ap2zoo.regression.graphs import ap1_outputs
+from ap2zoo.regression.rows import Columns, Rows
+from ap2zoo.regression.table import Table
+from ap2zoo.terminal import printing
+from ap2zoo.tracing.agreement import TOLERANCE
+from ap2zoo.tracing.capture import class_scores, first_line, private_copy
+from ap2zoo.tracing.draws import DropoutOff
+from ap2zoo.tracing.trace import trace
+
+_COMPARED_ROWS = 32
+_SQUEEZES = ("squeeze", "view", "reshape", "flatten", "ravel", "__getitem__")
+
+_Levels = float | Sequence[float]
+
+
+def export_regression(
+    model: nn.Module,
+    out: str | Path,
+    *,
+    inputs: Sequence[str],
+    targets: Sequence[str],
+    calibration_data: Any,
+    mean: _Levels = 0.0,
+    std: _Levels = 1.0,
+    target_mean: _Levels = 0.0,
+    target_std: _Levels = 1.0,
+    seed: int = 0,
+) -> Path:
+    """Writes the model as the next version in the folder `out`, prints what it found, and returns the version.
+
+    The model takes (row − mean) / std and gives (target − target_mean) / target_std, in the order of `inputs` and
+    `targets`. `calibration_data` was not trained on: a CSV's path, or columns by name, as in a dict or a data frame.
+    """
+    columns = Columns(
+        _columns("inputs", inputs, mean, std), _columns("targets", targets, target_mean, target_std)
+    )
+    if repeated := [name for name, count in Counter([*inputs, *targets]).items() if count > 1]:
+        raise OptionError(f"Several columns are called {listed(repeated)}. Give each a name of its own.")
+    if not 0 <= seed < SEED_LIMIT:
+        raise OptionError("seed must be a whole number from 0 to below 2⁵³.")
+    folder = Path(out).expanduser()
+    with printing(err=False):
+        rows = _rows(calibration_data, list(inputs), list(targets))
+        network = simplify(trace(_Unsqueezed(private_copy(model)), (len(inputs),)))
+        _check(model, network, columns, rows)
+        check_writable(folder)
+        bundle = calibrated_bundle(folder, network, columns, rows, seed, {"model": type(model).__name__})
+        return write_bundle(bundle, folder)
+
+
+class _Unsqueezed(nn.Module):
+    """Many models end by squeezing a single target's axis away, and a network's values all need one."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: torch.Tensor) -> Any:
+        with _KeepLastAxis():
+            return self.model(x)
+
+
+class _KeepLastAxis(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if getattr(func, "__name__", "") in _SQUEEZES and args and args[0].shape[1:] == (1,):
+            return args[0] if result.ndim == 1 else result
+        return result
+
+
+def _columns(role: str, names: Sequence[str], mean: _Levels, std: _Levels) -> list[Column]:
+    if isinstance(names, str | set | frozenset | dict) or not len(names):
+        raise OptionError(f"{role} must be a list of names, in the model's order.")
+    try:
+        means, stds = (np.broadcast_to(np.ravel(levels), len(names)).tolist() for levels in (mean, std))
+        return [Column(name=name, mean=m, std=s) for name, m, s in zip(names, means, stds, strict=True)]
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise OptionError(f"A {first['loc'][0]} of the {role} is wrong: {first['msg']}.") from error
+    except ValueError as error:
+        raise OptionError(f"Give the {len(names)} {role} one mean and std, or one for each.") from error
+
+
+def _rows(data: Any, inputs: list[str], targets: list[str]) -> Rows:
+    if isinstance(data, str | Path):
+        return Table(Path(data), targets).rows(inputs, targets)
+    if not hasattr(data, "keys"):
+        raise DataError(
+            "calibration_data must be a CSV's path, or columns by name, as in a dict or data frame."
+        )
+    values = as_rows(data, inputs + targets, np.float64)
+    return Rows(values[:, : len(inputs)].astype(np.float32), values[:, len(inputs) :])
+
+
+@torch.no_grad()
+def _check(model: nn.Module, network: Network, columns: Columns, rows: Rows) -> None:
+    (outputs,), named = network.output.shape, len(columns.targets)
+    if outputs != named:
+        raise ModelError(
+            f"The model gives {outputs} outputs, but {named} targets are named. Name one for each."
+        )
+    if not noise_sources(network):
+        raise ModelError(
+            "The model has no dropout, so it has no variance to propagate. "
+            "Insert some with ap2zoo.insert_dropout(model, 0.05), fine-tune, and export that copy."
+        )
+    inputs = columns.tensors(rows)[0][:_COMPARED_ROWS]
+    try:
+        with torch.random.fork_rng(devices=[]), DropoutOff():
+            expected = class_scores(private_copy(model).eval()(inputs.clone())).reshape(len(inputs), -1)
+    except Exception as error:  # the model's own code runs here
+        raise ModelError(f"The model fails in evaluation mode: {first_line(error)}") from error
+    gap = relative_error(ap1_outputs(network, inputs)["mean"].numpy(), expected.numpy())
+    if not gap <= TOLERANCE:
+        raise ModelError(
+            f"Nothing was written, because the export is off by {gap:.2g} from the model in evaluation mode. The "
+            "model must not end in a softmax, and may differ between train() and eval() only in dropout and batch norm."
+        )

@@ -1,0 +1,67 @@
+"""Labelled rows of numbers, and the names and scales of their columns."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ap2serve.errors import DataError
+from ap2serve.regression.manifest import Column, standardise
+from ap2serve.scores import Floats
+
+log = logging.getLogger(__name__)
+
+_FLOAT32_STEP = float(np.finfo(np.float32).eps)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """In the user's units. Inputs are rounded to float32, as those of a request are."""
+
+    inputs: NDArray[np.float32]  # (rows, inputs)
+    targets: Floats  # (rows, targets)
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def split(self, count: int, seed: int) -> tuple["Rows", "Rows"]:
+        """The rest, and `count` rows chosen at random."""
+        chosen, rest = np.split(np.random.default_rng(seed).permutation(len(self)), [count])
+        return Rows(self.inputs[rest], self.targets[rest]), Rows(self.inputs[chosen], self.targets[chosen])
+
+    def require(self, least: int, purpose: str) -> None:
+        if len(self) < least:
+            raise DataError(f"{purpose} needs at least {least} rows, and there are {len(self)}. Add more.")
+
+
+class Columns(NamedTuple):
+    inputs: list[Column]
+    targets: list[Column]
+
+    @classmethod
+    def fitted(cls, inputs: Sequence[str], targets: Sequence[str], rows: Rows) -> "Columns":
+        """Scales that give each column a mean of 0 and a deviation of 1 on these rows."""
+        for name, values in zip(targets, rows.targets.T, strict=True):
+            if not np.ptp(values):
+                raise DataError(f"The target {name!r} is {values[0]:g} in every row that is trained on.")
+        return cls(list(map(_fitted, inputs, rows.inputs.T)), list(map(_fitted, targets, rows.targets.T)))
+
+    def tensors(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        """Inputs and targets in the network's units."""
+        inputs, targets = standardise(rows.inputs, self.inputs), standardise(rows.targets, self.targets)
+        return torch.from_numpy(inputs), torch.from_numpy(targets)
+
+
+def _fitted(name: str, values: Floats) -> Column:
+    if values.min() == values.max():
+        log.warning("The column %r is %g in every row that is trained on.", name, values[0])
+        return Column(name=name, mean=float(values[0]))
+    mean, std = float(values.mean(dtype=np.float64)), float(values.std(dtype=np.float64))
+    if std < 100 * _FLOAT32_STEP * abs(mean):
+        log.warning("The column %r varies too little for float32's seven digits. Subtract an offset.", name)
+    return Column(name=name, mean=mean, std=std)

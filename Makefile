@@ -160,3 +160,14 @@ fuzz: $(DEV)/.fuzzers
 $(DEV)/.fuzzers: $(DEV)/.installed benchmarks/serving/requirements.txt
 	$(DEV)/bin/pip install -c constraints.txt -r benchmarks/serving/requirements.txt
 	touch $@
+
+# Regression: docs/results.md. `make reproduce-uci ARGS="--data FOLDER"`. Of statsmodels, only a data file is read.
+.PHONY: reproduce-uci reproduce-extrapolation
+
+reproduce-extrapolation: $(DEV)/.co2-record
+reproduce-uci reproduce-extrapolation: $(DEV)/.installed
+	$(DEV)/bin/python -m benchmarks.papers.$(@:reproduce-%=%) $(ARGS)
+
+$(DEV)/.co2-record: $(DEV)/.installed
+	$(DEV)/bin/pip install --no-deps statsmodels==0.15.0
+	touch $@

@@ -4,6 +4,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -31,6 +32,13 @@ log = logging.getLogger(__name__)
 
 _COMPARED_IMAGES = 5
 _MAX_WEIGHT_BYTES = 1.9e9  # an ONNX graph holds 2 GiB
+_OTHER_NOISE = {
+    "gaussian_dropout": "Gaussian dropout",
+    "gaussian_noise": "added Gaussian noise",
+    "weight_noise": "Gaussian weight noise",
+    "bernoulli": "stochastic binary units",
+    "categorical": "stochastic one-hot units",
+}
 
 
 def export(
@@ -48,6 +56,7 @@ def export(
     background: Sequence[int] = (0, 0, 0),
     calibration_data: str | Path | None = None,
     input_noise: bool | None = None,
+    paper: bool = False,
     exact: bool = False,
     effort: float = 1.0,
     seed: int = 0,
@@ -57,7 +66,8 @@ def export(
     `input_shape` is (channels, height, width), and `classes` follow the order of the logits. `mean` and `std`
     apply to pixels from 0 to 1. `resize` and `crop` are torchvision's `Resize` and `CenterCrop`; with neither,
     pictures are stretched. `input_noise` is offered where the model allows it, unless False; True also admits
-    a model with no dropout. docs/own-model.md has the rest.
+    a model with no dropout. `paper` gives the layers the paper's printed approximations, for comparison.
+    docs/own-model.md has the rest.
     """
     details = {"interpolation": interpolation, "channel_order": channel_order, "background": background}
     preprocessing = _preprocessing(input_shape, mean, std, resize, crop, details)
@@ -66,7 +76,7 @@ def export(
         raise OptionError("effort must be positive, and seed a whole number from 0 to below 2⁵³.")
     with printing(err=False):
         data = None if calibration_data is None else open_data(calibration_data)
-        network = simplify(trace(model, preprocessing.input_shape))
+        network = replace(simplify(trace(model, preprocessing.input_shape)), paper=paper)
         _check_fit(network, names, input_noise)
         _report_sites(network)
         parts, pixels = None, made_up_pictures(preprocessing, _COMPARED_IMAGES)
@@ -152,7 +162,7 @@ def _check_fit(network: Network, classes: Sequence[str], input_noise: bool | Non
 
 def _report_sites(network: Network) -> None:
     sites = anatomy.noise_sources(network)
-    lines = [f"  {site.name}: {_kind(site)} at rate {site.attributes['rate']:.3g}" for site in sites]
+    lines = [f"  {site.name}: {_described(site)}" for site in sites]
     log.info("%s", "\n".join([f"Dropout sites: {len(sites)}", *lines]))
     if not sites:
         log.warning(
@@ -162,8 +172,11 @@ def _report_sites(network: Network) -> None:
         log.warning("The model ends in a sigmoid, whose outputs will be taken for logits. Is it multi-label?")
 
 
-def _kind(site: Node) -> str:
-    mask_shape = tuple(site.attributes["mask_shape"])
-    if mask_shape == site.shape:
-        return "dropout"
-    return "stochastic depth" if math.prod(mask_shape) == 1 else "channel dropout"
+def _described(site: Node) -> str:
+    if site.op != "dropout":
+        std = f" with std {abs(site.attributes['std']):.3g}" if "std" in site.attributes else ""
+        return _OTHER_NOISE[site.op] + std + " of each weight" * bool(std and site.attributes.get("relative"))
+    mask_shape, kind = tuple(site.attributes["mask_shape"]), "dropout"
+    if mask_shape != site.shape:
+        kind = "stochastic depth" if math.prod(mask_shape) == 1 else "channel dropout"
+    return f"{kind} at rate {site.attributes['rate']:.3g}"

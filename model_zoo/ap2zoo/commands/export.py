@@ -74,6 +74,9 @@ def _arguments(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...
     default=None,
     help="Offer input_variance; given, it admits a model with no dropout.  [default: where possible]",
 )
+@click.option(
+    "--paper", is_flag=True, help="Give the layers the paper's printed approximations, for comparison."
+)
 @calibration_options
 @zoo_command
 def export(model: str, arguments: dict[str, Any], weights: Path | None, classes: str, **options: Any) -> None:

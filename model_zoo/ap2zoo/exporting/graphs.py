@@ -62,13 +62,16 @@ class KeyedSampler:
     def dropout(self, x: Tensor, rate: float, mask_shape: Sequence[int], site: int) -> Tensor:
         if tuple(mask_shape) == x.shape[1:]:
             return self._draw("SampleDropout", x, rate=float(rate), site=site)
-        recorder = self._recorder
-        shape = recorder.op("Concat", recorder.op("Shape", self._keys), list(mask_shape), axis=0)
-        ones = recorder.symbol(recorder.op("Expand", 1, shape), torch.ones(1, *mask_shape))
-        return x * self._draw("SampleDropout", ones, rate=float(rate), site=site)
+        return x * self._draw("SampleDropout", self._ones(mask_shape), rate=float(rate), site=site)
 
-    def normal(self, like: Tensor, site: int) -> Tensor:
-        return self._draw("SampleNormal", like, site=site)
+    def normal(self, like: Tensor, site: int, shape: Sequence[int] | None = None) -> Tensor:
+        whole = shape is None or tuple(shape) == like.shape[1:]
+        return self._draw("SampleNormal", like if whole else self._ones(shape or ()), site=site)
+
+    def _ones(self, shape: Sequence[int]) -> Tensor:
+        recorder = self._recorder
+        sizes = recorder.op("Concat", recorder.op("Shape", self._keys), list(shape), axis=0)
+        return recorder.symbol(recorder.op("Expand", 1, sizes), torch.ones(1, *shape))
 
     def _draw(self, op_type: str, x: Tensor, **attributes: Any) -> Tensor:
         label = self._recorder.custom(op_type, [x, self._keys], **attributes)[0]

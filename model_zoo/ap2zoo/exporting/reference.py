@@ -97,7 +97,9 @@ def verify(bundle: Bundle, network: Network, fits: Fits, pixels: NDArray[np.uint
 def _sampled(network: Network, x: Moments) -> dict[str, Tensor]:
     sampler = ReplayedNoise(sample_keys(x.mean.numpy(), CHECK_SEED, range(CHECK_SAMPLES)).ravel())
     x = x.map(lambda values: values.repeat_interleave(CHECK_SAMPLES, 0))
-    inputs = x.mean if x.variance is None else x.mean + sampler.normal(x.mean) * x.variance.sqrt()
+    inputs = x.mean
+    if x.variance is not None:
+        inputs = inputs + sampler.normal(inputs, INPUT_NOISE_SITE) * x.variance.sqrt()
     logits = run_plain(network, {INPUT: inputs}, sampler)[network.output.name]
     tally = Tally()
     tally.add(logits.double().unflatten(0, (-1, CHECK_SAMPLES)).numpy())
@@ -115,8 +117,8 @@ class ReplayedNoise:
     def dropout(self, x: Tensor, rate: float, mask_shape: Sequence[int], site: int) -> Tensor:
         return x * self._draw(mask_shape, lambda keyed, ones: keyed.dropout(ones, rate, mask_shape, site))
 
-    def normal(self, like: Tensor) -> Tensor:
-        return self._draw(like.shape[1:], lambda keyed, ones: keyed.normal(ones, INPUT_NOISE_SITE))
+    def normal(self, like: Tensor, site: int, shape: Sequence[int] | None = None) -> Tensor:
+        return self._draw(shape or like.shape[1:], lambda keyed, ones: keyed.normal(ones, site))
 
     def _draw(self, shape: Sequence[int], noise: Callable[[KeyedSampler, Tensor], Tensor]) -> Tensor:
         recorder = Recorder()

@@ -13,7 +13,7 @@ from ap2zoo.graph.run import run_plain
 
 _ELEMENTWISE = {
     *("leaky_relu", "prelu", "clip", "hardsigmoid", "gelu", "silu", "hardswish", "sigmoid", "tanh", "elu"),
-    *("softplus", "scale", "add", "multiply", "maximum"),
+    *("softplus", "scale", "add", "multiply", "maximum", "heaviside"),
 }
 
 

@@ -25,6 +25,7 @@ class Network:
     input_shape: tuple[int, ...]
     nodes: tuple[Node, ...]
     weights: dict[str, Tensor]
+    paper: bool = False  # every AP2 pass is as with `Tuning(paper=True)`, and a bundle remembers that
 
     @property
     def output(self) -> Node:

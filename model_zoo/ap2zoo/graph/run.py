@@ -36,13 +36,17 @@ class TorchSampler:
         draws = torch.rand_like(x) if whole else torch.rand(len(x), *mask_shape).to(x)
         return x * draws.ge_(rate).div_(1 - rate)
 
+    def normal(self, like: Tensor, site: int, shape: Sequence[int] | None = None) -> Tensor:
+        return torch.randn(len(like), *(shape or like.shape[1:]), dtype=like.dtype, device=like.device)
+
 
 def bind(network: Network, site: int, tuning: Tuning = UNTUNED, training: bool = False) -> Layer:
     node = network.nodes[site]
     weights = {role: network.weights[key] for role, key in node.weights.items()}
     correction = tuning.corrections.get(node.name, UNCORRECTED)
     factorised = node.name in tuning.factorised
-    return Layer(node.attributes, weights, node.shape, site, correction, factorised, training, tuning.paper)
+    paper = tuning.paper or network.paper
+    return Layer(node.attributes, weights, node.shape, site, correction, factorised, training, paper)
 
 
 def run_plain(

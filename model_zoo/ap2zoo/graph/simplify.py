@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ap2zoo.graph.formulas import fuse_formulas
+from ap2zoo.graph.maxout import find_maxouts
 from ap2zoo.graph.network import INPUT, Network, Node
 
 _RISING = ("clip", "sigmoid", "hardsigmoid", "tanh", "softplus")
@@ -21,7 +22,7 @@ def simplify(network: Network) -> Network:
             source = second.inputs[0]
             if source != INPUT and len(network.readers(source)) == 1:
                 network = rewrite(network, network.node(source), second)
-    return network.ending_at(network.output.name)
+    return find_maxouts(network.ending_at(network.output.name))
 
 
 def _delay_dropout(network: Network, first: Node, second: Node) -> Network:

@@ -4,7 +4,7 @@ from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load
 
-from ap2serve.bundle import WEIGHTS, Bundle
+from ap2serve.bundle import WEIGHTS, Bundle, RegressionBundle
 from ap2serve.errors import BundleError
 from ap2zoo.graph.network import Network, Node
 from ap2zoo.rules import RULES
@@ -16,13 +16,15 @@ WEIGHT_PREFIX = "network/"
 class _Stored(BaseModel):
     input_shape: tuple[int, ...]
     nodes: tuple[Node, ...]
+    paper: bool = False
 
 
 def network_json(network: Network) -> bytes:
-    return _Stored(input_shape=network.input_shape, nodes=network.nodes).model_dump_json().encode()
+    stored = _Stored(input_shape=network.input_shape, nodes=network.nodes, paper=network.paper)
+    return stored.model_dump_json().encode()
 
 
-def read_network(bundle: Bundle) -> Network:
+def read_network(bundle: Bundle | RegressionBundle) -> Network:
     try:
         stored = _Stored.model_validate_json(bundle.file(NETWORK))
         tensors = load(bundle.file(WEIGHTS))
@@ -33,4 +35,4 @@ def read_network(bundle: Bundle) -> Network:
         raise BundleError(f"The network in {bundle.path} cannot be read: {error}") from error
     if unknown := sorted({node.op for node in stored.nodes} - RULES.keys()):
         raise BundleError(f"{bundle.path} has layers with no rule here: {', '.join(unknown)}.")
-    return Network(stored.input_shape, stored.nodes, weights)
+    return Network(stored.input_shape, stored.nodes, weights, stored.paper)

@@ -65,7 +65,7 @@ def gelu(x: Moments) -> Moments:
     std, sharpness = _std(x), (x.variance_or_zero() + 1).rsqrt()
     h, ratio = (x.mean * sharpness).clamp(-_FARTHEST, _FARTHEST), std * sharpness
     first = _pdf(h) * ratio
-    return _gated(x, std, _cdf(h), first, -first * ratio * h, first * ratio.square() * (h.square() - 1))
+    return _gated(x, std, normal_cdf(h), first, -first * ratio * h, first * ratio.square() * (h.square() - 1))
 
 
 def silu(x: Moments) -> Moments:
@@ -83,7 +83,7 @@ def hardswish(x: Moments) -> Moments:
     """The gate is (ReLU(x + 3) − ReLU(x − 3)) / 6."""
     std = _std(x)
     a, b = (((x.mean + edge) / std).clamp(-_FARTHEST, _FARTHEST) for edge in (3, -3))
-    below, above, pdf_a, pdf_b, unit = _cdf(a), _cdf(b), _pdf(a), _pdf(b), std / 6
+    below, above, pdf_a, pdf_b, unit = normal_cdf(a), normal_cdf(b), _pdf(a), _pdf(b), std / 6
     inside, second = below - above, (pdf_a - pdf_b) * unit
     gate = inside * x.mean / 6 + (below + above) / 2 + second
     return _gated(x, std, gate, inside * unit, second, (b * pdf_b - a * pdf_a) * unit)
@@ -103,7 +103,7 @@ def _std(x: Moments) -> Tensor:
     return (x.variance_or_zero() + _VARIANCE_FLOOR).sqrt()
 
 
-def _cdf(a: Tensor) -> Tensor:
+def normal_cdf(a: Tensor) -> Tensor:
     return (a * math.sqrt(0.5)).erf() * 0.5 + 0.5
 
 

@@ -36,6 +36,11 @@ class Correction(NamedTuple):
 UNCORRECTED = Correction()
 
 
+def apply_weights(x: Tensor, weight: Tensor, **geometry: Any) -> Tensor:
+    """A linear layer or a convolution, whichever `weight` belongs to, with no bias."""
+    return F.linear(x, weight) if weight.ndim == 2 else F.conv2d(x, weight, None, **geometry)
+
+
 def linear(x: Moments, weight: Tensor, bias: Tensor | None, correction: Correction = UNCORRECTED) -> Moments:
     mean = F.linear(x.mean, weight, correction.of_bias(bias))
     if x.variance is None:

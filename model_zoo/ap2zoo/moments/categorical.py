@@ -7,11 +7,15 @@ import math
 
 from torch import Tensor
 
+from ap2zoo.moments.activations import normal_cdf
 from ap2zoo.moments.base import Moments
 
 LOGISTIC_VARIANCE = math.pi**2 / 3  # σ_S²
 GUMBEL_VARIANCE = math.pi**2 / 6
 _VARIANCE_FLOOR = 1e-12
+_STEP_VARIANCE_FLOOR, _NUDGE = 1e-20, 1e-8
+_FARTHEST = 20.0  # standard deviations
+_LEAST_REST = 1e-6
 _MOST_FOR_PAIRS = 256  # (13) holds a value for every pair
 
 
@@ -39,3 +43,40 @@ def log_argmax(x: Moments, axis: int, *, paper: bool = False) -> Tensor:
 def with_gumbel_noise(x: Moments) -> Moments:
     """The argmax of these has the softmax of `x` as its probabilities."""
     return x.with_values(x.mean, x.variance_or_zero() + GUMBEL_VARIANCE)
+
+
+def binary(x: Moments, probability: Tensor) -> Moments:
+    """(8): units that are 1 with this probability, and otherwise 0."""
+    return x.with_values(probability, probability * (1 - probability))
+
+
+def heaviside(x: Moments, at_zero: float = 0.0, *, paper: bool = False) -> Moments:
+    """Φ(μ/σ), which is exact for a Gaussian. The paper takes the input as logistic: S(μ·σ_S/σ)."""
+    # The nudge settles units that are exactly 0, as a black background's are.
+    nudged = x.mean + (at_zero - 0.5) * _NUDGE
+    a = (nudged * (x.variance_or_zero() + _STEP_VARIANCE_FLOOR).rsqrt()).clamp(-_FARTHEST, _FARTHEST)
+    return binary(x, (a * math.sqrt(LOGISTIC_VARIANCE)).sigmoid() if paper else normal_cdf(a))
+
+
+def logistic_sigmoid_mean(x: Moments) -> Tensor:
+    """(9): E S(x), which is also the mean of a step with logistic noise."""
+    return (x.mean * (x.variance_or_zero() / LOGISTIC_VARIANCE + 1).rsqrt()).sigmoid()
+
+
+def argmax(x: Moments, axis: int, *, paper: bool = False) -> Moments:
+    """The one-hot indicator (10)."""
+    return binary(x, log_argmax(x, axis, paper=paper).exp())
+
+
+def softmax(x: Moments, axis: int, *, paper: bool = False) -> Moments:
+    """As an inner layer, for which the paper gives no variance.
+
+    Ours is the first-order variance D while that is small, and levels off at a one-hot draw's B = q(1 − q):
+    B·(1 − 1/√(1 + 2D/B)).
+    """
+    q, variance = log_argmax(with_gumbel_noise(x), axis, paper=paper).exp(), x.variance_or_zero()
+    rest, weighted = 1 - q, q.square() * variance
+    rivals = (weighted.sum(axis, keepdim=True) - weighted).clamp_min(0)
+    ratio = q * (rest.square() * variance + rivals) / (rest + _LEAST_REST)  # D/B
+    root = (ratio * 2 + 1).sqrt()
+    return x.with_values(q, q * rest * (ratio * 2) / (root * (root + 1)))

@@ -32,8 +32,8 @@ def max_pool2d(
     if x.variance is None:
         return Moments(F.max_pool2d(x.mean, [*kernel_size], [*stride], [*padding], ceil_mode=ceil_mode))
     if paper:
-        rows = _stacked(_taps(x, 2, kernel_size[0], stride[0], padding[0], ceil_mode))
-        windows = _stacked(_taps(rows, 3, kernel_size[1], stride[1], padding[1], ceil_mode))
+        rows = stacked(_taps(x, 2, kernel_size[0], stride[0], padding[0], ceil_mode))
+        windows = stacked(_taps(rows, 3, kernel_size[1], stride[1], padding[1], ceil_mode))
         shape = (math.prod(kernel_size), x.mean.shape[1], *windows.mean.shape[2:])
         return one_shot_maximum(windows.map(lambda values: values.reshape(-1, *shape)), 1)
     if (*kernel_size, *stride, *padding, ceil_mode) == (2, 2, 2, 2, 0, 0, False):
@@ -54,7 +54,7 @@ def _max_along(x: Moments, axis: int, kernel: int, stride: int, padding: int, ce
     return max_of(_taps(x, axis, kernel, stride, padding, ceil_mode))
 
 
-def _stacked(parts: Sequence[Moments]) -> Moments:
+def stacked(parts: Sequence[Moments]) -> Moments:
     means, variances = [part.mean for part in parts], [part.variance_or_zero() for part in parts]
     return Moments(torch.cat(means, 1), torch.cat(variances, 1))
 

@@ -4,6 +4,8 @@ from ap2zoo.rules import (  # noqa: F401
     activations,
     affine,
     arithmetic,
+    categorical,
+    maxout,
     noise,
     opaque,
     pooling,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ap2zoo.moments import activations, maxima
 from ap2zoo.moments.base import Moments, per_channel
+from ap2zoo.moments.categorical import logistic_sigmoid_mean
 from ap2zoo.moments.combining import scale
 from ap2zoo.moments.printed import shortcut_leaky_relu
 from ap2zoo.rules.table import RULES, Layer, Rule
@@ -55,7 +56,12 @@ def _integrated(function: Callable[..., Tensor]) -> Rule:
     )
 
 
-RULES["sigmoid"] = _integrated(torch.sigmoid)
+def _sigmoid_moments(layer: Layer, x: Moments) -> Moments:
+    integrated = activations.integrate(torch.sigmoid, x)
+    return integrated._replace(mean=logistic_sigmoid_mean(x)) if layer.paper else integrated
+
+
+RULES["sigmoid"] = Rule(lambda layer, x: torch.sigmoid(x), _sigmoid_moments)
 RULES["tanh"] = _integrated(torch.tanh)
 RULES["elu"] = _integrated(F.elu)
 RULES["softplus"] = _integrated(F.softplus)

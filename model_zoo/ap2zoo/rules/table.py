@@ -28,6 +28,9 @@ class Sampler(Protocol):
 
     def dropout(self, x: Tensor, rate: float, mask_shape: Sequence[int], site: int) -> Tensor: ...
 
+    def normal(self, like: Tensor, site: int, shape: Sequence[int] | None = None) -> Tensor:
+        """Standard normal noise for each row of `like`, in `shape` or else in the row's own."""
+
 
 @dataclass(frozen=True)
 class Rule:

@@ -1,14 +1,9 @@
 """Compares the exported ap1 graph with the model itself, in evaluation mode."""
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from ap2serve.devices import choose_device
 from ap2serve.preprocessing import Preprocessing
@@ -17,20 +12,11 @@ from ap2zoo.errors import ModelError
 from ap2zoo.exporting.graphs import Graphs
 from ap2zoo.graph.network import INPUT, Network
 from ap2zoo.tracing.capture import class_scores, first_line, private_copy
+from ap2zoo.tracing.draws import DropoutOff
 
 TOLERANCE = 1e-4
 _LOG_TOLERANCE = 1e-3  # a saturated softmax would hide any difference, so its logarithm is compared too
 _SMALLEST = 1e-30
-_DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, torch.dropout, torch.feature_dropout)
-
-
-class DropoutOff(TorchFunctionMode):
-    """Models written for sampling keep dropout on in evaluation mode."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        return args[0] if func in _DROPOUTS and args else func(*args, **(kwargs or {}))
 
 
 def check_agreement(

@@ -26,13 +26,22 @@ def arguments(call: fx.Node) -> dict[str, Any]:
 
 
 def image_shape(call: fx.Node, captured: Capture) -> Shape | None:
-    """None unless the result is float32, with one row for each image."""
+    """None unless the result is float32 or an indicator, with one row for each image."""
     result = call.meta.get("val")
-    if not isinstance(result, Tensor) or result.dtype != torch.float32 or result.ndim < 2:
+    if not isinstance(result, Tensor) or result.ndim < 2:
+        return None
+    if result.dtype != torch.float32 and not _is_indicator(call):
         return None
     batch, *rest = result.shape
     same_batch = str(batch) == str(captured.input.meta["val"].shape[0])
     return tuple(map(int, rest)) if same_batch and all(str(size).isdigit() for size in rest) else None
+
+
+def _is_indicator(call: fx.Node) -> bool:
+    """Ones and zeros, which are the same in any type."""
+    if op_name(call) in ("permute", "transpose", "flatten", "view", "reshape"):
+        return _is_indicator(call.all_input_nodes[0])
+    return op_name(call) in ("gt", "ge", "lt", "le", "one_hot")
 
 
 def values_per_image(call: fx.Node) -> int:

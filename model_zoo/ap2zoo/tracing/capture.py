@@ -9,6 +9,7 @@ from torch import Tensor, fx, nn
 from torch.nn.utils.parametrizations import _SpectralNorm
 
 from ap2zoo.errors import ModelError
+from ap2zoo.tracing.draws import WholeDraws
 
 EXAMPLE_BATCH = 2
 
@@ -34,7 +35,7 @@ def capture(model: nn.Module, input_shape: Sequence[int]) -> Capture:
     hook = clone.register_forward_hook(lambda _, __, output: class_scores(output))
     example = torch.zeros(EXAMPLE_BATCH, *input_shape)
     try:
-        with torch.no_grad():
+        with torch.no_grad(), WholeDraws():
             program = torch.export.export(clone, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
     except ModelError:
         raise

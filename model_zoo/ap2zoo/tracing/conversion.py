@@ -69,11 +69,7 @@ class Conversion:
             return ruled
         if call.target is operator.getitem:
             return self._item(inputs[0], call.args[1])
-        drawn = [
-            source
-            for source in call.all_input_nodes
-            if isinstance(self.values[source], noise.Uniform | noise.Mask)
-        ]
+        drawn = [source for source in call.all_input_nodes if isinstance(self.values[source], noise.Draw)]
         if not (drawn or op in CONVERTERS or op in USER_RULES or op in noise.DRAWS):
             raise UnsupportedError
         if any(isinstance(value, Lost) for value in inputs):
@@ -81,7 +77,7 @@ class Conversion:
         given: dict[str, Any] = dict(fx.node.map_arg(calls.arguments(call), self.values.get))
         if drawn or op in noise.DRAWS:
             return self._noise(call, drawn, given, shape)
-        if shape is None and isinstance(call.meta["val"], Tensor):
+        if shape is None and isinstance(call.meta["val"], Tensor) and op != "argmax":
             raise UnsupportedError(
                 "on a weight" if all(isinstance(value, Weight) for value in inputs) else _NOT_A_BATCH
             )
@@ -121,9 +117,9 @@ class Conversion:
         if any(len(set(source.users).intersection(self._needed)) > 1 for source in drawn):
             raise UnsupportedError("on random numbers that are used twice")
         op = op_name(call)
-        result = noise.follow(op, given, shape or ()) if drawn else noise.draw(op, given)
+        result = noise.follow(op, given, shape or ()) if drawn else noise.draw(op, given, shape or ())
         sizes = tuple(int(size) if str(size).isdigit() else 1 for size in call.meta["val"].shape)
-        return replace(result, sizes=sizes) if isinstance(result, noise.Mask) else result
+        return replace(result, sizes=sizes) if isinstance(result, noise.Draw) and not result.sizes else result
 
     def _ruled_op(self, call: fx.Node, shape: Shape | None) -> Step:
         source = self._only_image_input([call])

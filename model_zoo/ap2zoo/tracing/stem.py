@@ -58,7 +58,8 @@ def _as_module(captured: Capture, stem: Sequence[fx.Node], outputs: Sequence[fx.
                 attributes[str(call.target)] = getattr(captured.module, str(call.target))
             copies[call] = graph.node_copy(call, copies.__getitem__)
             copies[call].meta = {}
-    rows = [graph.call_function(torch.flatten, (copies[call], 1)) for call in outputs]
+    floats = (graph.call_method("float", (copies[call],)) for call in outputs)  # some may be indicators
+    rows = [graph.call_function(torch.flatten, (values, 1)) for values in floats]
     graph.output(graph.call_function(torch.cat, (rows, 1)))
     return fx.GraphModule(attributes, graph).eval()
 

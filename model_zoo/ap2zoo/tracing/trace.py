@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from torch import fx, nn
 
 from ap2zoo.errors import ModelError
+from ap2zoo.graph.cancelling import without_cancelled_terms
 from ap2zoo.graph.network import INPUT, Network
 from ap2zoo.graph.recording import op_name
 from ap2zoo.tracing import calls
@@ -21,7 +22,10 @@ _SOFTMAX_ENDINGS = (["softmax"], ["log_softmax"], ["log", "softmax"], ["exp", "l
 
 def trace(model: nn.Module, input_shape: Sequence[int]) -> Network:
     """The model's graph with dropout on and batch norm on its running statistics. The model is not changed."""
-    captured = capture(model, input_shape)
+    return without_cancelled_terms(_converted(capture(model, input_shape), input_shape))
+
+
+def _converted(captured: Capture, input_shape: Sequence[int]) -> Network:
     logits = _before_softmax(captured.output)
     if len(calls.image_shape(logits, captured) or ()) != 1:
         found = tuple(logits.meta["val"].shape[1:])

@@ -6,7 +6,7 @@ for a constant tensor. Modules, functional calls, methods and in-place forms all
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -24,6 +24,14 @@ class Value:
 class Weight:
     key: str | None  # None for one computed from other weights
     tensor: Tensor
+
+
+class Winners(NamedTuple):
+    """The indices of a maximum. They have a rule only once they are made one-hot."""
+
+    among: Value
+    axis: int
+    keepdim: bool
 
 
 class BatchSize:

@@ -75,12 +75,15 @@ def used_twice(m, x):
 @pytest.mark.parametrize(
     ("middle", "named"),
     [
-        (lambda m, x: x + torch.randn_like(x), "randn_like"),
+        (lambda m, x: x * torch.randn_like(x).exp(), "exp, on Gaussian noise"),
+        (lambda m, x: F.gumbel_softmax(x, dim=1), "exponential"),
+        (lambda m, x: (torch.rand(len(x[0]), 1, 1) < x.sigmoid()).float(), "on random numbers"),
+        (lambda m, x: F.conv2d(x, m.other.weight + torch.randn(1)), "a draw for each of its values"),
         (lambda m, x: x * torch.rand_like(x), "on random numbers"),
         (lambda m, x: F.alpha_dropout(x, 0.2, m.training), "alpha_dropout"),
         (lambda m, x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.1), "scaled_dot_product_attention"),
         (lambda m, x: F.conv2d(x, F.dropout(m.other.weight, 0.5)), "dropout, on a weight"),
-        (lambda m, x: x * torch.bernoulli(x.sigmoid()), "differs between units"),
+        (lambda m, x: x * torch.bernoulli(m.other.bias.sigmoid()).view(4, 1, 1), "differs between units"),
         (used_twice, "used twice"),
     ],
 )

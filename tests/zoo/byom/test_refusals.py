@@ -40,7 +40,7 @@ REFUSED = {
     "to, its result is not": lambda m, x: dropped(m, x).half().float(),
     "other depends on the batch": lambda m, x: dropped(m, x) / x.shape[0],
     "other depends on the image": lambda m, x: dropped(m, x) / x.abs().add(1),
-    "softmax": lambda m, x: dropped(m, x).softmax(1),
+    "softmax, across the batch": lambda m, x: dropped(m, x).softmax(0),
     "indices of a maximum": lambda m, x: dropped(m, x).max(1).indices.float(),
     "mul, in place": through_a_view,
     "dropout, in place": dropout_through_a_view,

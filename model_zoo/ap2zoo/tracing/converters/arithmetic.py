@@ -6,7 +6,17 @@ from typing import Any
 from torch import Tensor
 
 from ap2zoo.tracing.converters.table import converts
-from ap2zoo.tracing.values import Shape, Step, UnsupportedError, Value, Weight, image_axis, reshaped, scaled
+from ap2zoo.tracing.values import (
+    Shape,
+    Step,
+    UnsupportedError,
+    Value,
+    Weight,
+    Winners,
+    image_axis,
+    reshaped,
+    scaled,
+)
 
 Operand = Value | Weight | float
 
@@ -38,7 +48,7 @@ def _add(input: Operand, other: Operand, result: Shape, alpha: float = 1) -> Ste
 
 
 @converts("sub")
-def _sub(input: Operand, other: Operand, result: Shape, alpha: float = 1) -> Step | Value:
+def subtract(input: Operand, other: Operand, result: Shape, alpha: float = 1) -> Step | Value:
     return _add(input, other, result, -alpha)
 
 
@@ -130,6 +140,8 @@ def _amax(input: Value, dim: list[int], **_: Any) -> Step:
 
 @converts("max")
 def _max(
-    input: Value, dim: int = 0, other: Value | None = None, **_: Any
-) -> Step | list[Step | Value | None]:
-    return _maximum(input, other) if other else [_amax(input, [dim]), None]
+    input: Value, dim: int = 0, keepdim: bool = False, other: Value | None = None
+) -> Step | list[Step | Winners]:
+    if other:
+        return _maximum(input, other)
+    return [_amax(input, [dim]), Winners(input, image_axis(dim, len(input.shape) + 1), keepdim)]

@@ -1,11 +1,13 @@
-"""Dropout, and masks that a model draws for itself, as stochastic depth does."""
+"""Dropout, stochastic units, and masks that a model draws for itself, as stochastic depth does."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ap2zoo.tracing.converters import gaussian
+from ap2zoo.tracing.converters.gaussian import Normal
 from ap2zoo.tracing.converters.table import converts
-from ap2zoo.tracing.values import Step, UnsupportedError, Value, Weight, scaled
+from ap2zoo.tracing.values import Shape, Step, UnsupportedError, Value, Weight, image_axis, scaled
 
 
 def _masked(input: Value, rate: float, mask_shape: Sequence[int]) -> Step | Value:
@@ -25,11 +27,17 @@ def _channel_dropout(input: Value, p: float, train: bool) -> Step | Value:
     return _masked(input, p if train else 0, [input.shape[0], *[1] * (len(input.shape) - 1)])
 
 
+@converts("categorical")
+def _categorical(input: Value, dim: int) -> Step:
+    return Step("categorical", [input], {"axis": image_axis(dim, len(input.shape) + 1)})
+
+
 @dataclass(frozen=True)
 class Uniform:
     """Noise between `low` and `low` + 1."""
 
     low: float = 0.0
+    sizes: tuple[int, ...] = ()  # of all its axes, with 1 for the batch's
 
 
 @dataclass(frozen=True)
@@ -38,10 +46,11 @@ class Mask:
 
     keep: float
     level: float = 1.0
-    sizes: tuple[int, ...] = ()  # of all its axes, with 1 for the batch's
+    sizes: tuple[int, ...] = ()
 
 
-DRAWS = ("bernoulli", "rand", "rand_like", "uniform")
+Draw = Uniform | Mask | Normal
+DRAWS = ("bernoulli", "rand", "rand_like", "uniform", *gaussian.DRAWS)
 _KEEPS_THE_DRAW = (
     "to",
     "_to_copy",
@@ -56,7 +65,9 @@ _KEEPS_THE_DRAW = (
 )
 
 
-def draw(op: str, arguments: dict[str, Any]) -> Uniform | Mask:
+def draw(op: str, arguments: dict[str, Any], result: Shape) -> Draw | Step:
+    if op in gaussian.DRAWS:
+        return gaussian.draw(arguments, result)
     if op != "bernoulli":
         if (arguments.get("from", 0), arguments.get("to", 1)) != (0, 1):
             raise UnsupportedError("outside 0 to 1")
@@ -64,17 +75,29 @@ def draw(op: str, arguments: dict[str, Any]) -> Uniform | Mask:
     keep = arguments.get("p", arguments["input"])
     if isinstance(keep, Weight) and keep.tensor.unique().numel() == 1:
         keep = float(keep.tensor.max())
+    if isinstance(keep, Value) and keep.constant is None and keep.shape == result:
+        return Step("bernoulli", [keep])
     keep = keep.constant if isinstance(keep, Value) else keep
     if not isinstance(keep, int | float):
-        raise UnsupportedError("with a probability that differs between units")
+        raise UnsupportedError("with a fixed probability that differs between units")
     return Mask(keep)
 
 
-def follow(op: str, arguments: dict[str, Any], result: tuple[int, ...]) -> Uniform | Mask | Step | Value:
-    """An op on a draw. It must be on the way to multiplying the activations by a mask."""
+def follow(op: str, arguments: dict[str, Any], result: Shape) -> Draw | Step | Value:
+    """An op on a draw. A uniform one must be on the way to a mask or a binary unit."""
     match op, arguments.get("input"), arguments.get("other"):
-        case _, Uniform() | Mask() as noise, _ if op in _KEEPS_THE_DRAW:
-            return noise
+        case _, Uniform() | Mask() | Normal(float() | int(), float() | int()) as noise, _ if (
+            op in _KEEPS_THE_DRAW
+        ):
+            return replace(noise, sizes=())
+        case _ if any(isinstance(argument, Normal) for argument in arguments.values()):
+            return gaussian.follow(op, arguments, result)
+        case ("lt" | "le", Uniform(0, sizes), Value() as p) | (
+            "gt" | "ge",
+            Value() as p,
+            Uniform(0, sizes),
+        ) if sizes[1:] == p.shape == result:
+            return Step("bernoulli", [p])
         case "add", Uniform(low), int() | float() as offset if arguments["alpha"] == 1:
             return Uniform(low + offset)
         case "floor", Uniform(low), _ if 0 < low <= 1:
@@ -91,4 +114,4 @@ def follow(op: str, arguments: dict[str, Any], result: tuple[int, ...]) -> Unifo
             mask_shape = ((1,) * len(result) + mask.sizes)[-len(result) :]
             # Rounded, so that dividing by `keep` leaves no factor of 0.9999999.
             return scaled(_masked(x, round(1 - mask.keep, 12), mask_shape), round(mask.level * mask.keep, 7))
-    raise UnsupportedError("on random numbers; only masks that multiply the activations have a rule")
+    raise UnsupportedError("on random numbers; only masks, binary units and Gaussian noise have a rule")

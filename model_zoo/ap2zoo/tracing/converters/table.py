@@ -1,14 +1,14 @@
 """The table of converters. Their annotations say which arguments may be images, and which weights."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, TypeVar, get_args, get_type_hints
 
-from ap2zoo.tracing.values import BatchSize, Shape, Step, UnsupportedError, Value, Weight
+from ap2zoo.tracing.values import BatchSize, Shape, Step, UnsupportedError, Value, Weight, Winners
 
 # A converter that returns a Value declares the op to be exactly the identity on it. One for an op with
 # several results returns a list, with None for those that have no rule.
-Converted = Step | Value | list[Step | Value | None]
+Converted = Step | Value | Winners | Sequence[Step | Value | Winners | None]
 CONVERTERS: dict[str, Callable[..., Converted]] = {}
 
 _Converter = TypeVar("_Converter", bound=Callable[..., Converted])
@@ -16,6 +16,7 @@ _COMPLAINTS = {
     Value: "depends on the image",
     Weight: "is a constant tensor",
     BatchSize: "depends on the batch",
+    Winners: "is the indices of a maximum",
 }
 
 

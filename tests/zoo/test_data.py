@@ -1,5 +1,5 @@
 import hashlib
-import io
+import pickle
 import tarfile
 import threading
 from functools import partial
@@ -88,17 +88,59 @@ def test_a_file_listed_twice_counts_once_unless_its_labels_differ(tmp_path):
         open_data(tmp_path / "labels.csv")
 
 
-def test_cifar_archive(tmp_path):
+def python_2_batch(label, planes):
+    """The opcodes that Python 2 writes for such a dictionary, with NumPy's names of that time."""
+    array = (
+        b"cnumpy.core.multiarray\n_reconstruct\ncnumpy\nndarray\nK\x00\x85U\x01b\x87R(K\x01K\x01M\x00\x0c\x86"
+        b"cnumpy\ndtype\nU\x02u1K\x00K\x01\x87R(K\x03U\x01|NNNJ\xff\xff\xff\xffJ\xff\xff\xff\xffK\x00tb"
+        b"\x89T\x00\x0c\x00\x00" + planes.tobytes() + b"tb"
+    )
+    return b"\x80\x02}(U\x04data" + array + b"U\x06labels](K" + bytes([label]) + b"eu."
+
+
+def cifar_batches(folder, version, planes):
+    batches = folder / f"cifar-10-batches-{version}"
+    batches.mkdir(parents=True)
+    for name, label in (("data_batch_1", 3), ("data_batch_2", 9), ("test_batch", 0)):
+        if version == "bin":
+            (batches / f"{name}.bin").write_bytes(bytes([label]) + planes.tobytes())
+        else:
+            (batches / name).write_bytes(python_2_batch(label, planes))
+    return batches
+
+
+@pytest.mark.parametrize(("version", "name"), [("bin", "binary"), ("py", "python")])
+def test_cifar_archives_packed_and_unpacked(tmp_path, version, name):
     planes = np.random.default_rng(0).integers(256, size=(3, 32, 32), dtype=np.uint8)
-    with tarfile.open(tmp_path / "cifar-10-binary.tar.gz", "w:gz") as archive:
-        for name, label in (("data_batch_1.bin", 3), ("data_batch_2.bin", 9), ("test_batch.bin", 0)):
-            member = tarfile.TarInfo(f"cifar-10-batches-bin/{name}")
-            member.size = 3073
-            archive.addfile(member, io.BytesIO(bytes([label]) + planes.tobytes()))
-    data = open_data(tmp_path)
-    assert (data.main.labels, data.test.labels) == (["cat", "truck"], ["airplane"])
+    batches = cifar_batches(tmp_path / "unpacked", version, planes)
+    with tarfile.open(tmp_path / f"cifar-10-{name}.tar.gz", "w:gz") as archive:
+        archive.add(batches, batches.name)
     colour = Preprocessing(input_shape=(3, 32, 32), mean=(0, 0, 0), std=(1, 1, 1))
-    np.testing.assert_array_equal(data.test.load(colour, data.classes).values[0], planes)
+    for source in (tmp_path, tmp_path / f"cifar-10-{name}.tar.gz", batches, batches.parent):
+        data = open_data(source)
+        assert (data.main.labels, data.test.labels) == (["cat", "truck"], ["airplane"])
+        np.testing.assert_array_equal(data.test.load(colour, data.classes).values[0], planes)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_made_up_python_batch_is_one_that_numpy_reads():
+    planes = np.arange(3072).astype(np.uint8)
+    batch = pickle.loads(python_2_batch(7, planes), encoding="bytes")
+    assert batch[b"labels"] == [7]
+    np.testing.assert_array_equal(batch[b"data"], [planes])
+
+
+def test_a_cifar_pickle_cannot_run_code_and_a_cut_one_is_named(tmp_path):
+    batches = cifar_batches(tmp_path, "py", np.zeros(3072, np.uint8))
+    whole = (batches / "test_batch").read_bytes()
+    for content, cause in (
+        (f"cos\nmkdir\n(V{tmp_path}/made\ntR.".encode(), "os.mkdir"),
+        (whole[:900], "truncated"),
+    ):
+        (batches / "test_batch").write_bytes(content)
+        with pytest.raises(DataError, match=f"test_batch.*{cause}"):
+            open_data(batches)
+    assert not (tmp_path / "made").exists()
 
 
 @pytest.fixture

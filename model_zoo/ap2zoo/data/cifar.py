@@ -1,36 +1,94 @@
-"""The official binary archive of CIFAR-10."""
+"""The official archives of CIFAR-10, binary or Python, packed or unpacked."""
 
+import io
+import pickle
+import re
 import tarfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ap2serve.errors import DataError
 from ap2zoo.data.images import Images
 
 ARCHIVE = "cifar-10-binary.tar.gz"
 CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
+_USUAL_NAMES = (ARCHIVE, "cifar-10-python.tar.gz", "cifar-10-batches-bin", "cifar-10-batches-py")
+_BATCH_NAME = re.compile(r"(data_batch_\d|test_batch)(\.bin)?")
 _RECORD = 1 + 3 * 32 * 32  # a label, then the red, green and blue planes
 
 
-def read_cifar(archive: Path) -> tuple[Images, Images]:
+def find_cifar(folder: Path) -> Path | None:
+    """The folder itself if it holds the batches, or else an archive or unpacked one in it."""
+    if any((folder / name).is_file() for name in ("data_batch_1", "data_batch_1.bin")):
+        return folder
+    return next((folder / name for name in _USUAL_NAMES if (folder / name).exists()), None)
+
+
+def read_cifar(source: Path) -> tuple[Images, Images]:
     """The training and the test images."""
-    batches = {}
     try:
-        with tarfile.open(archive) as members:
-            for member in members:
-                if member.name.endswith(".bin") and (content := members.extractfile(member)):
-                    batches[Path(member.name).name] = content.read()
+        batches = {name: _records(source, name, content) for name, content in _batch_files(source)}
     except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
-        raise DataError(f"{archive} cannot be read: {error}") from error
+        raise DataError(f"{source} cannot be read: {error}") from error
 
     def images(prefix: str) -> Images:
-        content = b"".join(batches[name] for name in sorted(batches) if name.startswith(prefix))
-        if not content or len(content) % _RECORD or max(content[::_RECORD]) >= len(CLASSES):
-            raise DataError(f"{archive} has no whole {prefix} file. Use the binary version, {ARCHIVE}.")
-        records = np.frombuffer(content, np.uint8).reshape(-1, _RECORD)
+        parts = [batches[name] for name in sorted(batches) if name.startswith(prefix)]
+        if not parts:
+            raise DataError(f"{source} has no {prefix} file. Use CIFAR-10's binary or Python version.")
+        records = np.concatenate(parts)
         pictures = records[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
         return Images(list(pictures), [CLASSES[label] for label in records[:, 0]])
 
     return images("data_batch"), images("test_batch")
+
+
+def _batch_files(source: Path) -> Iterator[tuple[str, bytes]]:
+    if source.is_dir():
+        yield from (
+            (file.name, file.read_bytes()) for file in source.iterdir() if _BATCH_NAME.fullmatch(file.name)
+        )
+        return
+    with tarfile.open(source) as members:
+        for member in members:
+            name = Path(member.name).name
+            if _BATCH_NAME.fullmatch(name) and (content := members.extractfile(member)):
+                yield name, content.read()
+
+
+def _records(source: Path, name: str, content: bytes) -> NDArray[np.uint8]:
+    try:
+        if name.endswith(".bin"):
+            records = np.frombuffer(content, np.uint8).reshape(-1, _RECORD)
+        else:
+            batch = _BatchUnpickler(io.BytesIO(content), encoding="bytes").load()
+            planes = np.frombuffer(batch[b"data"].state[-1], np.uint8).reshape(-1, _RECORD - 1)
+            records = np.column_stack([np.array(batch[b"labels"], np.uint8), planes])
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise DataError(f"{name} in {source} is not a whole CIFAR-10 batch: {error}") from error
+    if not len(records) or records[:, 0].max() >= len(CLASSES):
+        raise DataError(f"{name} in {source} is not a whole CIFAR-10 batch: it has no labels from 0 to 9.")
+    return records
+
+
+class _Inert:
+    """Takes the place of NumPy's classes. An array's state ends with its raw bytes."""
+
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _BatchUnpickler(pickle.Unpickler):
+    """Imports nothing, so a file cannot run code."""
+
+    def find_class(self, module: str, name: str) -> type[_Inert]:
+        if module.partition(".")[0] == "numpy" and name in ("_reconstruct", "ndarray", "dtype"):
+            return _Inert
+        raise pickle.UnpicklingError(f"it asks for {module}.{name}")

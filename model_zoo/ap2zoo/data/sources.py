@@ -63,8 +63,8 @@ def _open_cifar(archive: Path) -> DataSet:
 
 
 def _open_folder(folder: Path, idx_classes: Sequence[str] | None) -> DataSet:
-    if (folder / cifar.ARCHIVE).is_file():
-        return _open_cifar(folder / cifar.ARCHIVE)
+    if archive := cifar.find_cifar(folder):
+        return _open_cifar(archive)
     if train := _idx_split(folder, "train", idx_classes):
         test = _idx_split(folder, "t10k", idx_classes)
         return DataSet(train, idx_classes or _classes(train), test=test, main_is_training=True)

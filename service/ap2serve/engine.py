@@ -13,6 +13,7 @@ from onnx import ModelProto, parser, shape_inference
 from ap2serve.devices import CPU_PROVIDER, Device, import_onnxruntime
 from ap2serve.errors import DeviceError
 from ap2serve.ops.blocked import NCHWC, keep_blocked
+from ap2serve.ops.fusing import fuse_filters
 from ap2serve.ops.native import Library
 
 ONE_CORE = Device("cpu", CPU_PROVIDER, 1, "it prepares and checks graphs")
@@ -62,6 +63,7 @@ def lower(model: ModelProto, library: Library) -> ModelProto:
         open_session(shape_inference.infer_shapes(model, data_prop=True), ONE_CORE, options)
         lowered = onnx.load(options.optimized_model_filepath)
     keep_blocked(lowered, block_size())
+    fuse_filters(lowered.graph, block_size())
     return lowered
 
 

@@ -151,6 +151,17 @@ ort::CustomOp describe() {
     return guarded(Op::name, [&] { kernel.op.compute(Call{context}, kernel.backend); });
   };
   op.KernelDestroy = [](void* kernel) { delete static_cast<Kernel*>(kernel); };
+  // The first `in_place` outputs may each overwrite the input of the same number. Fresh memory would have to
+  // be fetched, often out of another core's cache.
+  if constexpr (Backend::on_host && Op::in_place > 0) {
+    op.GetMayInplace = [](int** inputs, int** outputs) {
+      static int numbers[] = {0, 1};
+      static_assert(Op::in_place <= std::size(numbers));
+      *inputs = *outputs = numbers;
+      return Op::in_place;
+    };
+    op.ReleaseMayInplace = [](int*, int*) {};
+  }
   return op;
 }
 

@@ -40,8 +40,10 @@ SAME(CustomOp, KernelComputeV2);
 SAME(CustomOp, InferOutputShapeFn);
 SAME(CustomOp, GetStartVersion);
 SAME(CustomOp, GetEndVersion);
+SAME(CustomOp, GetMayInplace);
+SAME(CustomOp, ReleaseMayInplace);
 
-static_assert(sizeof(ort::CustomOp) == offsetof(OrtCustomOp, GetMayInplace));  // which version 18 added
+static_assert(sizeof(ort::CustomOp) == sizeof(OrtCustomOp));
 static_assert(int(ort::float32) == ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT);
 static_assert(int(ort::int64) == ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64);
 static_assert(int(ort::invalid_argument) == ORT_INVALID_ARGUMENT);

@@ -2,6 +2,7 @@
 #include <cstdlib>
 #include <memory>
 
+#include "filtered.h"
 #include "loops.h"
 #include "ops.h"
 #include "readouts_cpu.h"
@@ -45,13 +46,14 @@ struct Stretches {
   }
 };
 
+// A part, such as an image, is worked through whole.
 template <class Job>
-struct Images {
+struct Parts {
   Job job;
 
-  AP2_INLINE void run(int64_t image) const {
+  AP2_INLINE void run(int64_t part) const {
     const std::unique_ptr<float[]> scratch(new float[scratch_size(job)]);
-    read_out(job, image, scratch.get());
+    work_through(job, part, scratch.get());
   }
 };
 
@@ -84,8 +86,8 @@ struct Cpu {
   }
 
   template <class Job>
-  void each_image(const Call& call, int64_t images, const Job& job) const {
-    share_out(call, images, Images<Job>{job});
+  void each_part(const Call& call, int64_t parts, const Job& job) const {
+    share_out(call, parts, Parts<Job>{job});
   }
 
   template <class Tasks>
@@ -101,5 +103,5 @@ struct Cpu {
 AP2_EXPORT const char* ap2_kernels() { return ap2::instruction_set_names[ap2::chosen()]; }
 
 AP2_EXPORT ort::Status* RegisterCustomOps(ort::SessionOptions* options, const ort::ApiBase* base) {
-  return ap2::register_all<ap2::Cpu>(options, base);
+  return ap2::register_all<ap2::Cpu, ap2::FilteredReluOp, ap2::FilteredFirstDropoutOp>(options, base);
 }

@@ -43,10 +43,10 @@ struct Cuda {
   }
 
   template <class Job>
-  void each_image(const Call& call, int64_t images, const Job& job) const {
+  void each_part(const Call& call, int64_t parts, const Job& job) const {
     check_fits(job);
-    if (images == 0) return;
-    read_out<<<images, threads_per_image, 0, stream_of(call)>>>(job);
+    if (parts == 0) return;
+    read_out<<<parts, threads_per_image, 0, stream_of(call)>>>(job);
     check_launch();
   }
 };

@@ -22,7 +22,7 @@ inline Grid flat(const Shape& shape) { return {1, size_of(shape)}; }
 struct ReluOp {
   static constexpr const char* name = "Relu";
   static constexpr ort::ElementType inputs[] = {float32, float32};
-  static constexpr size_t outputs = 2;
+  static constexpr size_t outputs = 2, in_place = 2;
   float alpha;
   Dropout dropout;
   explicit ReluOp(Attributes given) : alpha(given.real("alpha")), dropout(given.rate("dropout")) {}
@@ -37,7 +37,7 @@ struct ReluOp {
 struct DropoutOp {
   static constexpr const char* name = "Dropout";
   static constexpr ort::ElementType inputs[] = {float32, float32};
-  static constexpr size_t outputs = 1;
+  static constexpr size_t outputs = 1, in_place = 0;
   Dropout dropout;
   explicit DropoutOp(Attributes given) : dropout(given.rate("rate")) {}
 
@@ -51,7 +51,7 @@ struct DropoutOp {
 struct FirstDropoutOp {
   static constexpr const char* name = "FirstDropout";
   static constexpr ort::ElementType inputs[] = {float32};
-  static constexpr size_t outputs = 1;
+  static constexpr size_t outputs = 1, in_place = 0;
   Dropout dropout;
   explicit FirstDropoutOp(Attributes given) : dropout(given.rate("rate")) {}
 
@@ -65,7 +65,7 @@ struct FirstDropoutOp {
 struct MaxOp {
   static constexpr const char* name = "Max";
   static constexpr ort::ElementType inputs[] = {float32, float32, float32, float32};
-  static constexpr size_t outputs = 2;
+  static constexpr size_t outputs = 2, in_place = 0;
   explicit MaxOp(Attributes) {}
 
   template <class Backend>
@@ -79,7 +79,7 @@ struct MaxOp {
 struct MaxPoolOp {
   static constexpr const char* name = "MaxPool2x2";
   static constexpr ort::ElementType inputs[] = {float32, float32};
-  static constexpr size_t outputs = 2;
+  static constexpr size_t outputs = 2, in_place = 0;
   int64_t block;
   explicit MaxPoolOp(Attributes given) : block(given.block()) {}
 
@@ -96,7 +96,7 @@ struct MaxPoolOp {
 struct SampleDropoutOp {
   static constexpr const char* name = "SampleDropout";
   static constexpr ort::ElementType inputs[] = {float32, ort::int64};
-  static constexpr size_t outputs = 1;
+  static constexpr size_t outputs = 1, in_place = 1;
   float rate;
   int64_t site, block;
   explicit SampleDropoutOp(Attributes given)
@@ -121,7 +121,7 @@ struct SampleDropoutOp {
 struct SampleNormalOp {
   static constexpr const char* name = "SampleNormal";
   static constexpr ort::ElementType inputs[] = {float32, ort::int64};
-  static constexpr size_t outputs = 1;
+  static constexpr size_t outputs = 1, in_place = 0;
   int64_t site;
   explicit SampleNormalOp(Attributes given) : site(given.whole("site")) {}
 
@@ -135,10 +135,10 @@ struct SampleNormalOp {
   }
 };
 
-template <class Backend>
+template <class Backend, class... Further>
 ort::Status* register_all(ort::SessionOptions* options, const ort::ApiBase* base) {
   return register_ops<Backend, ReluOp, DropoutOp, FirstDropoutOp, MaxOp, MaxPoolOp, SampleDropoutOp,
-                      SampleNormalOp, SoftmaxOp, NearestOp>(options, base);
+                      SampleNormalOp, SoftmaxOp, NearestOp, Further...>(options, base);
 }
 
 }  // namespace ap2

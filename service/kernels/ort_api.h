@@ -7,7 +7,7 @@
 
 namespace ort {
 
-constexpr uint32_t api_version = 17;
+constexpr uint32_t api_version = 18;
 
 struct Status;
 struct Domain;
@@ -74,6 +74,9 @@ struct CustomOp {
   void* InferOutputShapeFn;
   int (*GetStartVersion)(const CustomOp*);
   int (*GetEndVersion)(const CustomOp*);
+  size_t (*GetMayInplace)(int**, int**);
+  void (*ReleaseMayInplace)(int*, int*);
+  void* unused_aliases[2];
 };
 
 }  // namespace ort

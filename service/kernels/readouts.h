@@ -64,7 +64,7 @@ struct SoftmaxOp {
   static constexpr const char* name = "GaussianSoftmax";
   static constexpr ort::ElementType inputs[] = {ort::float32, ort::float32, ort::float32,
                                                 ort::float32, ort::float32, ort::float32};
-  static constexpr size_t outputs = 6;
+  static constexpr size_t outputs = 6, in_place = 0;
   explicit SoftmaxOp(Attributes) {}
 
   template <class Backend>
@@ -76,7 +76,7 @@ struct SoftmaxOp {
     const Shape each_image{images};
     const float* temperature = call.input(5, {1});
     if constexpr (Backend::on_host) require(*temperature > 0, "the temperature must be positive");
-    run.each_image(
+    run.each_part(
         call, images,
         SoftmaxJob{call.input(0, shape), call.input(1, shape), call.input(2, {images, classes, 2 + rank}),
                    call.input(3, basis), call.input(4, {classes, count}), temperature, call.output(0, shape),
@@ -101,7 +101,7 @@ struct NearestOp {
   static constexpr const char* name = "NearestClass";
   static constexpr ort::ElementType inputs[] = {ort::float32, ort::float32, ort::float32, ort::float32,
                                                 ort::float32, ort::float32, ort::float32, ort::float32};
-  static constexpr size_t outputs = 1;
+  static constexpr size_t outputs = 1, in_place = 0;
   explicit NearestOp(Attributes) {}
 
   template <class Backend>
@@ -112,11 +112,11 @@ struct NearestOp {
             "the projection must have two axes, and the bias one");
     const int64_t images = shape[0], width = shape[1], rank = projection[0], classes = bias[0];
     const Shape each_feature{width};
-    run.each_image(call, images,
-                   NearestJob{call.input(0, shape), call.input(1, each_feature), call.input(2, {}),
-                              call.input(3, each_feature), call.input(4, each_feature),
-                              call.input(5, {rank, width}), call.input(6, {classes, width}),
-                              call.input(7, bias), call.output(0, {images}), width, rank, classes});
+    run.each_part(call, images,
+                  NearestJob{call.input(0, shape), call.input(1, each_feature), call.input(2, {}),
+                             call.input(3, each_feature), call.input(4, each_feature),
+                             call.input(5, {rank, width}), call.input(6, {classes, width}),
+                             call.input(7, bias), call.output(0, {images}), width, rank, classes});
   }
 };
 

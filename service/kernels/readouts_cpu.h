@@ -29,7 +29,7 @@ AP2_INLINE void fill_deviations(const Logit logit, float* deviations) {
 inline int64_t scratch_size(const SoftmaxJob& job) { return (3 + job.classes) * job.count; }
 
 // Vectors run along the points. A class's row of `table` holds its logits, and then their exponentials.
-AP2_INLINE void read_out(const SoftmaxJob job, int64_t image, float* scratch) {
+AP2_INLINE void work_through(const SoftmaxJob job, int64_t image, float* scratch) {
   const int64_t count = job.count;
   const float coldness = job.coldness();
   float *peak = scratch, *total = peak + count, *weighted = total + count, *table = weighted + count;
@@ -101,7 +101,7 @@ AP2_INLINE void multiply(const float* matrix, int64_t rows, int64_t width, const
 
 inline int64_t scratch_size(const NearestJob& job) { return job.width + std::max(job.rank, job.classes); }
 
-AP2_INLINE void read_out(const NearestJob job, int64_t image, float* scratch) {
+AP2_INLINE void work_through(const NearestJob job, int64_t image, float* scratch) {
   float *x = scratch, *products = x + job.width, length = 0, nearest = INFINITY;
 #pragma omp simd reduction(+ : length)
   for (int64_t i = 0; i < job.width; ++i) {

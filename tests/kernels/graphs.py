@@ -6,7 +6,7 @@ from onnx import TensorProto, helper, numpy_helper
 from ap2serve.engine import open_session, session_options
 from ap2serve.ops.functions import DOMAIN, DOMAIN_VERSION, OPSET, functions
 
-OUTPUT_COUNTS = {"Relu": 2, "Max": 2, "MaxPool2x2": 2, "GaussianSoftmax": 6}
+OUTPUT_COUNTS = {"Relu": 2, "Max": 2, "MaxPool2x2": 2, "GaussianSoftmax": 6, "FilteredRelu": 3}
 OUTPUT_RANKS = {"GaussianSoftmax": [2, 2, 1, 1, 2, 2], "NearestClass": [1]}
 
 
@@ -37,6 +37,11 @@ def run_kernel(cpu, library, op, arrays, **attributes):
     """With no check at load, and no falling back."""
     model, feeds = one_op(op, arrays, **attributes)
     return open_session(model, cpu, session_options(cpu, library)).run(None, feeds)
+
+
+def blocked(x, block):
+    """An NCHW array as the blocked layout stores it, which keeps the shape."""
+    return x.reshape(len(x), -1, block, *x.shape[2:]).transpose(0, 1, 3, 4, 2).reshape(x.shape)
 
 
 class Network:

@@ -12,7 +12,7 @@ from ap2serve import engine
 from ap2serve.errors import DeviceError
 from ap2serve.ops import native
 from ap2serve.sessions import Session
-from tests.kernels.graphs import moment_network, one_op, run_kernel, sampling_network
+from tests.kernels.graphs import blocked, moment_network, one_op, run_kernel, sampling_network
 
 IMAGES = {"image": np.random.default_rng(0).normal(size=(5, 3, 13, 11)).astype("f")}
 needs_blocks = pytest.mark.skipif(engine.block_size() == 1, reason="no blocked layout on this CPU")
@@ -108,13 +108,12 @@ def test_kernels_take_empty_tensors(cpu, library):
 
 @pytest.mark.parametrize("block", [4, 8, 16])
 def test_kernels_take_the_block_sizes_of_other_cpus(cpu, library, block):
-    def blocked(x):
-        return x.reshape(len(x), -1, block, *x.shape[2:]).transpose(0, 1, 3, 4, 2).reshape(x.shape)
-
     x, keys = np.random.default_rng(0).normal(size=(5, 32, 15, 19)).astype("f"), np.arange(5)
     plain = run_kernel(cpu, library, "MaxPool2x2", [x, x * x])
-    got = run_kernel(cpu, library, "MaxPool2x2", [blocked(x), blocked(x * x)], block=block)
-    assert_allclose(got, [blocked(y) for y in plain], rtol=1e-5, atol=1e-5)
+    got = run_kernel(cpu, library, "MaxPool2x2", [blocked(x, block), blocked(x * x, block)], block=block)
+    assert_allclose(got, [blocked(y, block) for y in plain], rtol=1e-5, atol=1e-5)
     (plain,) = run_kernel(cpu, library, "SampleDropout", [x, keys], rate=0.4, site=2)
-    (got,) = run_kernel(cpu, library, "SampleDropout", [blocked(x), keys], rate=0.4, site=2, block=block)
-    assert_array_equal(got, blocked(plain))
+    (got,) = run_kernel(
+        cpu, library, "SampleDropout", [blocked(x, block), keys], rate=0.4, site=2, block=block
+    )
+    assert_array_equal(got, blocked(plain, block))

@@ -7,7 +7,7 @@ such ops onto the blocked tensors, and drops the conversions that are then idle.
 
 from dataclasses import dataclass
 
-from onnx import GraphProto, ModelProto, NodeProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
 
 from ap2serve.ops.functions import DOMAIN
 
@@ -35,12 +35,15 @@ def keep_blocked(model: ModelProto, block: int) -> None:
     nodes = _taps_first(_needed(rewriter.nodes, {output.name for output in graph.output}))
     del graph.node[:], graph.value_info[:]
     graph.node.extend(nodes)
+    graph.value_info.extend(rewriter.values)  # onnxruntime works in place only where it knows the shapes
 
 
 class _Rewriter:
     def __init__(self, graph: GraphProto, block: int) -> None:
         self.nodes: list[NodeProto] = []
+        self.values: list[ValueInfoProto] = []  # of the moved nodes' outputs
         self._block = block
+        self._plain_values = {value.name: value for value in graph.value_info}
         self._twins: dict[str, _Blocked] = {}  # by the name of the plain tensor
         self._aliases: dict[str, str] = {}
         self._constants = {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
@@ -90,8 +93,12 @@ class _Rewriter:
 
         node.input[:] = [self._twins[name].name if name in images else name for name in node.input]
         self.nodes.append(node)
+        known = self._plain_values.get(node.output[0])  # all of a node's outputs have one shape
         for index, plain in enumerate(node.output):
             node.output[index] = blocked = f"{plain}/blocked"
+            if known and len(known.type.tensor_type.shape.dim) == 4:
+                self.values.append(helper.make_value_info(blocked, known.type))
+                self.values[-1].type.tensor_type.shape.dim[1].dim_value = channels + -channels % self._block
             self._twins[plain] = _Blocked(blocked, channels)
             self.nodes.append(
                 helper.make_node("ReorderOutput", [blocked], [plain], domain=NCHWC, channels=channels)

@@ -70,9 +70,9 @@ def tensors(images, classes, count):
     return torch.from_numpy(inputs), torch.tensor([classes.index(label) for label in images.labels[:count]])
 
 
-def trained(name, inputs, labels):
+def trained(build, inputs, labels):
     torch.manual_seed(0)
-    model = MODELS[name]().to(memory_format=torch.channels_last)
+    model = build().to(memory_format=torch.channels_last)
     batches = torch.cat([torch.randperm(len(inputs)) for _ in range(EPOCHS)]).split(64)
     optimiser = torch.optim.Adam(model.parameters(), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.006, len(batches))
@@ -84,8 +84,13 @@ def trained(name, inputs, labels):
     return model.eval()
 
 
-def check(name, data, folder, effort, images):
-    model = trained(name, *tensors(data.main, data.classes, TRAINING_IMAGES))
+def save_unseen(data, folder):
+    (folder / "unseen").mkdir()
+    for index, pixels in enumerate(data.main.sources[-CALIBRATION_IMAGES:]):
+        Image.fromarray(pixels).save(folder / "unseen" / f"{index}.png")
+
+
+def exported(model, name, data, folder, effort):
     options = {
         "mean": MEAN,
         "std": STD,
@@ -94,7 +99,12 @@ def check(name, data, folder, effort, images):
         "effort": effort,
     }
     version = ap2zoo.export(model, folder / name, input_shape=(1, 28, 28), classes=data.classes, **options)
-    runtime = Runtime(Bundle.open(version), choose_device("cpu", torch.get_num_threads()))
+    return Runtime(Bundle.open(version), choose_device("cpu", torch.get_num_threads()))
+
+
+def check(name, data, folder, effort, images):
+    model = trained(MODELS[name], *tensors(data.main, data.classes, TRAINING_IMAGES))
+    runtime = exported(model, name, data, folder, effort)
     inputs, labels = tensors(data.test, data.classes, 2000)
     accuracy = (runtime.run(inputs.numpy(), "ap1").probabilities.argmax(1) == labels.numpy()).mean()
     difference = ap1_difference(runtime, model, inputs.numpy())
@@ -111,9 +121,7 @@ def main(names, effort, images):
     data = open_data("fashion-mnist")
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        (folder / "unseen").mkdir()
-        for index, pixels in enumerate(data.main.sources[-CALIBRATION_IMAGES:]):
-            Image.fromarray(pixels).save(folder / "unseen" / f"{index}.png")
+        save_unseen(data, folder)
         missed = [name for name in names or MODELS if not check(name, data, folder, effort, images)]
     sys.exit(f"Missed: {', '.join(missed)}" if missed else 0)
 

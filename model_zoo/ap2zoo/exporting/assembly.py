@@ -36,6 +36,7 @@ def assemble(
     *,
     input_noise: bool = True,
     extra_files: Mapping[str, bytes] | None = None,
+    pictures_seed: int = 0,
 ) -> Bundle:
     """`path` is the model's folder, which gives the bundle its name."""
     capabilities = Capabilities(
@@ -51,7 +52,7 @@ def assemble(
     if input_noise:
         models += [graphs.ap2("ap2-noise", fits.input_noise), graphs.ap2("ap2-noise-raw", Match())]
         models += [graphs.mc_noise()]
-    pixels = made_up_pictures(preprocessing, _CHECK_IMAGES)
+    pixels = made_up_pictures(preprocessing, _CHECK_IMAGES, pictures_seed)
     expected = expected_outputs(network, preprocessing, fits, capabilities, pixels)
     files = bundle_files(network, models, graphs.stored, {"pixels": pixels, **expected}) | dict(
         extra_files or {}
@@ -103,7 +104,7 @@ def _with_external_weights(model: onnx.ModelProto, weights: bytes) -> bytes:
     return bytes(model.SerializeToString())
 
 
-def made_up_pictures(preprocessing: Preprocessing, count: int) -> NDArray[np.uint8]:
+def made_up_pictures(preprocessing: Preprocessing, count: int, seed: int = 0) -> NDArray[np.uint8]:
     """Smooth random pictures: a bundle must not carry its owner's images unasked."""
-    coarse = np.random.default_rng(0).integers(256, size=(count, 5, 5, 3), dtype=np.uint8)
+    coarse = np.random.default_rng(seed).integers(256, size=(count, 5, 5, 3), dtype=np.uint8)
     return np.stack([preprocessing.pixels(Image.fromarray(picture)) for picture in coarse])

@@ -65,3 +65,8 @@ def largest_activation(network: Network) -> int:
 def has_opaque_stem(network: Network) -> bool:
     """Such a stem has no moment rule, so it cannot carry input noise, and it cannot be trained."""
     return any(node.op == "opaque" for node in network.nodes)
+
+
+def has_steps(network: Network) -> bool:
+    """Rounding can put a unit on either side of a step, so two correct runtimes differ on a rare image."""
+    return any(node.op in ("heaviside", "argmax", "bernoulli", "categorical") for node in network.nodes)

@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from ap2serve.bundle import Bundle
+from ap2zoo.errors import ModelError
+from ap2zoo.exporting import publishing
 from ap2zoo.graph.network import INPUT
 from ap2zoo.graph.run import TorchSampler, Tuning, run_moments, run_plain
 from ap2zoo.graph.simplify import simplify
@@ -196,6 +198,25 @@ def test_every_layer_calibrates_and_is_served_with_repeatable_samples(tmp_path, 
     np.testing.assert_allclose(together, alone, atol=1e-5)
     assert np.abs(together - other).max() > 0.01
     assert "Gaussian weight noise with std 1 of each weight" in capsys.readouterr().out
+
+
+def test_a_step_is_checked_on_other_pictures_before_export_gives_up(tmp_path, monkeypatch):
+    tried = []
+
+    def disagree(bundle, *_):
+        tried.append(bundle.checks()["pixels"].tobytes())
+        raise ModelError("disagrees")
+
+    monkeypatch.setattr(publishing, "verify", disagree)
+    with pytest.raises(ModelError, match="disagrees"):
+        export(Around(lambda m, x: torch.bernoulli(x.sigmoid())), tmp_path)
+    assert len(set(tried)) == 4
+
+
+def test_a_unit_that_turns_hard_in_evaluation_mode_is_refused(tmp_path):
+    model = Around(lambda m, x: torch.bernoulli(x.sigmoid()) if m.training else (x > 0).float())
+    with pytest.raises(ModelError, match="each draw its mean"):
+        export(model, tmp_path)
 
 
 @torch.no_grad()

@@ -10,6 +10,7 @@ import ap2zoo
 from ap2serve import Ap2Error, Regressor
 from ap2zoo.regression.calibration import fit_noise
 from ap2zoo.regression.graphs import ap2_outputs
+from ap2zoo.regression.rows import Columns, Rows
 from ap2zoo.regression.training import perceptron
 from tests.serve.houses import HOUSES, INPUTS, NOISE, TARGETS, houses, write_houses
 
@@ -100,6 +101,13 @@ def test_train_refuses(ap2, tmp_path, options, words):
         "train", "--data", write_houses(tmp_path / "few.csv", 59, 0), "--out", tmp_path / "out", *options
     )
     assert (result.exit_code, words in result.output) == (1, True), result.output
+
+
+@pytest.mark.parametrize(("unit", "words"), [(0, "in every row"), (1e-200, "its unit"), (1e20, "its unit")])
+def test_a_target_with_no_usable_spread_is_refused(unit, words):
+    inputs, targets = houses(10, seed=0)
+    with pytest.raises(Ap2Error, match=words):
+        Columns.fitted(INPUTS, TARGETS, Rows(inputs, targets * unit))
 
 
 class Squeezing(nn.Module):

@@ -17,6 +17,7 @@ from ap2serve.scores import Floats
 log = logging.getLogger(__name__)
 
 _FLOAT32_STEP = float(np.finfo(np.float32).eps)
+_WIDEST_SPAN = 1e15
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,12 @@ class Columns(NamedTuple):
     def fitted(cls, inputs: Sequence[str], targets: Sequence[str], rows: Rows) -> "Columns":
         """Scales that give each column a mean of 0 and a deviation of 1 on these rows."""
         for name, values in zip(targets, rows.targets.T, strict=True):
-            if not np.ptp(values):
+            if not (span := np.ptp(values)):
                 raise DataError(f"The target {name!r} is {values[0]:g} in every row that is trained on.")
+            if not 1 / _WIDEST_SPAN <= span <= _WIDEST_SPAN:
+                raise DataError(
+                    f"The target {name!r} spans {span:g}, so its variance would not fit float32. Change its unit."
+                )
         return cls(list(map(_fitted, inputs, rows.inputs.T)), list(map(_fitted, targets, rows.targets.T)))
 
     def tensors(self, rows: Rows) -> tuple[Tensor, Tensor]:

@@ -161,12 +161,13 @@ $(DEV)/.fuzzers: $(DEV)/.installed benchmarks/serving/requirements.txt
 	$(DEV)/bin/pip install -c constraints.txt -r benchmarks/serving/requirements.txt
 	touch $@
 
-# Regression: docs/results.md. `make reproduce-uci ARGS="--data FOLDER"`. Of statsmodels, only a data file is read.
-.PHONY: reproduce-uci reproduce-extrapolation
+# The papers' findings: docs/results.md. Of statsmodels, only a data file is read.
+REPRODUCTIONS := $(addprefix reproduce-,input-noise dropout initialisation rotated-digit extrapolation uci)
+.PHONY: $(REPRODUCTIONS)
 
 reproduce-extrapolation: $(DEV)/.co2-record
-reproduce-uci reproduce-extrapolation: $(DEV)/.installed
-	$(DEV)/bin/python -m benchmarks.papers.$(@:reproduce-%=%) $(ARGS)
+$(REPRODUCTIONS): $(DEV)/.installed
+	$(DEV)/bin/python -m benchmarks.papers.$(subst -,_,$(@:reproduce-%=%)) $(ARGS)
 
 $(DEV)/.co2-record: $(DEV)/.installed
 	$(DEV)/bin/pip install --no-deps statsmodels==0.15.0

@@ -56,7 +56,7 @@ class _Sampled(NamedTuple):
 @torch.no_grad()
 def diagnose(network: Network, inputs: Moments, samples: int, *, paper: bool = False) -> Diagnosis:
     """Runs on the device of `inputs`, whose variance is the input noise. Uses torch's global generator."""
-    network = on_device(network, inputs.mean.device)
+    network, paper = on_device(network, inputs.mean.device), paper or network.paper
     noisy = anatomy.noisy_nodes(network) if inputs.variance is None else {node.name for node in network.nodes}
     shown = [node for node in network.nodes if node.name in noisy and node.op not in _MOVING_OPS]
     totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros(()))

@@ -113,4 +113,4 @@ class Learner:
 
 def _balancing(labels: NDArray[np.int64], classes: int) -> NDArray[np.float32]:
     """Weights that average 1 over the images, and give each class the same total."""
-    return (len(labels) / (classes * np.bincount(labels, minlength=classes).clip(1))).astype(np.float32)
+    return np.asarray(len(labels) / (classes * np.bincount(labels, minlength=classes).clip(1)), np.float32)

@@ -32,17 +32,24 @@ InstructionSet chosen() {
   return widest;
 }
 
-// Small enough to share one image between threads, and a multiple of every block size.
-constexpr int64_t task_size = 1024;
+constexpr int64_t divided_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Small enough to share one image between threads, about equal, and a multiple of every block size.
+int64_t stretch_length(int64_t size) {
+  constexpr int64_t longest = 1024, unit = 64;
+  if (size <= longest) return longest;
+  const int64_t count = 2 * divided_up(size, 2 * longest);
+  return unit * divided_up(size, count * unit);
+}
 
 template <class Job>
 struct Stretches {
   Job job;
-  int64_t columns, size;
+  int64_t columns, size, length;
 
   AP2_INLINE void run(int64_t index) const {
-    const int64_t begin = index * task_size;
-    walk(job, columns, begin, std::min(begin + task_size, size));
+    const int64_t begin = index * length;
+    walk(job, columns, begin, std::min(begin + length, size));
   }
 };
 
@@ -81,8 +88,8 @@ struct Cpu {
 
   template <class Job>
   void operator()(const Call& call, Grid grid, const Job& job) const {
-    const int64_t size = grid.rows * grid.columns;
-    share_out(call, (size + task_size - 1) / task_size, Stretches<Job>{job, grid.columns, size});
+    const int64_t size = grid.rows * grid.columns, length = stretch_length(size);
+    share_out(call, divided_up(size, length), Stretches<Job>{job, grid.columns, size, length});
   }
 
   template <class Job>

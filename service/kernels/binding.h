@@ -1,10 +1,12 @@
 // Presents a C++ class to onnxruntime as a custom op.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <numeric>
 #include <stdexcept>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "ort_api.h"
@@ -83,27 +85,23 @@ struct Call {
   Shape shape = shape_of(0);
 
   Shape shape_of(size_t index) const {
-    ort::ShapeInfo* info;
-    check(api->GetTensorTypeAndShape(value(index), &info));
-    size_t rank;
-    check(api->GetDimensionsCount(info, &rank));
-    Shape dimensions(rank);
-    check(api->GetDimensions(info, dimensions.data(), rank));
-    api->ReleaseTensorTypeAndShapeInfo(info);
-    return dimensions;
+    const auto [begin, end] = dimensions(value(index));
+    return Shape(begin, end);
   }
 
   // Naming the shape that the kernel will read makes reading out of bounds impossible.
   template <class Element = float>
   const Element* input(size_t index, const Shape& expected) const {
-    require(index == 0 ? shape == expected : shape_of(index) == expected,
+    const ort::Value* tensor = value(index);
+    const auto [begin, end] = dimensions(tensor);
+    require(std::equal(begin, end, expected.begin(), expected.end()),
             "the shapes of the inputs do not match");
-    return static_cast<const Element*>(data(const_cast<ort::Value*>(value(index))));
+    return static_cast<const Element*>(data(const_cast<ort::Value*>(tensor)));
   }
 
-  float* output(size_t index, const Shape& dimensions) const {
+  float* output(size_t index, const Shape& sizes) const {
     ort::Value* tensor;
-    check(api->KernelContext_GetOutput(context, index, dimensions.data(), dimensions.size(), &tensor));
+    check(api->KernelContext_GetOutput(context, index, sizes.data(), sizes.size(), &tensor));
     require(tensor, "every output needs a name");
     return static_cast<float*>(data(tensor));
   }
@@ -114,6 +112,14 @@ struct Call {
     check(api->KernelContext_GetInput(context, index, &tensor));
     require(tensor, "an input is missing");
     return tensor;
+  }
+
+  static std::pair<const int64_t*, const int64_t*> dimensions(const ort::Value* tensor) {
+    ort::ElementType type;
+    const int64_t* first;
+    size_t rank;
+    check(api->GetTensorElementTypeAndShapeDataReference(tensor, &type, &first, &rank));
+    return {first, first + rank};
   }
 
   static void* data(ort::Value* tensor) {
@@ -168,6 +174,8 @@ ort::CustomOp describe() {
 template <class Backend, class... Ops>
 ort::Status* register_ops(ort::SessionOptions* options, const ort::ApiBase* base) {
   static const ort::Api* const table = api = base->GetApi(ort::api_version);
+  if (!table)
+    return base->GetApi(1)->CreateStatus(ort::invalid_argument, "onnxruntime is too old for ai.ap2");
   return guarded("ai.ap2", [&] {
     // Sessions keep pointers to these, so they live as long as the process.
     static const ort::CustomOp ops[] = {describe<Backend, Ops>()...};

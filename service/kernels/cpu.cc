@@ -59,8 +59,12 @@ struct Parts {
   Job job;
 
   AP2_INLINE void run(int64_t part) const {
-    const std::unique_ptr<float[]> scratch(new float[scratch_size(job)]);
-    work_through(job, part, scratch.get());
+    constexpr size_t cache_line = 64;  // a vector that straddles two takes longer to load
+    const size_t bytes = scratch_size(job) * sizeof(float);
+    size_t room = bytes + cache_line;
+    const std::unique_ptr<char[]> memory(new char[room]);
+    void* scratch = memory.get();
+    work_through(job, part, static_cast<float*>(std::align(cache_line, bytes, scratch, room)));
   }
 };
 

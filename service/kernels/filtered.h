@@ -51,7 +51,7 @@ struct FilterJob {
 
 template <class Source>
 int64_t scratch_size(const FilterJob<Source>& job) {
-  return 3 * (job.width + 2 * job.window.pad) * job.window.block;
+  return 4 * (job.width + 2 * job.window.pad) * job.window.block;
 }
 
 template <int64_t block>
@@ -72,16 +72,16 @@ AP2_INLINE void filter_line(const float* const (&lines)[3], const float (&taps)[
   }
 }
 
-// `ring` holds the last three padded lines. A line is stored only after the input's line of that number was
-// read, so the outputs may take the inputs' place.
+// `ring` holds the last three padded lines, and after them the means' sums down each column. A line is stored
+// only after the input's line of that number was read, so the outputs may take the inputs' place.
 template <int64_t block, class Source>
 AP2_INLINE void filter_plane(const FilterJob<Source> job, int64_t plane, float* ring) {
   const auto [_, stride, pad] = job.window;
   const int64_t length = job.width * block, padded = length + 2 * pad * block;
   const int64_t places = job.window.places(job.width);
-  float taps[9][block], sums[block] = {};
+  float taps[9][block], *sums = ring + 3 * padded;
   memcpy(taps, job.taps + plane % job.planes_per_image * 9 * block, sizeof taps);
-  std::fill_n(ring, 3 * padded, 0.0f);
+  std::fill_n(ring, 4 * padded, 0.0f);
   float* out = job.filtered + plane * job.window.places(job.height) * places * block;
 
   for (int64_t y = pad, due = 2; y < job.height + 2 * pad; ++y) {  // counting the padding
@@ -90,10 +90,8 @@ AP2_INLINE void filter_plane(const FilterJob<Source> job, int64_t plane, float* 
       const int64_t first = (plane * job.height + y - pad) * length;
       job.source.line(first, length, newest + pad * block);
       if constexpr (Source::has_means) {
-        for (int64_t i = first; i < first + length; i += block) {
 #pragma omp simd
-          for (int64_t c = 0; c < block; ++c) sums[c] += job.source.job.out.mean[i + c];
-        }
+        for (int64_t i = 0; i < length; ++i) sums[i] += job.source.job.out.mean[first + i];
       }
     } else {
       std::fill_n(newest, padded, 0.0f);
@@ -105,6 +103,10 @@ AP2_INLINE void filter_plane(const FilterJob<Source> job, int64_t plane, float* 
     }
   }
   if constexpr (Source::has_means) {
+    for (int64_t x = 1; x < job.width; ++x) {
+#pragma omp simd
+      for (int64_t c = 0; c < block; ++c) sums[c] += sums[x * block + c];
+    }
     for (int64_t c = 0; c < block; ++c) job.pooled[plane * block + c] = sums[c] / (job.height * job.width);
   }
 }

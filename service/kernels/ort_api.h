@@ -7,7 +7,7 @@
 
 namespace ort {
 
-constexpr uint32_t api_version = 18;
+constexpr uint32_t api_version = 24;
 
 struct Status;
 struct Domain;
@@ -15,7 +15,6 @@ struct SessionOptions;
 struct KernelInfo;
 struct Context;
 struct Value;
-struct ShapeInfo;
 struct CustomOp;
 
 enum ElementType : int { float32 = 1, int64 = 7 };
@@ -29,12 +28,7 @@ struct Api {
   Status* (*AddCustomOpDomain)(SessionOptions*, Domain*);
   void* unused_29[22];
   Status* (*GetTensorMutableData)(Value*, void**);
-  void* unused_52[9];
-  Status* (*GetDimensionsCount)(const ShapeInfo*, size_t*);
-  Status* (*GetDimensions)(const ShapeInfo*, int64_t*, size_t);
-  void* unused_63[2];
-  Status* (*GetTensorTypeAndShape)(const Value*, ShapeInfo**);
-  void* unused_66[19];
+  void* unused_52[33];
   Status* (*KernelInfoGetAttribute_float)(const KernelInfo*, const char*, float*);
   Status* (*KernelInfoGetAttribute_int64)(const KernelInfo*, const char*, int64_t*);
   void* unused_87[3];
@@ -42,12 +36,12 @@ struct Api {
   Status* (*KernelContext_GetOutput)(Context*, size_t, const int64_t*, size_t, Value**);
   void* unused_92[1];
   void (*ReleaseStatus)(Status*);
-  void* unused_94[5];
-  void (*ReleaseTensorTypeAndShapeInfo)(ShapeInfo*);
-  void* unused_100[93];
+  void* unused_94[99];
   Status* (*KernelContext_GetGPUComputeStream)(const Context*, void**);
   void* unused_194[80];
   Status* (*KernelContext_ParallelFor)(const Context*, void (*)(void*, size_t), size_t, size_t, void*);
+  void* unused_275[139];
+  Status* (*GetTensorElementTypeAndShapeDataReference)(const Value*, ElementType*, const int64_t**, size_t*);
 };
 
 struct ApiBase {

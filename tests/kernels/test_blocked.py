@@ -41,7 +41,7 @@ def test_masks_do_not_depend_on_the_layout(cpu, library, channels):
 
 
 def test_layouts_change_only_at_the_ends(library):
-    assert conversions(moment_network(32), library) == (0, 3)
+    assert conversions(moment_network(32), library) == (0, 2)  # the pooled output is alike in both
     assert conversions(sampling_network(32), library) == (1, 1)
 
 

@@ -7,6 +7,8 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 from scipy.spatial.distance import cdist
 
+from ap2serve.engine import open_session, session_options
+from ap2serve.ops.native import cuda_library
 from tests.kernels.graphs import one_op, run_kernel
 
 
@@ -116,3 +118,12 @@ def test_kernels_refuse_any_input_of_another_shape(cpu, library, op):
 def test_the_cpu_kernel_refuses_a_temperature_of_zero(cpu, library):
     with pytest.raises(Exception, match="temperature"):
         run_kernel(cpu, library, "GaussianSoftmax", [*SMALL["GaussianSoftmax"][:5], np.zeros(1, "f")])
+
+
+@pytest.mark.parametrize("op", SMALL)
+@pytest.mark.parametrize("native", [False, True])
+def test_on_a_gpu_no_node_is_left_on_the_cpu(gpu, op, native):
+    options = session_options(gpu, cuda_library() if native else None)
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    model, feeds = one_op(op, SMALL[op])
+    assert np.isfinite(open_session(model, gpu, options).run(None, feeds)[0]).all()

@@ -93,17 +93,25 @@ class _Rewriter:
 
         node.input[:] = [self._twins[name].name if name in images else name for name in node.input]
         self.nodes.append(node)
-        known = self._plain_values.get(node.output[0])  # all of a node's outputs have one shape
+        self._name_outputs(node, channels)
+        return True
+
+    def _name_outputs(self, node: NodeProto, channels: int) -> None:
+        """Gives a moved node blocked outputs, and converts them back for whatever still reads the plain ones."""
+        first, padding = node.output[0], -channels % self._block  # all of a node's outputs have one shape
+        known = self._plain_values.get(first)
+        alike = self._shapes.get(first) == (channels, 1, 1) and not padding  # in both layouts
         for index, plain in enumerate(node.output):
-            node.output[index] = blocked = f"{plain}/blocked"
+            node.output[index] = blocked = plain if alike else f"{plain}/blocked"
+            self._twins[plain] = _Blocked(blocked, channels)
+            if alike:
+                continue
             if known and len(known.type.tensor_type.shape.dim) == 4:
                 self.values.append(helper.make_value_info(blocked, known.type))
-                self.values[-1].type.tensor_type.shape.dim[1].dim_value = channels + -channels % self._block
-            self._twins[plain] = _Blocked(blocked, channels)
+                self.values[-1].type.tensor_type.shape.dim[1].dim_value = channels + padding
             self.nodes.append(
                 helper.make_node("ReorderOutput", [blocked], [plain], domain=NCHWC, channels=channels)
             )
-        return True
 
     def _image_inputs(self, node: NodeProto) -> list[str]:
         if node.op_type in ("SampleDropout", "Gather"):

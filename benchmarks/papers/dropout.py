@@ -27,6 +27,10 @@ PUBLISHED = {
 @click.option("--epochs", default=120)
 @click.option("--search-epochs", default=5)
 @click.option("--width", default=1.0)
+@click.option("--batch-size", default=128)
+@click.option("--images", type=int, help="For training and validation.  [default: all]")
+@click.option("--test-images", type=int, help="[default: all]")
+@click.option("--diagnosed-images", default=50)
 @click.option("--samples", default=1000)
 @click.option("--only", type=click.Choice(list(RUNS)), help="One run, so that several can share a GPU.")
 @zoo_command
@@ -77,7 +81,6 @@ def _draw_progress(found):
             history = found[name]["history"]
             axes.plot([entry["epoch"] for entry in history], [entry[field] for entry in history], label=label)
         axes.set(xlabel="epoch", title=title, yscale="log" if field == "training_loss" else "linear")
-    panels[0].set_ylim(bottom=0.75)
     panels[0].legend()
     save_figure(figure, "training")
 

@@ -25,34 +25,32 @@ RUNS = {
 }
 FORMULAS = {"printed": True, "ours": False}
 _BATCH = 500
-_DIAGNOSED_IMAGES = 50
 
 
 def result_file(name):
     return RESULTS / f"{name}.json"
 
 
-def measure(name, data, epochs, search_epochs, width, samples):
+def measure(name, data, images, test_images, diagnosed_images, samples, epochs, **choices):
     arch, mode, share = RUNS[name]
     recipe = Recipe.chosen(
         arch,
         images=1,
-        width=width,
         dropout_mode=mode,
         epochs=max(round(epochs * share), 1),
-        search_epochs=search_epochs,
         normalisation="analytic",
         optimiser="sgd",
         flip=True,
         shift=2,
+        **choices,
     )
-    run = Run(name, data, recipe, "auto")
+    run = Run(name, data, recipe, "auto", images, test_images)
     torch.manual_seed(0)
     found = {"recipe": recipe.model_dump(), "history": run.history}
     layers = {}
     if mode != "none":
-        images = Moments(run.inputs(run.validation, _DIAGNOSED_IMAGES))
-        layers = {key: diagnose(run.network, images, samples, paper=paper) for key, paper in FORMULAS.items()}
+        seen = Moments(run.inputs(run.validation, diagnosed_images))
+        layers = {key: diagnose(run.network, seen, samples, paper=paper) for key, paper in FORMULAS.items()}
         found["layers"] = {key: asdict(diagnosis) for key, diagnosis in layers.items()}
     if arch == "all-cnn":
         probabilities = _one_pass(run, layers) | (_sampled(run, samples) if layers else {})
@@ -95,7 +93,7 @@ def _sampled(run, samples):
         with torch.autocast(run.device, torch.float16, enabled=on_gpu):
             return run_plain(network, {INPUT: batch}, TorchSampler())[network.output.name].float().softmax(1)
 
-    batches = [fast_layout(batch) for batch in run.inputs(run.test).split(2 * _BATCH)]
+    batches = [fast_layout(batch) for batch in run.inputs(run.test).split(2 * _BATCH if on_gpu else 32)]
     found, total = {}, 0
     for count in range(1, samples + 1):
         total = total + torch.cat([sample(batch).clone() for batch in batches])

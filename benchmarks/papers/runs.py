@@ -1,6 +1,7 @@
 """What the reproductions share: training with checkpoints, and where results go."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -17,9 +18,12 @@ FIGURES = Path("docs/figures")
 class Run:
     """A trained network, not yet simplified, so that its layers are in the paper's order."""
 
-    def __init__(self, name, data, recipe, device="cpu"):
+    def __init__(self, name, data, recipe, device="cpu", images=None, test_images=None):
         self.device = torch_device(device)
         data_set = open_data(data)
+        data_set = replace(
+            data_set, main=_some(data_set.main, images), test=_some(data_set.test, test_images)
+        )
         prepared = prepare(data_set, recipe)
         self.preprocessing, self.validation = prepared.preprocessing, prepared.validation
         self.test = data_set.test.load(self.preprocessing, data_set.classes)
@@ -41,6 +45,10 @@ class Run:
         """All of them in order, or so many at random."""
         rows = slice(None) if count is None else shuffled(len(pixels))[:count].numpy()
         return torch.from_numpy(self.preprocessing.normalise(pixels.values[rows])).to(self.device)
+
+
+def _some(images, count):
+    return images if count is None else images.take(shuffled(len(images))[:count].numpy())
 
 
 def shuffled(count):

@@ -67,7 +67,7 @@ setup(
     package_data={
         "ap2serve": ["py.typed", *(f"http/page/**/*.{suffix}" for suffix in ("html", "js", "css", "svg"))],
         "ap2zoo": ["py.typed", "**/*.html"],
-        "ap2models": ["fashion-mnist/**/*"],
+        "ap2models": ["*/README.md", "*/[0-9]*/*"],
     },
     ext_modules=libraries,
     cmdclass={"build_ext": BuildLibraries},

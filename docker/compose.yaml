@@ -16,7 +16,7 @@ x-server: &server
   ports: ["${AP2_PUBLISH:-127.0.0.1:8000}:8000"]
   volumes:
     - type: bind
-      source: ${AP2_BUNDLES:-../model_zoo/pretrained}
+      source: ${AP2_BUNDLES:-../model_zoo/pretrained/fashion-mnist}
       target: /models
       read_only: true
   environment:

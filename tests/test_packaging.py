@@ -94,10 +94,9 @@ def test_the_wheel_is_whole_and_serves(dist, tmp_path):
     for package, folder in {"ap2serve": "service/ap2serve", "ap2zoo": "model_zoo/ap2zoo"}.items():
         files = (path for path in (ROOT / folder).rglob("*.*") if path.suffix not in (".pyc", ".so"))
         assert {f"{package}/{path.relative_to(ROOT / folder)}" for path in files} <= names
-    assert {name.split("/")[1] for name in names if name.startswith("ap2models/")} == {
-        "__init__.py",
-        "fashion-mnist",
-    }
+    zoo = ROOT / "model_zoo/pretrained"
+    models = {f"ap2models/{path.relative_to(zoo)}" for path in zoo.rglob("*.*") if path.suffix != ".pyc"}
+    assert {name for name in names if name.startswith("ap2models/")} == models
 
     install(tmp_path, "--no-deps", "--no-index", dist["wheel"])
     # A folder named in a .pth file has its own .pth files ignored, the editable install's among them.

@@ -29,7 +29,9 @@ def _choice(*words: str) -> click.Choice[str]:
 
 @click.command()
 @_option(
-    "--models", click.Path(path_type=Path), "A bundle or a folder of bundles. Default: the built-in model."
+    "--models",
+    click.Path(path_type=Path),
+    "A bundle, a folder of them, or a zoo name. Default: fashion-mnist.",
 )
 @_option("--default-model", str, "The model for requests that name none.")
 @_option(

@@ -1,0 +1,33 @@
+"""The models that ship with the package."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ap2serve import Predictor
+from ap2serve.bundle import resolve
+from ap2serve.devices import choose_device
+from ap2serve.metrics import Metrics
+from ap2serve.registry import Registry
+from ap2serve.settings import Settings
+
+NAMES = ["fashion-mnist", "mnist"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_is_small_has_a_card_and_is_served_by_name(name):
+    folder = resolve(name)
+    assert sum(file.stat().st_size for file in folder.iterdir()) <= 10_000_000
+    assert "ap2 train --data" in (folder.parent / "README.md").read_text()
+    registry = Registry(Settings(models=Path(name)), choose_device("cpu", 1), Metrics())
+    assert (registry.default, registry.refused) == (name, {})
+
+
+def test_mnist_reads_drawn_digits():
+    one, seven = np.zeros((2, 28, 28), np.uint8)
+    one[4:24, 13:16] = seven[7:10, 7:21] = 255
+    for row in range(10, 25):
+        seven[row, 22 - row // 2 : 25 - row // 2] = 255
+    predictions = Predictor.load("mnist", threads=1).predict([one, seven]).predictions
+    assert [prediction.label for prediction in predictions] == ["1", "7"]

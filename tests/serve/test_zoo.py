@@ -12,7 +12,7 @@ from ap2serve.metrics import Metrics
 from ap2serve.registry import Registry
 from ap2serve.settings import Settings
 
-NAMES = ["fashion-mnist", "mnist"]
+NAMES = ["cifar10", "fashion-mnist", "mnist"]
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ap2serve.regression.manifest import means_and_stds
 from ap2serve.regression.runtime import RegressionRuntime
 from ap2serve.runtime import Runtime
 from ap2serve.scores import Floats
@@ -65,7 +66,7 @@ def processor_name() -> str:
 
 def _job(runtime: Runtime | RegressionRuntime, method: str, batch: int) -> Callable[[], object]:
     if isinstance(runtime, RegressionRuntime):
-        mean, std = np.array([(column.mean, column.std) for column in runtime.manifest.inputs]).T
+        mean, std = means_and_stds(runtime.manifest.inputs)
         return partial(runtime.run, np.random.default_rng(0).normal(mean, std, (batch, len(mean))), method)
     # Without dropout, the input is the only source of variance.
     noise = 0.0 if runtime.manifest.capabilities.dropout or method == "ap1" else 0.01

@@ -12,7 +12,13 @@ import torch
 from ap2serve.bundle import RegressionBundle
 from ap2serve.devices import choose_device
 from ap2serve.errors import BundleError
-from ap2serve.regression.manifest import Noise, RegressionCalibration, RegressionManifest, standardise
+from ap2serve.regression.manifest import (
+    Noise,
+    RegressionCalibration,
+    RegressionManifest,
+    means_and_stds,
+    standardise,
+)
 from ap2serve.regression.runtime import RegressionRuntime
 from ap2zoo.data.images import listed
 from ap2zoo.errors import ModelError
@@ -120,7 +126,7 @@ def _assemble(
 
 def _checks(network: Network, columns: Columns) -> dict[str, Any]:
     """Made-up rows: a bundle must not carry its owner's data unasked."""
-    mean, std = np.array([(column.mean, column.std) for column in columns.inputs]).T
+    mean, std = means_and_stds(columns.inputs)
     rows = np.random.default_rng(0).normal(mean, std, (_CHECK_ROWS, len(mean)))
     expected = expected_outputs(network, torch.from_numpy(standardise(rows, columns.inputs)))
     return {"rows": rows} | {name: values.numpy() for name, values in expected.items()}

@@ -22,9 +22,13 @@ class Column(Record):
     std: _Positive = 1.0
 
 
+def means_and_stds(columns: Sequence[Column]) -> tuple[Floats, Floats]:
+    return np.array([column.mean for column in columns]), np.array([column.std for column in columns])
+
+
 def standardise(values: Floats, columns: Sequence[Column]) -> NDArray[np.float32]:
     """Training and serving both go through here."""
-    mean, std = np.array([(column.mean, column.std) for column in columns]).T
+    mean, std = means_and_stds(columns)
     with np.errstate(over="ignore"):
         return np.asarray((values - mean) / std, np.float32)
 

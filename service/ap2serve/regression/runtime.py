@@ -8,7 +8,7 @@ import numpy as np
 from ap2serve.bundle import RegressionBundle
 from ap2serve.devices import Device
 from ap2serve.errors import Ap2Error, BundleError, DataError
-from ap2serve.regression.manifest import standardise
+from ap2serve.regression.manifest import means_and_stds, standardise
 from ap2serve.runtime import CHECK_SAMPLES, CHECK_SEED, CHECK_TOLERANCE, relative_error
 from ap2serve.sampling import Sampler, chunk_rows
 from ap2serve.scores import Floats, family
@@ -30,7 +30,7 @@ class RegressionRuntime:
     def __init__(self, bundle: RegressionBundle, device: Device, *, native: bool = True) -> None:
         self.manifest = bundle.manifest
         self.device = device
-        self._centre, self._unit = np.array([(target.mean, target.std) for target in self.manifest.targets]).T
+        self._centre, self._unit = means_and_stds(self.manifest.targets)
         self._pass_size = chunk_rows(self.manifest.largest_activation, device.name)
 
         def session(name: str) -> Session:

@@ -61,7 +61,7 @@ gpu-report: $(GPU_DEV)/.installed
 	$(GPU_DEV)/bin/python -m benchmarks.speed.gpu > build/gpu-speed.md; speed=$$?; \
 	cat build/gpu-tests.txt build/gpu-speed.md; exit $$((tests | speed))
 
-build/speed/.exported: $(DEV)/.installed $(shell find model_zoo/ap2zoo service/ap2serve/ops -name '*.py')
+build/speed/.exported: $(DEV)/.installed $(shell find model_zoo/ap2zoo service/ap2serve/format -name '*.py')
 	$(DEV)/bin/python -m benchmarks.speed.bundles
 	touch $@
 

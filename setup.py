@@ -24,7 +24,7 @@ CUDA_FLAGS = [
 def library(name, source, flags):
     """onnxruntime loads these, not Python. They are optional, because the ONNX functions do the same work."""
     return Extension(
-        f"ap2serve.ops.{name}",
+        f"ap2serve.backend.{name}",
         [f"service/kernels/{source}"],
         depends=sorted(str(header) for header in Path("service/kernels").glob("*.h")),
         extra_compile_args=flags,

@@ -15,14 +15,14 @@ import numpy as np
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
-from ap2serve.bundle import DEFAULT_MODEL, Bundle, resolve
+from ap2serve.backend.devices import choose_device
+from ap2serve.backend.sessions import Session
 from ap2serve.conformal import class_scores, prediction_sets, threshold
-from ap2serve.devices import choose_device
-from ap2serve.folders import image_files
-from ap2serve.runtime import Runtime
-from ap2serve.sampling import Sampler, Tally, chunk_rows
+from ap2serve.format.bundle import DEFAULT_MODEL, Bundle, resolve
+from ap2serve.images.folders import image_files
+from ap2serve.inference.runtime import Runtime
+from ap2serve.inference.sampling import Sampler, Tally, chunk_rows
 from ap2serve.scores import UNFAMILIAR_ABOVE
-from ap2serve.sessions import Session
 from ap2zoo.data.images import Images
 from ap2zoo.data.sources import open_data
 from ap2zoo.evaluation import metrics

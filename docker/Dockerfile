@@ -31,7 +31,7 @@ RUN --mount=type=secret,id=pip.conf,target=/etc/pip.conf \
 COPY . .
 RUN pip wheel --no-deps --no-build-isolation . \
  && pip --python /opt/ap2/bin/python install --no-deps --no-warn-script-location --root /staged ap2serve-*.whl \
- && test -f /staged/opt/ap2/lib/python3*/site-packages/ap2serve/ops/_cpu.abi3.so
+ && test -f /staged/opt/ap2/lib/python3*/site-packages/ap2serve/backend/_cpu.abi3.so
 
 # CUDA, cuDNN and nvcc are NVIDIA's pip packages. The driver comes from the host.
 FROM toolchain AS gpu-build
@@ -43,8 +43,8 @@ COPY . .
 RUN cuda=$(echo /opt/tools/lib/python3*/site-packages/nvidia/cu13) \
  && PATH=$cuda/bin:$PATH LIBRARY_PATH=$cuda/lib pip wheel --no-deps --no-build-isolation . \
  && pip --python /opt/ap2/bin/python install --no-deps --no-warn-script-location --root /staged ap2serve-*.whl \
- && test -f /staged/opt/ap2/lib/python3*/site-packages/ap2serve/ops/_cpu.abi3.so \
- && test -f /staged/opt/ap2/lib/python3*/site-packages/ap2serve/ops/_cuda.abi3.so
+ && test -f /staged/opt/ap2/lib/python3*/site-packages/ap2serve/backend/_cpu.abi3.so \
+ && test -f /staged/opt/ap2/lib/python3*/site-packages/ap2serve/backend/_cuda.abi3.so
 
 
 FROM base AS server

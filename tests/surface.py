@@ -14,7 +14,7 @@ import ap2serve
 import ap2zoo
 from ap2serve.cli import main
 from ap2serve.http.app import create_app
-from ap2serve.settings import Settings
+from ap2serve.serving.settings import Settings
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

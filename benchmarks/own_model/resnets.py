@@ -8,10 +8,10 @@ import timm
 import torch
 
 import ap2zoo
-from ap2serve import bench
-from ap2serve.bundle import Bundle, resolve
-from ap2serve.devices import choose_device
-from ap2serve.runtime import Runtime
+from ap2serve.backend.devices import choose_device
+from ap2serve.format.bundle import Bundle, resolve
+from ap2serve.inference import bench
+from ap2serve.inference.runtime import Runtime
 from ap2zoo.data.sources import open_data
 from benchmarks.own_model.against_torch import ap1_difference, distances, show
 

@@ -15,9 +15,9 @@ from PIL import Image
 from torch import nn
 
 import ap2zoo
-from ap2serve.bundle import Bundle
-from ap2serve.devices import choose_device
-from ap2serve.runtime import Runtime
+from ap2serve.backend.devices import choose_device
+from ap2serve.format.bundle import Bundle
+from ap2serve.inference.runtime import Runtime
 from ap2zoo.data.sources import open_data
 from benchmarks.own_model.against_torch import ap1_difference, distances, show
 

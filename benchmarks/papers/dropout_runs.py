@@ -8,8 +8,8 @@ import torch
 from ap2zoo.calibration.temperature import fit_temperature
 from ap2zoo.evaluation import metrics
 from ap2zoo.evaluation.layers import diagnose, on_device
-from ap2zoo.graph.network import INPUT
-from ap2zoo.graph.run import TorchSampler, Tuning, run_moments, run_plain
+from ap2zoo.ir.network import INPUT
+from ap2zoo.ir.run import TorchSampler, Tuning, run_moments, run_plain
 from ap2zoo.moments.base import Moments
 from ap2zoo.moments.softmax import log_softmax
 from ap2zoo.training.freezing import fast_layout

@@ -15,7 +15,7 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF, WhiteKernel
 from torch import nn
 
-from ap2serve.devices import choose_device
+from ap2serve.backend.devices import choose_device
 from ap2serve.regression.runtime import Normal, RegressionRuntime
 from ap2zoo.regression.bundles import calibrated_bundle
 from ap2zoo.regression.rows import Columns, Rows

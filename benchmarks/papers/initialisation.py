@@ -6,8 +6,8 @@ from matplotlib.figure import Figure
 
 from ap2zoo.commands.common import zoo_command
 from ap2zoo.data.sources import open_data
-from ap2zoo.graph.network import INPUT
-from ap2zoo.graph.run import run_plain
+from ap2zoo.ir.network import INPUT
+from ap2zoo.ir.run import run_plain
 from ap2zoo.training.preparation import prepare, untrained
 from ap2zoo.training.recipe import Recipe
 from benchmarks.papers.runs import save_figure, shuffled

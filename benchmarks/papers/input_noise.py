@@ -9,11 +9,11 @@ from matplotlib.figure import Figure
 
 from ap2zoo.commands.common import zoo_command
 from ap2zoo.evaluation.layers import diagnose
-from ap2zoo.exporting.graphs import noisy_input
-from ap2zoo.graph.network import INPUT
-from ap2zoo.graph.run import run_moments, run_plain
-from ap2zoo.graph.simplify import simplify
+from ap2zoo.ir.network import INPUT
+from ap2zoo.ir.run import run_moments, run_plain
+from ap2zoo.lowering.graphs import noisy_input
 from ap2zoo.moments.softmax import log_softmax
+from ap2zoo.passes.simplify import simplify
 from ap2zoo.training.recipe import Recipe
 from benchmarks.papers.layer_tables import print_layers
 from benchmarks.papers.runs import Run, save_figure

@@ -11,10 +11,10 @@ import click
 import numpy as np
 import torch
 
-from ap2serve.bundle import RegressionBundle, resolve, versions_in
-from ap2serve.devices import choose_device
+from ap2serve.backend.devices import choose_device
+from ap2serve.format.bundle import RegressionBundle, resolve, versions_in
 from ap2serve.regression.runtime import RegressionRuntime
-from ap2zoo.exporting.writing import write_bundle
+from ap2zoo.publish.writing import write_bundle
 from ap2zoo.regression.bundles import train_bundle
 from ap2zoo.regression.evaluation import quality
 from ap2zoo.regression.rows import Rows

@@ -18,8 +18,8 @@ with atheris.instrument_imports(include=["ap2serve", "ap2zoo", "python_multipart
     from ap2serve.errors import DataError
     from ap2serve.http.app import create_app
     from ap2serve.images.formats import FORMATS, align_pillow_limit
-    from ap2serve.logs import configure_logging
-    from ap2serve.settings import Settings
+    from ap2serve.serving.logs import configure_logging
+    from ap2serve.serving.settings import Settings
     from ap2zoo.data.label_csv import read_label_csv
 
 from tests.serve.helpers import b64, encoded

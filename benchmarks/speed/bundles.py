@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ap2serve.bundle import DEFAULT_MODEL, Bundle, resolve
-from ap2serve.preprocessing import Preprocessing
+from ap2serve.format.bundle import DEFAULT_MODEL, Bundle, resolve
+from ap2serve.format.preprocessing import Preprocessing
 
 FOLDER = Path("build/speed")
 # name: architecture, input shape, classes, exact
@@ -45,10 +45,10 @@ def export(name):
     from ap2zoo.calibration.parts import divide
     from ap2zoo.calibration.pipeline import calibrate
     from ap2zoo.data.images import Pixels
-    from ap2zoo.exporting.assembly import assemble
-    from ap2zoo.exporting.writing import write_bundle
-    from ap2zoo.graph.simplify import simplify
-    from ap2zoo.tracing.trace import trace
+    from ap2zoo.frontends.pytorch.trace import trace
+    from ap2zoo.passes.simplify import simplify
+    from ap2zoo.publish.assembly import assemble
+    from ap2zoo.publish.writing import write_bundle
 
     architecture, shape, count, exact = UNTRAINED[name]
     network = simplify(trace(untrained_module(architecture, shape, count), shape))

@@ -4,9 +4,9 @@ import click
 import numpy as np
 from matplotlib.figure import Figure
 
-from ap2serve.bench import measure
-from ap2serve.devices import choose_device
-from ap2serve.runtime import Runtime
+from ap2serve.backend.devices import choose_device
+from ap2serve.inference.bench import measure
+from ap2serve.inference.runtime import Runtime
 from ap2zoo.data.sources import open_data
 from ap2zoo.evaluation.fidelity import errors
 from ap2zoo.evaluation.scoring import score

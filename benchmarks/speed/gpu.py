@@ -5,10 +5,10 @@ import subprocess
 
 import click
 
-from ap2serve.bench import measure
-from ap2serve.devices import choose_device
+from ap2serve.backend.devices import choose_device
 from ap2serve.errors import Ap2Error
-from ap2serve.runtime import Runtime
+from ap2serve.inference.bench import measure
+from ap2serve.inference.runtime import Runtime
 from benchmarks.speed.bundles import open_bundle
 from benchmarks.speed.report import fallbacks, print_hardware, print_header, print_row, verdict
 

@@ -4,9 +4,9 @@ from functools import partial
 
 import click
 
-from ap2serve.bench import interleaved_medians, measure, random_inputs
-from ap2serve.devices import choose_device
-from ap2serve.runtime import Runtime
+from ap2serve.backend.devices import choose_device
+from ap2serve.inference.bench import interleaved_medians, measure, random_inputs
+from ap2serve.inference.runtime import Runtime
 from benchmarks.speed.bundles import open_bundle
 from benchmarks.speed.report import print_hardware, print_header, print_row, verdict
 

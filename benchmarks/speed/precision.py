@@ -8,8 +8,8 @@ import click
 import numpy as np
 from onnx import TensorProto, helper
 
-from ap2serve.engine import ONE_CORE
-from ap2serve.sessions import Session
+from ap2serve.backend.engine import ONE_CORE
+from ap2serve.backend.sessions import Session
 from ap2zoo.data.sources import open_data
 from benchmarks.speed.bundles import open_bundle
 from benchmarks.speed.report import print_header, print_row

@@ -3,8 +3,8 @@
 import logging
 from contextlib import contextmanager
 
-from ap2serve.bench import processor_name
-from ap2serve.devices import import_onnxruntime, usable_cores
+from ap2serve.backend.devices import import_onnxruntime, usable_cores
+from ap2serve.inference.bench import processor_name
 
 
 def print_hardware():

@@ -6,9 +6,9 @@ from functools import cache, partial
 from multiprocessing import get_context
 from pathlib import Path
 
-from ap2serve.bench import interleaved_medians, random_inputs
-from ap2serve.devices import choose_device
-from ap2serve.runtime import Runtime
+from ap2serve.backend.devices import choose_device
+from ap2serve.inference.bench import interleaved_medians, random_inputs
+from ap2serve.inference.runtime import Runtime
 from benchmarks.speed.bundles import open_bundle
 from benchmarks.speed.report import print_hardware, print_header, print_row
 

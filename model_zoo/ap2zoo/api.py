@@ -13,20 +13,20 @@ from pydantic import ValidationError
 from torch import nn
 
 from ap2serve.errors import OptionError
-from ap2serve.preprocessing import Interpolation, Preprocessing
+from ap2serve.format.preprocessing import Interpolation, Preprocessing
 from ap2zoo.calibration.parts import divide
 from ap2zoo.data.images import listed
 from ap2zoo.data.sources import open_data
 from ap2zoo.errors import ModelError
-from ap2zoo.exporting.assembly import made_up_pictures
-from ap2zoo.exporting.publishing import Model, Settings, publish
-from ap2zoo.exporting.writing import check_writable
-from ap2zoo.graph import anatomy
-from ap2zoo.graph.network import Network, Node
-from ap2zoo.graph.simplify import simplify
+from ap2zoo.frontends.pytorch.agreement import check_agreement
+from ap2zoo.frontends.pytorch.trace import trace
+from ap2zoo.ir import anatomy
+from ap2zoo.ir.network import Network, Node
+from ap2zoo.passes.simplify import simplify
+from ap2zoo.publish.assembly import made_up_pictures
+from ap2zoo.publish.publishing import Model, Settings, publish
+from ap2zoo.publish.writing import check_writable
 from ap2zoo.terminal import printing
-from ap2zoo.tracing.agreement import check_agreement
-from ap2zoo.tracing.trace import trace
 
 log = logging.getLogger(__name__)
 

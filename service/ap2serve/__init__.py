@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 from ap2serve.errors import Ap2Error
 
 if TYPE_CHECKING:
-    from ap2serve.predictor import Predictor
+    from ap2serve.api import Predictor
     from ap2serve.regression.regressor import RegressionReply, Regressor
     from ap2serve.replies import Prediction, Reply
 
 __all__ = ["Ap2Error", "Prediction", "Predictor", "RegressionReply", "Regressor", "Reply"]
 
 _MODULES = {
-    "Predictor": "predictor",
+    "Predictor": "api",
     "Prediction": "replies",
     "Reply": "replies",
     "Regressor": "regression.regressor",

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ap2serve.errors import OptionError
-from ap2serve.manifest import Manifest
+from ap2serve.format.manifest import Manifest
 from ap2serve.scores import Floats
 
 DEFAULT_COVERAGE = 0.95

@@ -1,4 +1,4 @@
-// Ops that only a graph lowered for the CPU has (ap2serve/ops/fusing.py): Relu or FirstDropout, and then a
+// Ops that only a graph lowered for the CPU has (ap2serve/backend/fusing.py): Relu or FirstDropout, and then a
 // 3x3 depthwise convolution of the variance, which is filtered while its last three lines are still in cache.
 #pragma once
 

@@ -7,7 +7,7 @@ trap 'rm -r "$copy"' EXIT
 cp -r service/ap2serve "$copy"
 g++ -std=c++17 -O2 -g -shared -fPIC -fopenmp-simd -fno-math-errno -Wall -Wextra -Werror \
   -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all \
-  service/kernels/cpu.cc -o "$copy/ap2serve/ops/_cpu.abi3.so"
+  service/kernels/cpu.cc -o "$copy/ap2serve/backend/_cpu.abi3.so"
 
 # libstdc++ is preloaded so that the sanitizer finds the exception functions that it wraps.
 # Python does not free everything at exit, so leaks are not reported.

@@ -22,7 +22,7 @@ def test_cuda_provider_and_cudnn_lack_only_the_driver(image):
     script = f"""
         cd {PACKAGES}
         export LD_LIBRARY_PATH=$PWD/nvidia/cu13/lib:$PWD/nvidia/cudnn/lib
-        ldd onnxruntime/capi/libonnxruntime_providers_cuda.so nvidia/cudnn/lib/*.so.9 ap2serve/ops/_cuda.abi3.so
+        ldd onnxruntime/capi/libonnxruntime_providers_cuda.so nvidia/cudnn/lib/*.so.9 ap2serve/backend/_cuda.abi3.so
     """
     done = image.attempt("sh", "-c", script)
     assert done.returncode == 0, done.stderr
@@ -32,7 +32,7 @@ def test_cuda_provider_and_cudnn_lack_only_the_driver(image):
 def test_onnxruntime_finds_the_libraries_and_registers_the_cuda_kernels(image):
     script = """if True:
         import onnxruntime
-        from ap2serve.ops.native import cuda_library
+        from ap2serve.backend.native import cuda_library
         onnxruntime.preload_dlls()
         library = cuda_library()
         onnxruntime.SessionOptions().register_custom_ops_library(str(library.path))

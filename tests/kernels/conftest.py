@@ -4,10 +4,10 @@ from functools import cache
 import onnxruntime
 import pytest
 
-from ap2serve.devices import choose_device
+from ap2serve.backend.devices import choose_device
+from ap2serve.backend.native import cpu_library
+from ap2serve.backend.sessions import Session
 from ap2serve.errors import DeviceError
-from ap2serve.ops.native import cpu_library
-from ap2serve.sessions import Session
 from tests.kernels.graphs import one_op
 
 

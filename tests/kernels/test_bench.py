@@ -4,8 +4,8 @@ import time
 import pytest
 from click.testing import CliRunner
 
-from ap2serve.bench import interleaved_medians
 from ap2serve.cli import main
+from ap2serve.inference.bench import interleaved_medians
 
 
 def test_jobs_take_turns_and_one_slow_turn_does_not_count(monkeypatch):

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from ap2serve.engine import block_size, lower
-from ap2serve.sessions import Session
+from ap2serve.backend.engine import block_size, lower
+from ap2serve.backend.sessions import Session
 from tests.kernels.graphs import Network, moment_network, sampling_network
 
 pytestmark = pytest.mark.skipif(block_size() == 1, reason="onnxruntime has no blocked layout on this CPU")

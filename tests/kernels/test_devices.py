@@ -4,8 +4,8 @@ import sys
 import onnxruntime
 import pytest
 
-from ap2serve import devices
-from ap2serve.devices import choose_device, usable_cores
+from ap2serve.backend import devices
+from ap2serve.backend.devices import choose_device, usable_cores
 from ap2serve.errors import DeviceError
 from tests.kernels.conftest import best_device
 

@@ -7,7 +7,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose
 
-from ap2serve.engine import block_size, lower
+from ap2serve.backend.engine import block_size, lower
 from tests.kernels.graphs import Network, blocked, run_kernel
 from tests.kernels.test_blocked import assert_lowering_agrees, normal
 

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from ap2serve import engine, forms
-from ap2serve.buckets import Buckets
-from ap2serve.devices import CPU_PROVIDER, Device
+from ap2serve.backend import engine, forms
+from ap2serve.backend.buckets import Buckets
+from ap2serve.backend.devices import CPU_PROVIDER, Device
+from ap2serve.backend.native import cuda_library
+from ap2serve.backend.sessions import Session
 from ap2serve.errors import DeviceError
-from ap2serve.ops.native import cuda_library
-from ap2serve.sessions import Session
 from tests.kernels.graphs import moment_network, sampling_network
 
 STAND_IN = Device("cuda", CPU_PROVIDER, 1, "the CPU provider stands in for a GPU")

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
-from ap2serve.sessions import Session
+from ap2serve.backend.sessions import Session
 from tests.kernels.graphs import one_op
 
 KEYS = np.array([0, 1, -1, 2**63 - 1, -(2**63)])

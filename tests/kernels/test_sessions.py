@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from ap2serve import engine
+from ap2serve.backend import engine, native
+from ap2serve.backend.sessions import Session
 from ap2serve.errors import DeviceError
-from ap2serve.ops import native
-from ap2serve.sessions import Session
 from tests.kernels.graphs import blocked, moment_network, one_op, run_kernel, sampling_network
 
 IMAGES = {"image": np.random.default_rng(0).normal(size=(5, 3, 13, 11)).astype("f")}

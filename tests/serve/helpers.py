@@ -18,7 +18,7 @@ import httpx
 import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
-from ap2serve.bundle import resolve
+from ap2serve.format.bundle import resolve
 
 BUNDLE = resolve("fashion-mnist")
 SAMPLE_FILES = sorted(BUNDLE.glob("sample-*.png"))

@@ -9,7 +9,7 @@ import pytest
 
 from ap2serve.http import exchange
 from ap2serve.http.app import create_app
-from ap2serve.settings import Settings
+from ap2serve.serving.settings import Settings
 from tests.serve.helpers import SAMPLES, assert_error, b64
 
 INFER = "/v2/models/fashion-mnist/infer"

@@ -4,13 +4,13 @@ import threading
 import numpy as np
 import pytest
 
-from ap2serve.answers import answer
-from ap2serve.batching import Batcher
-from ap2serve.devices import choose_device
+from ap2serve.backend.devices import choose_device
 from ap2serve.errors import ImageError
-from ap2serve.metrics import Metrics
-from ap2serve.models import load_model
-from ap2serve.options import parse_options
+from ap2serve.inference.answers import answer
+from ap2serve.inference.model import load_model
+from ap2serve.inference.options import parse_options
+from ap2serve.serving.batching import Batcher
+from ap2serve.serving.metrics import Metrics
 from tests.serve.helpers import BUNDLE
 
 AP2, AP1 = parse_options([]), parse_options([("compare", "ap1")])

@@ -3,10 +3,10 @@ import shutil
 
 import pytest
 
-from ap2serve.bundle import Bundle, find_bundles, resolve
-from ap2serve.devices import choose_device
+from ap2serve.backend.devices import choose_device
 from ap2serve.errors import BundleError
-from ap2serve.runtime import Runtime
+from ap2serve.format.bundle import Bundle, find_bundles, resolve
+from ap2serve.inference.runtime import Runtime
 
 BUILT_IN = resolve("fashion-mnist")
 

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from ap2serve.bundle import Bundle, resolve
 from ap2serve.conformal import class_scores, prediction_sets
 from ap2serve.errors import OptionError
-from ap2serve.manifest import Calibration
+from ap2serve.format.bundle import Bundle, resolve
+from ap2serve.format.manifest import Calibration
 
 MANIFEST = Bundle.open(resolve("fashion-mnist")).manifest
 

@@ -4,8 +4,8 @@ import time
 
 from PIL import Image
 
-from ap2serve import decoding
-from ap2serve.preprocessing import Preprocessing
+from ap2serve.format.preprocessing import Preprocessing
+from ap2serve.serving import decoding
 from tests.serve.helpers import encoded
 
 

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from ap2serve.errors import DataError
-from ap2serve.folders import image_files
+from ap2serve.images.folders import image_files
 from tests.serve.helpers import SAMPLES
 
 

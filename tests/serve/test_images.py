@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from PIL import Image, ImageCms
 
 from ap2serve.errors import Ap2Error, ImageError, LimitError
+from ap2serve.format.preprocessing import Preprocessing
 from ap2serve.images import load_pixels
-from ap2serve.preprocessing import Preprocessing
 from tests.serve.helpers import encoded
 
 BACKGROUND = (10, 200, 90)

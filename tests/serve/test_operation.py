@@ -15,7 +15,7 @@ import pytest
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
-from ap2serve.logs import Formatter
+from ap2serve.serving.logs import Formatter
 from tests.serve.helpers import (
     AP2,
     SAMPLES,

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ap2serve.errors import OptionError
-from ap2serve.options import Options, parse_options
+from ap2serve.inference.options import Options, parse_options
 
 
 def test_case_spaces_and_blanks_do_not_matter():

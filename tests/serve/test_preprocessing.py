@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 from pydantic import ValidationError
 
-from ap2serve.preprocessing import Preprocessing
+from ap2serve.format.preprocessing import Preprocessing
 
 UNIT = {"mean": (0, 0, 0), "std": (1, 1, 1)}
 

@@ -3,12 +3,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from ap2serve import models
-from ap2serve.devices import choose_device
+from ap2serve.backend.devices import choose_device
 from ap2serve.errors import Ap2Error, BundleError
-from ap2serve.metrics import Metrics
-from ap2serve.registry import Registry
-from ap2serve.settings import Settings
+from ap2serve.inference import model as models
+from ap2serve.serving.metrics import Metrics
+from ap2serve.serving.registry import Registry
+from ap2serve.serving.settings import Settings
 from tests.serve.helpers import copy_bundle
 
 

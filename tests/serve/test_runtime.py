@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from ap2serve import sampling
-from ap2serve.bundle import Bundle, resolve
-from ap2serve.devices import choose_device
+from ap2serve.backend.devices import choose_device
+from ap2serve.backend.sessions import Session
+from ap2serve.format.bundle import Bundle, resolve
 from ap2serve.images import load_pixels
-from ap2serve.runtime import Cancelled, Runtime
-from ap2serve.sessions import Session
+from ap2serve.inference import sampling
+from ap2serve.inference.runtime import Cancelled, Runtime
 
 BUNDLE = Bundle.open(resolve("fashion-mnist"))
 PREPROCESSING = BUNDLE.manifest.preprocessing

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from ap2serve import Predictor
-from ap2serve.bundle import resolve
-from ap2serve.devices import choose_device
-from ap2serve.metrics import Metrics
-from ap2serve.registry import Registry
-from ap2serve.settings import Settings
+from ap2serve.backend.devices import choose_device
+from ap2serve.format.bundle import resolve
+from ap2serve.serving.metrics import Metrics
+from ap2serve.serving.registry import Registry
+from ap2serve.serving.settings import Settings
 
 NAMES = ["cifar10", "fashion-mnist", "mnist"]
 

@@ -10,7 +10,7 @@ from torchvision import models, transforms
 
 import ap2zoo
 from ap2serve import Predictor
-from ap2serve.bundle import Bundle
+from ap2serve.format.bundle import Bundle
 
 SIDE, CLASSES = 64, list("abcde")
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 from ap2serve import Predictor
 from ap2serve.cli import main
-from ap2zoo.graph.anatomy import noise_sources
+from ap2zoo.ir.anatomy import noise_sources
 from ap2zoo.training import backbones
 from ap2zoo.training.freezing import trained_nodes
 from ap2zoo.training.recipe import Recipe

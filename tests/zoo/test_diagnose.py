@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from ap2zoo.evaluation.layers import diagnose
+from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.moments.base import Moments
-from ap2zoo.tracing.trace import trace
 
 
 def dense(weight):

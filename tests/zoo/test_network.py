@@ -5,20 +5,20 @@ import pytest
 import torch
 from torch import nn
 
-from ap2serve.preprocessing import Preprocessing
+from ap2serve.format.preprocessing import Preprocessing
 from ap2zoo import architectures
 from ap2zoo.calibration.fits import Fits
 from ap2zoo.errors import ModelError
-from ap2zoo.exporting.assembly import assemble
-from ap2zoo.exporting.publishing import Model, Settings, publish
-from ap2zoo.exporting.reference import verify
-from ap2zoo.exporting.symbols import TRANSLATIONS
-from ap2zoo.graph.network import INPUT
-from ap2zoo.graph.run import TorchSampler, run_moments, run_plain
-from ap2zoo.graph.simplify import simplify
-from ap2zoo.graph.storage import read_network
+from ap2zoo.frontends.pytorch.trace import trace
+from ap2zoo.ir.network import INPUT
+from ap2zoo.ir.run import TorchSampler, run_moments, run_plain
+from ap2zoo.ir.storage import read_network
+from ap2zoo.lowering.symbols import TRANSLATIONS
 from ap2zoo.moments.base import Moments
-from ap2zoo.tracing.trace import trace
+from ap2zoo.passes.simplify import simplify
+from ap2zoo.publish.assembly import assemble
+from ap2zoo.publish.publishing import Model, Settings, publish
+from ap2zoo.publish.reference import verify
 
 ODD_SHAPE = (3, 13, 11)
 PREPROCESSING = Preprocessing(input_shape=ODD_SHAPE, mean=(0.5, 0.4, 0.3), std=(0.2, 0.3, 0.4))

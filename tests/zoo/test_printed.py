@@ -8,12 +8,12 @@ import torch
 from scipy import integrate, special, stats
 from torch import nn
 
-from ap2zoo.graph.network import INPUT
-from ap2zoo.graph.run import Tuning, run_moments
+from ap2zoo.frontends.pytorch.trace import trace
+from ap2zoo.ir.network import INPUT
+from ap2zoo.ir.run import Tuning, run_moments
 from ap2zoo.moments import categorical, pooling, printed, softmax
 from ap2zoo.moments.base import Moments
 from ap2zoo.moments.maxout import correlated_maximum
-from ap2zoo.tracing.trace import trace
 from tests.zoo.test_moments import integrated, scalar
 
 

@@ -9,11 +9,11 @@ from ap2serve.errors import OptionError
 from ap2zoo.architectures import build
 from ap2zoo.data.sources import open_data
 from ap2zoo.errors import ModelError
-from ap2zoo.graph import anatomy
-from ap2zoo.graph.network import INPUT
-from ap2zoo.graph.normalisation import normalised, with_gains
-from ap2zoo.graph.run import TorchSampler, run_plain
-from ap2zoo.tracing.trace import trace
+from ap2zoo.frontends.pytorch.trace import trace
+from ap2zoo.ir import anatomy
+from ap2zoo.ir.network import INPUT
+from ap2zoo.ir.run import TorchSampler, run_plain
+from ap2zoo.passes.normalisation import normalised, with_gains
 from ap2zoo.training import loop
 from ap2zoo.training.optimisers import schedule
 from ap2zoo.training.preparation import prepare, untrained

@@ -10,13 +10,13 @@ import pytest
 import torch
 
 from ap2serve import Predictor
-from ap2serve.bundle import Bundle
-from ap2serve.devices import choose_device
-from ap2serve.runtime import Runtime
+from ap2serve.backend.devices import choose_device
+from ap2serve.format.bundle import Bundle
+from ap2serve.inference.runtime import Runtime
 from ap2zoo.data.images import Pixels
 from ap2zoo.evaluation.fidelity import Yardstick
 from ap2zoo.evaluation.scoring import score
-from ap2zoo.graph.storage import read_network
+from ap2zoo.ir.storage import read_network
 from tests.serve.helpers import serving
 from tests.zoo.shapes import bars, class_folders
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from ap2zoo.graph.network import Network, Node
-from ap2zoo.graph.run import UNTUNED, Tuning
+from ap2zoo.ir.network import Network, Node
+from ap2zoo.ir.run import UNTUNED, Tuning
 from ap2zoo.moments.base import Moments
 
 _MAX_ERROR = 0.05  # half of what 100 samples leave in a mean

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from ap2serve.manifest import Calibration
+from ap2serve.format.manifest import Calibration
 from ap2zoo.calibration.head import Head
 from ap2zoo.calibration.novelty import Novelty
-from ap2zoo.graph.run import UNTUNED, Tuning
+from ap2zoo.ir.run import UNTUNED, Tuning
 
 
 @dataclass(frozen=True)

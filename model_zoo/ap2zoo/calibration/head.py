@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ap2zoo.graph.anatomy import feature_maps
-from ap2zoo.graph.network import Network
+from ap2zoo.ir.anatomy import feature_maps
+from ap2zoo.ir.network import Network
 from ap2zoo.moments.base import Moments, fused
 from ap2zoo.moments.softmax import POINTS, normal_points, softmax_moments
 

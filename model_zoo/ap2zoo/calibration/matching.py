@@ -17,11 +17,11 @@ from ap2zoo.calibration.factorising import factorisable
 from ap2zoo.calibration.fits import Match
 from ap2zoo.calibration.head import Head, HeadInputs, head_inputs, initial_head, spread_logits
 from ap2zoo.calibration.mismatch import Targets, mismatch, targets_of
-from ap2zoo.graph.network import Network
-from ap2zoo.graph.run import UNTUNED, Tuning, bind, run_moments
+from ap2zoo.ir.network import Network
+from ap2zoo.ir.run import UNTUNED, Tuning, bind, run_moments
 from ap2zoo.moments.affine import Correction
 from ap2zoo.moments.base import Moments
-from ap2zoo.rules import RULES
+from ap2zoo.ops import RULES
 
 _BODY_RATE, _HEAD_RATE, _HEAD_DECAY = 0.03, 0.004, 0.05
 _SHIFT_UNIT = 0.05  # of a channel's standard deviation

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ap2zoo.calibration.head import pooled
-from ap2zoo.graph.anatomy import feature_maps
-from ap2zoo.graph.network import Network
+from ap2zoo.ir.anatomy import feature_maps
+from ap2zoo.ir.network import Network
 from ap2zoo.moments.base import Moments, fused
 
 _MAX_LAYERS = 4

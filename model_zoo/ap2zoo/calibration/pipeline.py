@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ap2serve.backend.devices import choose_device
+from ap2serve.backend.sessions import Session
 from ap2serve.conformal import class_scores
-from ap2serve.devices import choose_device
-from ap2serve.manifest import Calibration
-from ap2serve.preprocessing import Preprocessing
-from ap2serve.sampling import Sampler, chunk_rows
-from ap2serve.sessions import Session
+from ap2serve.format.manifest import Calibration
+from ap2serve.format.preprocessing import Preprocessing
+from ap2serve.inference.sampling import Sampler, chunk_rows
 from ap2zoo.calibration.budget import budget
 from ap2zoo.calibration.fits import Fits, Match
 from ap2zoo.calibration.head import HeadInputs, head_inputs, spread_logits
@@ -21,10 +21,10 @@ from ap2zoo.calibration.novelty import fit_novelty, novelty_features
 from ap2zoo.calibration.parts import Parts
 from ap2zoo.calibration.temperature import fit_temperature
 from ap2zoo.data.images import Pixels
-from ap2zoo.exporting.graphs import Graphs, noisy_input
-from ap2zoo.graph import anatomy
-from ap2zoo.graph.network import INPUT, Network
-from ap2zoo.graph.run import run_moments, run_plain
+from ap2zoo.ir import anatomy
+from ap2zoo.ir.network import INPUT, Network
+from ap2zoo.ir.run import run_moments, run_plain
+from ap2zoo.lowering.graphs import Graphs, noisy_input
 from ap2zoo.moments.base import Moments
 
 log = logging.getLogger(__name__)

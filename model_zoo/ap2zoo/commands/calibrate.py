@@ -6,13 +6,13 @@ from pathlib import Path
 
 import click
 
-from ap2serve.bundle import DEFAULT_MODEL, RegressionBundle, open_bundle, resolve
 from ap2serve.errors import OptionError
+from ap2serve.format.bundle import DEFAULT_MODEL, RegressionBundle, open_bundle, resolve
 from ap2zoo.calibration.parts import divide
 from ap2zoo.commands.common import DATA_HELP, calibration_options, zoo_command
 from ap2zoo.data.sources import open_data
-from ap2zoo.exporting.publishing import Model, Settings, publish
-from ap2zoo.graph.storage import read_network
+from ap2zoo.ir.storage import read_network
+from ap2zoo.publish.publishing import Model, Settings, publish
 from ap2zoo.regression.commands import calibrate_table
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from typing import Any
 import click
 import torch
 
-from ap2serve.devices import choose_device
+from ap2serve.backend.devices import choose_device
 from ap2serve.errors import DeviceError
 from ap2serve.images.formats import DEFAULT_MAX_MEGAPIXELS, align_pillow_limit
 from ap2zoo.terminal import printing

@@ -7,15 +7,15 @@ import click
 import numpy as np
 import torch
 
-from ap2serve.bundle import DEFAULT_MODEL, Bundle, resolve
 from ap2serve.errors import OptionError
-from ap2serve.options import parse_options
+from ap2serve.format.bundle import DEFAULT_MODEL, Bundle, resolve
+from ap2serve.inference.options import parse_options
 from ap2zoo.commands.common import DATA_HELP, device_option, torch_device, zoo_command
 from ap2zoo.data.images import Images
 from ap2zoo.data.sources import open_data
 from ap2zoo.evaluation import layers
-from ap2zoo.exporting.graphs import noisy_input
-from ap2zoo.graph.storage import read_network
+from ap2zoo.ir.storage import read_network
+from ap2zoo.lowering.graphs import noisy_input
 from ap2zoo.moments.base import Moments
 
 

@@ -9,13 +9,13 @@ import click
 import numpy as np
 import torch
 
-from ap2serve.bundle import DEFAULT_MODEL, RegressionBundle, open_bundle, resolve
+from ap2serve.backend.devices import choose_device
 from ap2serve.conformal import DEFAULT_COVERAGE
-from ap2serve.devices import choose_device
 from ap2serve.errors import DataError, OptionError
-from ap2serve.options import parse_options
+from ap2serve.format.bundle import DEFAULT_MODEL, RegressionBundle, open_bundle, resolve
+from ap2serve.inference.options import parse_options
+from ap2serve.inference.runtime import Runtime
 from ap2serve.regression.runtime import RegressionRuntime
-from ap2serve.runtime import Runtime
 from ap2zoo.commands.common import DATA_HELP, zoo_command
 from ap2zoo.data.images import Pixels
 from ap2zoo.data.sources import open_data

@@ -20,10 +20,10 @@ from ap2zoo.commands.common import (
     zoo_command,
 )
 from ap2zoo.data.sources import open_data
-from ap2zoo.exporting.publishing import Model, Settings, publish, sample_pictures
-from ap2zoo.exporting.writing import check_writable
-from ap2zoo.graph.anatomy import has_opaque_stem
-from ap2zoo.graph.simplify import simplify
+from ap2zoo.ir.anatomy import has_opaque_stem
+from ap2zoo.passes.simplify import simplify
+from ap2zoo.publish.publishing import Model, Settings, publish, sample_pictures
+from ap2zoo.publish.writing import check_writable
 from ap2zoo.regression.commands import given_flags, table_options, train_table
 from ap2zoo.training import loop
 from ap2zoo.training.preparation import prepare

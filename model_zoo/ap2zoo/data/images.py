@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ap2serve.errors import Ap2Error, DataError
+from ap2serve.format.preprocessing import Preprocessing
 from ap2serve.images import load_pixels
-from ap2serve.preprocessing import Preprocessing
 
 log = logging.getLogger(__name__)
 

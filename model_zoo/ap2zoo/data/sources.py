@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ap2serve.errors import DataError
-from ap2serve.folders import image_files, is_stray
+from ap2serve.images.folders import image_files, is_stray
 from ap2zoo.data import cifar
 from ap2zoo.data.idx import find_idx, read_idx
 from ap2zoo.data.images import Images

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ap2serve.bench import interleaved_medians
 from ap2serve.conformal import prediction_sets
-from ap2serve.runtime import Runtime
+from ap2serve.inference.bench import interleaved_medians
+from ap2serve.inference.runtime import Runtime
 from ap2serve.scores import UNFAMILIAR_ABOVE, Scores
 from ap2zoo.data.images import Pixels
 from ap2zoo.evaluation import metrics

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ap2serve.runtime import Runtime
+from ap2serve.inference.runtime import Runtime
 from ap2serve.scores import Floats, Scores
 from ap2zoo.data.images import Pixels
 from ap2zoo.evaluation.scoring import score

@@ -9,9 +9,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ap2zoo.evaluation.tables import Table
-from ap2zoo.graph import anatomy
-from ap2zoo.graph.network import INPUT, Network
-from ap2zoo.graph.run import TorchSampler, Tuning, run_moments, run_plain
+from ap2zoo.ir import anatomy
+from ap2zoo.ir.network import INPUT, Network
+from ap2zoo.ir.run import TorchSampler, Tuning, run_moments, run_plain
 from ap2zoo.moments.base import Moments
 from ap2zoo.moments.softmax import log_softmax
 

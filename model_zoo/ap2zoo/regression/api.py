@@ -12,25 +12,25 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ap2serve.errors import DataError, OptionError
-from ap2serve.options import SEED_LIMIT
+from ap2serve.inference.options import SEED_LIMIT
+from ap2serve.inference.runtime import relative_error
 from ap2serve.regression.manifest import Column
 from ap2serve.regression.regressor import as_rows
-from ap2serve.runtime import relative_error
 from ap2zoo.data.images import listed
 from ap2zoo.errors import ModelError
-from ap2zoo.exporting.writing import check_writable, write_bundle
-from ap2zoo.graph.anatomy import noise_sources
-from ap2zoo.graph.network import Network
-from ap2zoo.graph.simplify import simplify
+from ap2zoo.frontends.pytorch.agreement import TOLERANCE
+from ap2zoo.frontends.pytorch.capture import class_scores, first_line, private_copy
+from ap2zoo.frontends.pytorch.draws import DropoutOff
+from ap2zoo.frontends.pytorch.trace import trace
+from ap2zoo.ir.anatomy import noise_sources
+from ap2zoo.ir.network import Network
+from ap2zoo.passes.simplify import simplify
+from ap2zoo.publish.writing import check_writable, write_bundle
 from ap2zoo.regression.bundles import calibrated_bundle
 from ap2zoo.regression.graphs import ap1_outputs
 from ap2zoo.regression.rows import Columns, Rows
 from ap2zoo.regression.table import Table
 from ap2zoo.terminal import printing
-from ap2zoo.tracing.agreement import TOLERANCE
-from ap2zoo.tracing.capture import class_scores, first_line, private_copy
-from ap2zoo.tracing.draws import DropoutOff
-from ap2zoo.tracing.trace import trace
 
 _COMPARED_ROWS = 32
 _SQUEEZES = ("squeeze", "view", "reshape", "flatten", "ravel", "__getitem__")

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ap2serve.bundle import RegressionBundle
-from ap2serve.devices import choose_device
+from ap2serve.backend.devices import choose_device
 from ap2serve.errors import BundleError
+from ap2serve.format.bundle import RegressionBundle
 from ap2serve.regression.manifest import (
     Noise,
     RegressionCalibration,
@@ -22,9 +22,9 @@ from ap2serve.regression.manifest import (
 from ap2serve.regression.runtime import RegressionRuntime
 from ap2zoo.data.images import listed
 from ap2zoo.errors import ModelError
-from ap2zoo.exporting.assembly import bundle_files, checksums
-from ap2zoo.graph.anatomy import largest_activation
-from ap2zoo.graph.network import INPUT, Network
+from ap2zoo.ir.anatomy import largest_activation
+from ap2zoo.ir.network import INPUT, Network
+from ap2zoo.publish.assembly import bundle_files, checksums
 from ap2zoo.regression.calibration import conformal_scores, fit_noise, match_sampling
 from ap2zoo.regression.evaluation import quality
 from ap2zoo.regression.graphs import RegressionGraphs, expected_outputs

@@ -11,8 +11,8 @@ from ap2serve.regression.manifest import Noise
 from ap2serve.regression.runtime import RegressionRuntime
 from ap2serve.scores import Floats
 from ap2zoo.errors import ModelError
-from ap2zoo.graph.network import Network
-from ap2zoo.graph.run import TorchSampler
+from ap2zoo.ir.network import Network
+from ap2zoo.ir.run import TorchSampler
 from ap2zoo.regression.graphs import ap2_outputs, sampled_outputs
 from ap2zoo.regression.rows import Rows
 

@@ -8,17 +8,17 @@ from pathlib import Path
 import click
 from click.core import ParameterSource
 
-from ap2serve.bundle import RegressionBundle
 from ap2serve.conformal import DEFAULT_COVERAGE
 from ap2serve.errors import DataError, OptionError
+from ap2serve.format.bundle import RegressionBundle
 from ap2serve.regression.manifest import RegressionManifest
 from ap2serve.regression.runtime import RegressionRuntime
 from ap2serve.text import printable, quoted
 from ap2zoo.commands.common import Command
 from ap2zoo.evaluation import tables
 from ap2zoo.evaluation.comparison import Variant
-from ap2zoo.exporting.writing import check_writable, write_bundle
-from ap2zoo.graph.storage import read_network
+from ap2zoo.ir.storage import read_network
+from ap2zoo.publish.writing import check_writable, write_bundle
 from ap2zoo.regression.bundles import HIDDEN, calibrated_bundle, train_bundle
 from ap2zoo.regression.evaluation import quality
 from ap2zoo.regression.rows import Columns, Rows

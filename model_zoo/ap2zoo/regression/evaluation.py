@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ap2serve.options import parse_options
+from ap2serve.inference.options import parse_options
 from ap2serve.regression.answers import answer_rows
 from ap2serve.regression.runtime import RegressionRuntime
 from ap2zoo.regression.calibration import log_likelihood

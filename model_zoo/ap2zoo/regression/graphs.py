@@ -4,14 +4,14 @@ import onnx
 import torch
 from torch import Tensor
 
-from ap2serve.runtime import CHECK_SAMPLES, CHECK_SEED
-from ap2serve.sampling import sample_keys
-from ap2zoo.exporting.graphs import Graphs
-from ap2zoo.exporting.reference import ReplayedNoise
-from ap2zoo.graph.network import INPUT, Network
-from ap2zoo.graph.run import run_moments, run_plain
+from ap2serve.inference.runtime import CHECK_SAMPLES, CHECK_SEED
+from ap2serve.inference.sampling import sample_keys
+from ap2zoo.ir.network import INPUT, Network
+from ap2zoo.ir.run import run_moments, run_plain
+from ap2zoo.lowering.graphs import Graphs
 from ap2zoo.moments.base import Moments
-from ap2zoo.rules.table import Sampler
+from ap2zoo.ops.table import Sampler
+from ap2zoo.publish.reference import ReplayedNoise
 
 
 def ap1_outputs(network: Network, inputs: Tensor) -> dict[str, Tensor]:

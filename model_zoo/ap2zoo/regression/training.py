@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from ap2serve.regression.manifest import Noise
-from ap2zoo.graph.network import Network
+from ap2zoo.frontends.pytorch.trace import trace
+from ap2zoo.ir.network import Network
 from ap2zoo.regression.calibration import fit_noise, match_sampling
 from ap2zoo.regression.graphs import ap2_outputs
 from ap2zoo.regression.rows import Columns, Rows
-from ap2zoo.tracing.trace import trace
 
 log = logging.getLogger(__name__)
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import nn
 
-from ap2serve.preprocessing import Preprocessing
+from ap2serve.format.preprocessing import Preprocessing
 from ap2zoo.errors import ModelError
-from ap2zoo.graph import anatomy
-from ap2zoo.graph.network import Network, Node
-from ap2zoo.tracing.capture import first_line
-from ap2zoo.tracing.trace import trace
+from ap2zoo.frontends.pytorch.capture import first_line
+from ap2zoo.frontends.pytorch.trace import trace
+from ap2zoo.ir import anatomy
+from ap2zoo.ir.network import Network, Node
 from ap2zoo.training.freezing import trained_nodes
 from ap2zoo.training.recipe import TIMM_PREFIX, Recipe
 

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from tqdm import tqdm
 
-from ap2serve.preprocessing import Preprocessing
+from ap2serve.format.preprocessing import Preprocessing
 from ap2zoo.data.images import disk_array
-from ap2zoo.graph import anatomy
-from ap2zoo.graph.network import INPUT, Network
-from ap2zoo.graph.run import run_plain
+from ap2zoo.ir import anatomy
+from ap2zoo.ir.network import INPUT, Network
+from ap2zoo.ir.run import run_plain
 from ap2zoo.training.recipe import Tune
 
 _BATCH = 32

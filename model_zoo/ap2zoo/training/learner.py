@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ap2zoo.graph.network import Network
-from ap2zoo.graph.normalisation import normalised
-from ap2zoo.graph.run import TorchSampler, run_moments, run_plain
+from ap2zoo.ir.network import Network
+from ap2zoo.ir.run import TorchSampler, run_moments, run_plain
 from ap2zoo.moments.base import Moments
 from ap2zoo.moments.softmax import log_softmax
+from ap2zoo.passes.normalisation import normalised
 from ap2zoo.training.augment import augment
 from ap2zoo.training.freezing import Features, fast_layout, placed, trained_nodes
 from ap2zoo.training.optimisers import optimiser_for

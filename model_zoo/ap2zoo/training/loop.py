@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ap2serve.preprocessing import Preprocessing
+from ap2serve.format.preprocessing import Preprocessing
 from ap2zoo.data.images import Pixels
 from ap2zoo.errors import ModelError
-from ap2zoo.graph.network import Network
+from ap2zoo.ir.network import Network
 from ap2zoo.training.checkpoints import Checkpoint
 from ap2zoo.training.learner import Learner
 from ap2zoo.training.optimisers import schedule

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ap2zoo.graph.network import Network, Node
+from ap2zoo.ir.network import Network, Node
 from ap2zoo.training.recipe import Recipe
 
 _WARM_UP_SHARE = 0.05

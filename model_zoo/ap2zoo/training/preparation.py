@@ -9,15 +9,15 @@ import numpy as np
 import torch
 
 from ap2serve.errors import DataError, OptionError
-from ap2serve.preprocessing import Preprocessing
+from ap2serve.format.preprocessing import Preprocessing
 from ap2zoo import architectures
 from ap2zoo.calibration.parts import IMAGES_FOR_SETS, LEAST_IMAGES
 from ap2zoo.data.images import Images, Pixels, listed
 from ap2zoo.data.sources import DataSet
 from ap2zoo.data.splits import split_by_class
-from ap2zoo.graph.network import Network
-from ap2zoo.graph.normalisation import normalised, with_gains
-from ap2zoo.tracing.trace import trace
+from ap2zoo.frontends.pytorch.trace import trace
+from ap2zoo.ir.network import Network
+from ap2zoo.passes.normalisation import normalised, with_gains
 from ap2zoo.training import backbones
 from ap2zoo.training.recipe import Recipe
 

@@ -5,11 +5,11 @@ from dataclasses import asdict
 
 import click
 
-from ap2serve.bench import measure, processor_name
-from ap2serve.bundle import DEFAULT_MODEL, resolve
-from ap2serve.devices import choose_device, import_onnxruntime
-from ap2serve.models import load_any_model
-from ap2serve.options import parse_options
+from ap2serve.backend.devices import choose_device, import_onnxruntime
+from ap2serve.format.bundle import DEFAULT_MODEL, resolve
+from ap2serve.inference.bench import measure, processor_name
+from ap2serve.inference.model import load_any_model
+from ap2serve.inference.options import parse_options
 
 
 @click.command()

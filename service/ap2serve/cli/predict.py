@@ -9,18 +9,18 @@ import click
 import numpy as np
 from numpy.typing import NDArray
 
-from ap2serve.answers import answer, check_options, reply_fields
-from ap2serve.bundle import DEFAULT_MODEL, resolve
+from ap2serve.api import BATCH_SIZE
+from ap2serve.backend.devices import choose_device
 from ap2serve.cli.writers import WRITERS, Writer
-from ap2serve.devices import choose_device
 from ap2serve.errors import Ap2Error, DataError
-from ap2serve.folders import image_files
+from ap2serve.format.bundle import DEFAULT_MODEL, resolve
+from ap2serve.format.preprocessing import Preprocessing
 from ap2serve.images import DEFAULT_MAX_MEGAPIXELS, load_pixels
+from ap2serve.images.folders import image_files
 from ap2serve.images.formats import align_pillow_limit
-from ap2serve.models import load_model
-from ap2serve.options import parse_options
-from ap2serve.predictor import BATCH_SIZE
-from ap2serve.preprocessing import Preprocessing
+from ap2serve.inference.answers import answer, check_options, reply_fields
+from ap2serve.inference.model import load_model
+from ap2serve.inference.options import parse_options
 from ap2serve.text import encodable, printable
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from ap2serve.errors import OptionError
-from ap2serve.settings import Settings
+from ap2serve.serving.settings import Settings
 
 _COUNT = click.IntRange(min=1)
 _AMOUNT = click.FloatRange(min=0, max=1e6, min_open=True)

@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ap2serve.answers import used_options
-from ap2serve.models import Model
-from ap2serve.options import Options
+from ap2serve.inference.answers import used_options
+from ap2serve.inference.model import Model
+from ap2serve.inference.options import Options
 from ap2serve.text import printable, spreadsheet_cell
 
 Fields = dict[str, Any]

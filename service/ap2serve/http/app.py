@@ -14,8 +14,8 @@ from ap2serve.errors import Ap2Error
 from ap2serve.http import openapi, predict, status, v2, web
 from ap2serve.http.errors import RequestError
 from ap2serve.http.gateway import Gateway, internal_error, noted_error
-from ap2serve.http.service import Service
-from ap2serve.settings import Settings
+from ap2serve.serving.service import Service
+from ap2serve.serving.settings import Settings
 
 
 def create_app(settings: Settings) -> Gateway:

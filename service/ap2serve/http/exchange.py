@@ -8,14 +8,14 @@ from collections.abc import Awaitable, Callable
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ap2serve.answers import Answers
 from ap2serve.errors import LimitError
 from ap2serve.http.errors import RequestError
-from ap2serve.http.service import service_of
-from ap2serve.models import AnyModel
-from ap2serve.options import Options
-from ap2serve.pipeline import OverloadError
+from ap2serve.inference.answers import Answers
+from ap2serve.inference.model import AnyModel
+from ap2serve.inference.options import Options
 from ap2serve.scores import family
+from ap2serve.serving.pipeline import OverloadError
+from ap2serve.serving.service import service_of
 
 # All bodies together may hold this many times the limit of one. Small ones are never refused for that.
 _BODIES_HELD = 4

@@ -15,8 +15,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ap2serve.errors import Ap2Error
 from ap2serve.http.errors import RequestError, error_response
-from ap2serve.http.service import Service
-from ap2serve.logs import log, logger
+from ap2serve.serving.logs import log, logger
+from ap2serve.serving.service import Service
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 

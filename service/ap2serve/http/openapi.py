@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 
 from ap2serve.http.errors import ErrorReply
 from ap2serve.http.tensors import InferenceRequest
-from ap2serve.options import Options
+from ap2serve.inference.options import Options
 
 Json = dict[str, Any]
 

@@ -5,14 +5,14 @@ from urllib.parse import parse_qsl
 from fastapi import APIRouter, Request, Response
 from pydantic_core import to_json
 
-from ap2serve.answers import Answers, reply_fields
-from ap2serve.decoding import Upload
 from ap2serve.http import openapi
 from ap2serve.http.exchange import Exchange
 from ap2serve.http.uploads import parse_body
-from ap2serve.models import Model
-from ap2serve.options import Options, parse_options
+from ap2serve.inference.answers import Answers, reply_fields
+from ap2serve.inference.model import Model
+from ap2serve.inference.options import Options, parse_options
 from ap2serve.replies import Reply
+from ap2serve.serving.decoding import Upload
 
 router = APIRouter(tags=["Predict"])
 

@@ -11,8 +11,8 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from ap2serve.errors import Ap2Error
 from ap2serve.http.errors import RequestError, error_response
 from ap2serve.http.gateway import request_id_for
-from ap2serve.http.service import Service
-from ap2serve.pipeline import queue_full
+from ap2serve.serving.pipeline import queue_full
+from ap2serve.serving.service import Service
 
 MAX_HEAD_BYTES = 65_536
 

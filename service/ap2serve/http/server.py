@@ -19,8 +19,8 @@ from ap2serve.errors import Ap2Error
 from ap2serve.http.app import create_app
 from ap2serve.http.protocol import Protocol
 from ap2serve.images.formats import align_pillow_limit
-from ap2serve.logs import configure_logging, log, logger
-from ap2serve.settings import Settings
+from ap2serve.serving.logs import configure_logging, log, logger
+from ap2serve.serving.settings import Settings
 
 # Longer than load balancers' usual 60 s, so that they close an idle connection first and never race us.
 _KEEP_ALIVE_S = 75

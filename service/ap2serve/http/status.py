@@ -6,12 +6,12 @@ from pydantic import BaseModel, Field, JsonValue
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import PlainTextResponse
 
+from ap2serve.format.manifest import Capabilities
+from ap2serve.format.preprocessing import Preprocessing
 from ap2serve.http import openapi
 from ap2serve.http.errors import RequestError
-from ap2serve.http.service import service_of
-from ap2serve.manifest import Capabilities
-from ap2serve.models import AnyModel, RegressionModel
-from ap2serve.preprocessing import Preprocessing
+from ap2serve.inference.model import AnyModel, RegressionModel
+from ap2serve.serving.service import service_of
 
 router = APIRouter(tags=["Status"])
 

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, StrictInt, ValidationError
 
-from ap2serve.decoding import Upload
 from ap2serve.errors import ImageError
 from ap2serve.http.encodings import decode_base64, parse_json_object
 from ap2serve.http.errors import RequestError
-from ap2serve.pipeline import check_image_count
+from ap2serve.serving.decoding import Upload
+from ap2serve.serving.pipeline import check_image_count
 from ap2serve.text import quoted
 
 HEADER_LENGTH = "Inference-Header-Content-Length"

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from python_multipart.multipart import parse_options_header
 
-from ap2serve.decoding import Upload
 from ap2serve.http.encodings import decode_base64, parse_json_object
 from ap2serve.http.errors import RequestError
 from ap2serve.http.forms import parse_form
-from ap2serve.pipeline import check_image_count
+from ap2serve.serving.decoding import Upload
+from ap2serve.serving.pipeline import check_image_count
 from ap2serve.text import quoted
 
 _ROOM_FOR_OPTIONS = 64

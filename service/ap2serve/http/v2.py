@@ -8,12 +8,10 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 from pydantic_core import to_json
 
-from ap2serve.answers import RANKING, Answers, used_options
 from ap2serve.errors import OptionError
 from ap2serve.http import openapi
 from ap2serve.http.errors import RequestError
 from ap2serve.http.exchange import Exchange
-from ap2serve.http.service import service_of
 from ap2serve.http.status import readyz
 from ap2serve.http.tensors import (
     HEADER_LENGTH,
@@ -22,8 +20,10 @@ from ap2serve.http.tensors import (
     parse_request,
     write_output,
 )
-from ap2serve.models import AnyModel, RegressionModel
-from ap2serve.options import Options, parse_options
+from ap2serve.inference.answers import RANKING, Answers, used_options
+from ap2serve.inference.model import AnyModel, RegressionModel
+from ap2serve.inference.options import Options, parse_options
+from ap2serve.serving.service import service_of
 from ap2serve.text import quoted
 
 router = APIRouter(tags=["Open Inference Protocol"])

@@ -10,8 +10,8 @@ from starlette.responses import FileResponse
 from ap2serve.http.errors import RequestError
 from ap2serve.http.exchange import Exchange
 from ap2serve.http.predict import read_submission, write_reply
-from ap2serve.http.service import service_of
 from ap2serve.images.png import as_png
+from ap2serve.serving.service import service_of
 
 router = APIRouter(include_in_schema=False)
 

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ap2serve.errors import ImageError
+from ap2serve.format.preprocessing import Preprocessing
 from ap2serve.images.appearance import as_shown
 from ap2serve.images.formats import DEFAULT_MAX_MEGAPIXELS, check_size, explained, open_image
-from ap2serve.preprocessing import Preprocessing
 
 ImageSource = str | os.PathLike[str] | bytes | bytearray | Image.Image | NDArray[np.uint8]
 

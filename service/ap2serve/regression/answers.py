@@ -3,9 +3,9 @@
 import time
 from collections.abc import Callable
 
-from ap2serve.answers import Answers
 from ap2serve.errors import OptionError
-from ap2serve.options import Options
+from ap2serve.inference.answers import Answers
+from ap2serve.inference.options import Options
 from ap2serve.regression.intervals import interval, score_limits
 from ap2serve.regression.manifest import RegressionManifest
 from ap2serve.regression.runtime import RegressionRuntime

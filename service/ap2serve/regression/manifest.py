@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, FiniteFloat, JsonValue, PositiveInt, model_validator
 
-from ap2serve.manifest import FORMAT_VERSION, FileName, Record
+from ap2serve.format.manifest import FORMAT_VERSION, FileName, Record
 from ap2serve.scores import Floats
 
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]

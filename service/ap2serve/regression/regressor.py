@@ -8,10 +8,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ap2serve.bundle import RegressionBundle, resolve
-from ap2serve.devices import choose_device
+from ap2serve.backend.devices import choose_device
 from ap2serve.errors import DataError
-from ap2serve.options import parse_options
+from ap2serve.format.bundle import RegressionBundle, resolve
+from ap2serve.inference.options import parse_options
 from ap2serve.regression.answers import answer_rows, check_regression_options
 from ap2serve.regression.runtime import RegressionRuntime
 from ap2serve.scores import Floats

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ap2serve.bundle import RegressionBundle
-from ap2serve.devices import Device
+from ap2serve.backend.devices import Device
+from ap2serve.backend.sessions import Session
 from ap2serve.errors import Ap2Error, BundleError, DataError
+from ap2serve.format.bundle import RegressionBundle
+from ap2serve.inference.runtime import CHECK_SAMPLES, CHECK_SEED, CHECK_TOLERANCE, relative_error
+from ap2serve.inference.sampling import Sampler, chunk_rows
 from ap2serve.regression.manifest import means_and_stds, standardise
-from ap2serve.runtime import CHECK_SAMPLES, CHECK_SEED, CHECK_TOLERANCE, relative_error
-from ap2serve.sampling import Sampler, chunk_rows
 from ap2serve.scores import Floats, family
-from ap2serve.sessions import Session
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 

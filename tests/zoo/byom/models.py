@@ -6,14 +6,14 @@ import torch.nn.functional as F
 from torch import nn
 
 import ap2zoo
-from ap2serve.bundle import Bundle
-from ap2serve.devices import choose_device
-from ap2serve.runtime import Runtime
-from ap2zoo.graph.network import INPUT
-from ap2zoo.graph.run import run_moments
-from ap2zoo.graph.simplify import simplify
+from ap2serve.backend.devices import choose_device
+from ap2serve.format.bundle import Bundle
+from ap2serve.inference.runtime import Runtime
+from ap2zoo.frontends.pytorch.trace import trace
+from ap2zoo.ir.network import INPUT
+from ap2zoo.ir.run import run_moments
 from ap2zoo.moments.base import Moments
-from ap2zoo.tracing.trace import trace
+from ap2zoo.passes.simplify import simplify
 from tests.zoo.shapes import CLASSES, SIDE
 
 SHAPE = (1, SIDE, SIDE)

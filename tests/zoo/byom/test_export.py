@@ -12,11 +12,11 @@ from torch import nn
 
 import ap2zoo
 from ap2serve import Predictor
-from ap2serve.bundle import Bundle
 from ap2serve.errors import OptionError
+from ap2serve.format.bundle import Bundle
 from ap2zoo.errors import ModelError
-from ap2zoo.graph.anatomy import noise_sources
-from ap2zoo.tracing.trace import trace
+from ap2zoo.frontends.pytorch.trace import trace
+from ap2zoo.ir.anatomy import noise_sources
 from tests.zoo.byom.models import SHAPE, Around, assert_ap1_is_the_model, dropped, export, images, runtime_of
 from tests.zoo.shapes import class_folders
 

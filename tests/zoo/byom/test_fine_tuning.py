@@ -10,13 +10,13 @@ import torch
 from torch import nn
 
 from ap2serve.errors import DataError
-from ap2serve.preprocessing import Preprocessing
+from ap2serve.format.preprocessing import Preprocessing
 from ap2zoo.calibration.parts import divide
 from ap2zoo.data.images import Pixels
 from ap2zoo.data.sources import open_data
-from ap2zoo.graph.network import INPUT
-from ap2zoo.graph.run import run_plain
-from ap2zoo.tracing.trace import trace
+from ap2zoo.frontends.pytorch.trace import trace
+from ap2zoo.ir.network import INPUT
+from ap2zoo.ir.run import run_plain
 from ap2zoo.training import freezing, loop
 from ap2zoo.training.preparation import Prepared, prepare
 from ap2zoo.training.recipe import Recipe

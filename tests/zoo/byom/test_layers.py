@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ap2zoo.graph.network import INPUT
-from ap2zoo.graph.run import run_moments, run_plain
-from ap2zoo.graph.simplify import simplify
+from ap2zoo.frontends.pytorch.trace import trace
+from ap2zoo.ir.network import INPUT
+from ap2zoo.ir.run import run_moments, run_plain
 from ap2zoo.moments.base import Moments
-from ap2zoo.tracing.trace import trace
+from ap2zoo.passes.simplify import simplify
 from tests.zoo.byom.models import Around, assert_ap1_is_the_model, dropped, export, runtime_of
 from tests.zoo.shapes import class_folders
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from ap2zoo.errors import ModelError
-from ap2zoo.tracing.trace import trace
+from ap2zoo.frontends.pytorch.trace import trace
 from tests.zoo.byom.models import SHAPE, Around, assert_follows_sampling, dropped, export, runtime_of
 
 

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ap2serve.bundle import Bundle
 from ap2serve.errors import OptionError
+from ap2serve.format.bundle import Bundle
 from tests.zoo.byom.models import (
     Around,
     assert_ap1_is_the_model,

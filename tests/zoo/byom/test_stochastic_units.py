@@ -8,16 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ap2serve.bundle import Bundle
+from ap2serve.format.bundle import Bundle
 from ap2zoo.errors import ModelError
-from ap2zoo.exporting import publishing
-from ap2zoo.graph.network import INPUT
-from ap2zoo.graph.run import TorchSampler, Tuning, run_moments, run_plain
-from ap2zoo.graph.simplify import simplify
-from ap2zoo.graph.storage import read_network
+from ap2zoo.frontends.pytorch.draws import DropoutOff
+from ap2zoo.frontends.pytorch.trace import trace
+from ap2zoo.ir.network import INPUT
+from ap2zoo.ir.run import TorchSampler, Tuning, run_moments, run_plain
+from ap2zoo.ir.storage import read_network
 from ap2zoo.moments.base import Moments
-from ap2zoo.tracing.draws import DropoutOff
-from ap2zoo.tracing.trace import trace
+from ap2zoo.passes.simplify import simplify
+from ap2zoo.publish import publishing
 from tests.zoo.byom.models import Around, dropped, export, images, runtime_of
 from tests.zoo.shapes import class_folders
 

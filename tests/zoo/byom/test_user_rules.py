@@ -8,8 +8,8 @@ from torch import nn
 
 import ap2zoo
 from ap2zoo.errors import ModelError
-from ap2zoo.tracing.trace import trace
-from ap2zoo.tracing.user_rules import USER_RULES
+from ap2zoo.frontends.pytorch.trace import trace
+from ap2zoo.frontends.pytorch.user_rules import USER_RULES
 from tests.zoo.byom.models import SHAPE, Around, assert_ap1_is_the_model, dropped, export, images, runtime_of
 from tests.zoo.shapes import class_folders
 

@@ -1,0 +1,61 @@
+"""Compares the exported ap1 graph with the model itself, in evaluation mode."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from ap2serve.backend.devices import choose_device
+from ap2serve.backend.sessions import Session
+from ap2serve.format.preprocessing import Preprocessing
+from ap2zoo.errors import ModelError
+from ap2zoo.frontends.pytorch.capture import class_scores, first_line, private_copy
+from ap2zoo.frontends.pytorch.draws import DropoutOff
+from ap2zoo.ir.anatomy import has_steps
+from ap2zoo.ir.network import INPUT, Network
+from ap2zoo.lowering.graphs import Graphs
+
+TOLERANCE = 1e-4
+_LOG_TOLERANCE = 1e-3  # a saturated softmax would hide any difference, so its logarithm is compared too
+_SMALLEST = 1e-30
+
+
+def check_agreement(
+    model: nn.Module, network: Network, preprocessing: Preprocessing, pixels: NDArray[np.uint8]
+) -> float:
+    """The largest difference of a probability."""
+    inputs = preprocessing.normalise(pixels)
+    expected = _probabilities(model, torch.tensor(inputs)).numpy()
+    session = Session(Graphs(network, preprocessing).ap1(), choose_device("cpu", torch.get_num_threads()))
+    outputs = session.run({INPUT: inputs, "temperature": np.ones(1, np.float32)})
+    found = outputs[session.output_names.index("probabilities")]
+    if not np.isfinite(expected).all():
+        raise ModelError("The model gives values that are not finite. Are its weights whole?")
+    if has_steps(network) and found.shape == expected.shape:  # one image may have met a step
+        others = np.abs(found - expected).max(1).argsort()[:-1]
+        found, expected = found[others], expected[others]
+    gap = float(np.abs(found - expected).max()) if found.shape == expected.shape else 1.0
+    if not gap <= TOLERANCE or _log_gap(found, expected) > _LOG_TOLERANCE:
+        raise ModelError(
+            f"Nothing was written, because the export disagrees with the model in evaluation mode: "
+            f"probabilities differ by {gap:.2g}. Between train() and eval(), the model may differ only in "
+            "batch norm and its noise, and evaluation mode must give each draw its mean."
+        )
+    return gap
+
+
+def _probabilities(model: nn.Module, inputs: Tensor) -> Tensor:
+    clone = private_copy(model)
+    clone.eval()
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), DropoutOff():
+            scores = class_scores(clone(inputs)).float()
+    except Exception as error:  # the model's own code runs here
+        raise ModelError(f"The model fails in evaluation mode: {first_line(error)}") from error
+    normalised = bool((scores >= 0).all()) and torch.allclose(scores.sum(-1), torch.ones(()), atol=1e-4)
+    return scores if normalised else scores.softmax(-1)
+
+
+def _log_gap(found: NDArray[np.float32], expected: NDArray[np.float32]) -> float:
+    logs, true_logs = (np.log(np.maximum(values, _SMALLEST)) for values in (found, expected))
+    return float(np.abs(logs - true_logs).max() / np.abs(true_logs).max())

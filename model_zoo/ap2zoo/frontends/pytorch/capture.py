@@ -1,0 +1,104 @@
+"""Runs `torch.export` on a copy of the model."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn.utils.parametrizations import _SpectralNorm
+
+from ap2zoo.errors import ModelError
+from ap2zoo.frontends.pytorch.draws import WholeDraws
+
+EXAMPLE_BATCH = 2
+
+# In training mode these update their own state.
+_STATEFUL = (nn.modules.batchnorm._NormBase, _SpectralNorm)
+
+
+class Capture(NamedTuple):
+    model: nn.Module  # the copy
+    module: fx.GraphModule
+    input: fx.Node
+    output: fx.Node
+    stored: dict[fx.Node, tuple[str, Tensor]]  # the key and value of each parameter, buffer and constant
+
+
+def capture(model: nn.Module, input_shape: Sequence[int]) -> Capture:
+    """With dropout on, and batch norm on its running statistics."""
+    clone = private_copy(model)
+    clone.train()
+    for module in clone.modules():
+        if isinstance(module, _STATEFUL):
+            module.eval()
+    hook = clone.register_forward_hook(lambda _, __, output: class_scores(output))
+    example = torch.zeros(EXAMPLE_BATCH, *input_shape)
+    try:
+        with torch.no_grad(), WholeDraws():
+            program = torch.export.export(clone, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    except ModelError:
+        raise
+    except Exception as error:  # the model's own code runs here, and may raise anything
+        raise ModelError(_why_not(clone, example, error)) from error
+    hook.remove()
+    tensors = {**program.state_dict, **program.constants}
+    specs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    keys = {call: spec.target for call, spec in specs}
+    stored = {call: (key, tensors[key].detach()) for call, key in keys.items() if key is not None}
+    images = next(call for call, key in keys.items() if key is None)
+    output = program.graph.output_node().all_input_nodes[-1]
+    return Capture(clone, program.graph_module, images, output, stored)
+
+
+def private_copy(model: nn.Module) -> nn.Module:
+    """In float32 on the CPU, and out of any wrapper for compiling or for several GPUs."""
+    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        raise ModelError(f"The model must be an ordinary nn.Module, and is a {type(model).__name__}.")
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return private_copy(model.module)
+    if hasattr(model, "_orig_mod"):
+        return private_copy(model.get_submodule("_orig_mod"))
+    return deep_copy(model).cpu().float()
+
+
+def deep_copy(model: nn.Module) -> nn.Module:
+    # deepcopy refuses tensors with a history, such as those that `weight_norm` and pruning leave on a module.
+    kept = (
+        value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor)
+    )
+    try:
+        return copy.deepcopy(
+            model, {id(value): value.detach().clone() for value in kept if not value.is_leaf}
+        )
+    except Exception as error:
+        raise ModelError(f"The model cannot be copied: {first_line(error)}") from error
+
+
+def class_scores(output: Any) -> Tensor:
+    """Of several outputs, the one called `logits`, or else the first."""
+    if isinstance(output, Tensor):
+        return output
+    if hasattr(output, "logits"):
+        return class_scores(output.logits)
+    if isinstance(output, Mapping) and output:
+        return class_scores(output.get("logits", next(iter(output.values()))))
+    if isinstance(output, list | tuple) and output:
+        return class_scores(output[0])
+    raise ModelError(f"The model must return a tensor of logits, and returns a {type(output).__name__}.")
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _why_not(model: nn.Module, example: Tensor, export_error: Exception) -> str:
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            model(example)
+    except Exception as error:
+        return f"The model cannot be traced on images shaped {tuple(example.shape[1:])}: {first_line(error)}"
+    return (
+        f"The model runs, but cannot be traced by torch.export: {first_line(export_error)}\n"
+        "Its forward must take any batch size, and must not branch on a tensor's values or leave torch."
+    )

@@ -1,0 +1,93 @@
+"""From a module to a `Network`, or to a list of all that stands in the way."""
+
+import logging
+from collections.abc import Iterable, Sequence
+
+from torch import fx, nn
+
+from ap2zoo.errors import ModelError
+from ap2zoo.frontends.pytorch import calls
+from ap2zoo.frontends.pytorch.capture import Capture, capture
+from ap2zoo.frontends.pytorch.conversion import Conversion, Lost
+from ap2zoo.frontends.pytorch.stem import with_opaque_stem
+from ap2zoo.frontends.pytorch.values import Value
+from ap2zoo.ir.network import INPUT, Network
+from ap2zoo.ir.recording import op_name
+from ap2zoo.passes.cancelling import without_cancelled_terms
+
+log = logging.getLogger(__name__)
+
+_SOFTMAX_ENDINGS = (["softmax"], ["log_softmax"], ["log", "softmax"], ["exp", "log_softmax"])
+
+
+def trace(model: nn.Module, input_shape: Sequence[int]) -> Network:
+    """The model's graph with dropout on and batch norm on its running statistics. The model is not changed."""
+    return without_cancelled_terms(_converted(capture(model, input_shape), input_shape))
+
+
+def _converted(captured: Capture, input_shape: Sequence[int]) -> Network:
+    logits = _before_softmax(captured.output)
+    if len(calls.image_shape(logits, captured) or ()) != 1:
+        found = tuple(logits.meta["val"].shape[1:])
+        raise ModelError(
+            f"The model must return logits shaped (batch, classes), and gives {found} for an image."
+        )
+    graph = captured.module.graph
+    writes = calls.hidden_writes(graph, calls.ancestors([logits]))
+    wanted = calls.ancestors([logits, *writes])
+    needed = [call for call in graph.nodes if call in wanted]
+    conversion = Conversion(captured, needed, writes)
+    noisy = calls.noisy_calls(needed)
+    if blocking := [call for call in conversion.refusals if call in noisy or logits not in noisy]:
+        raise _refusal(blocking, conversion, captured)
+    if not isinstance(conversion.values[logits], Value) or conversion.values[logits].name == INPUT:
+        raise ModelError("The model's output does not depend on the image.")
+    whole = Network(tuple(input_shape), tuple(conversion.nodes), conversion.weights)
+    network = whole.ending_at(conversion.values[logits].name)
+    if not conversion.refusals:
+        return network
+    stem = [call for call in needed if call not in noisy]
+    if any(isinstance(conversion.values[source], Lost) for call in noisy for source in call.all_input_nodes):
+        raise _refusal(conversion.refusals, conversion, captured)
+    outputs = _stem_outputs(network, stem, conversion)
+    if not outputs:  # the refused calls only lent their shapes
+        return network
+    ops = sorted({op_name(call) for call in conversion.refusals})
+    log.info("The layers before the first dropout run as they are; these have no rule: %s", ", ".join(ops))
+    return with_opaque_stem(network, captured, stem, outputs)
+
+
+def _before_softmax(output: fx.Node) -> fx.Node:
+    """The bundle applies its own softmax, to the logits' whole distribution."""
+    for ending in _SOFTMAX_ENDINGS:
+        call = output
+        for op in ending:
+            if op_name(call) != op or calls.arguments(call).get("dim", 1) not in (1, -1):
+                break
+            call = call.all_input_nodes[0]
+        else:
+            return call
+    return output
+
+
+def _stem_outputs(network: Network, stem: Iterable[fx.Node], conversion: Conversion) -> dict[str, fx.Node]:
+    values = ((conversion.values[call], call) for call in stem)
+    by_name = {value.name: call for value, call in values if isinstance(value, Value)}
+    needed = {network.output.name}
+    for node in reversed(network.nodes):
+        if node.name in needed and node.name not in by_name:
+            needed.update(node.inputs)
+    return {name: call for name, call in by_name.items() if name in needed and name != INPUT}
+
+
+def _refusal(refused: Iterable[fx.Node], conversion: Conversion, captured: Capture) -> ModelError:
+    lines = dict.fromkeys(f"  {calls.place(call, captured)}: {conversion.refusals[call]}" for call in refused)
+    advice = (
+        "Register rules with ap2zoo.rule, or keep dropout after these layers: "
+        "whatever comes before the first dropout runs as it is."
+    )
+    if not calls.noisy_calls(captured.module.graph.nodes):
+        advice = (
+            f"The model also has no dropout; ap2zoo.insert_dropout adds it before the last layer. {advice}"
+        )
+    return ModelError("\n".join(["These layers have no moment rule:", *lines, advice]))

@@ -1,0 +1,72 @@
+"""Facts about a network that follow from its graph alone."""
+
+import math
+from collections.abc import Collection
+
+from ap2zoo.ir.network import INPUT, Network, Node
+from ap2zoo.ops import RULES
+
+WEIGHTED = ("conv2d", "linear")
+_COST_PER_VALUE = 20  # an elementwise step is bound by memory, and takes about as long as 20 multiply-adds
+
+
+def noise_sources(network: Network) -> list[Node]:
+    return [node for node in network.nodes if RULES[node.op].sample]
+
+
+def noisy_nodes(network: Network) -> set[str]:
+    """The sources of noise and all that depends on them. The rest, the stem, is the same in every sample."""
+    noisy: set[str] = set()
+    for node in network.nodes:
+        if RULES[node.op].sample or noisy.intersection(node.inputs):
+            noisy.add(node.name)
+    return noisy
+
+
+def stem_outputs(network: Network) -> list[str]:
+    """The values without noise that noisy nodes read."""
+    return read_by(network, noisy_nodes(network))
+
+
+def read_by(network: Network, names: Collection[str]) -> list[str]:
+    """The values that these nodes read from outside themselves."""
+    read = (name for node in network.nodes if node.name in names for name in node.inputs)
+    return list(dict.fromkeys(name for name in read if name not in names))
+
+
+def feature_maps(network: Network) -> list[str]:
+    """What each convolution or linear layer reads, before any flattening; the last feeds the classifier."""
+    names = []
+    for node in network.nodes:
+        if node.op in WEIGHTED:
+            name = node.inputs[0]
+            while name != INPUT and network.node(name).op == "reshape":
+                name = network.node(name).inputs[0]
+            names.append(name)
+    return list(dict.fromkeys(names))
+
+
+def cost(network: Network, only: Collection[str] | None = None) -> int:
+    """Roughly the multiply-adds of one plain pass over one image."""
+
+    def per_value(node: Node) -> int:
+        weighted = node.op in WEIGHTED
+        return network.weights[node.weights["weight"]][0].numel() if weighted else _COST_PER_VALUE
+
+    nodes = (node for node in network.nodes if only is None or node.name in only)
+    return sum(math.prod(node.shape) * per_value(node) for node in nodes)
+
+
+def largest_activation(network: Network) -> int:
+    sizes = (node.attributes.get("largest_activation", math.prod(node.shape)) for node in network.nodes)
+    return int(max(math.prod(network.input_shape), *sizes))
+
+
+def has_opaque_stem(network: Network) -> bool:
+    """Such a stem has no moment rule, so it cannot carry input noise, and it cannot be trained."""
+    return any(node.op == "opaque" for node in network.nodes)
+
+
+def has_steps(network: Network) -> bool:
+    """Rounding can put a unit on either side of a step, so two correct runtimes differ on a rare image."""
+    return any(node.op in ("heaviside", "argmax", "bernoulli", "categorical") for node in network.nodes)

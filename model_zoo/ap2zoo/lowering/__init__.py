@@ -1,0 +1,1 @@
+"""From a `Network` to ONNX graphs."""

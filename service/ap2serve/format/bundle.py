@@ -1,0 +1,204 @@
+"""Finding and reading bundles. docs/bundles.md describes the format."""
+
+import hashlib
+import io
+import json
+import os
+from dataclasses import dataclass, field
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+from pydantic import ValidationError
+
+from ap2serve.errors import BundleError, TaskError
+from ap2serve.format.manifest import FORMAT_VERSION, Manifest
+from ap2serve.regression.manifest import RegressionManifest
+
+DEFAULT_MODEL = "fashion-mnist"
+MANIFEST = "manifest.json"
+WEIGHTS = "weights.safetensors"
+CHECKS = "checks.npz"
+SAMPLE_PREFIX = "sample-"
+
+
+@dataclass(frozen=True)
+class _Bundle:
+    """Held whole in memory, so that files changed on disk cannot affect a model in use."""
+
+    path: Path
+    manifest: Manifest | RegressionManifest
+    files: dict[str, bytes] = field(repr=False)
+
+    def file(self, name: str) -> bytes:
+        if name not in self.files:
+            raise BundleError(f"The manifest of {self.path} lists no {name}. Export the bundle again.")
+        return self.files[name]
+
+    def graph(self, name: str) -> onnx.ModelProto:
+        """A graph with its weights, which on disk all graphs share as external data."""
+        try:
+            model = onnx.load_from_string(self.file(f"{name}.onnx"))
+            for tensor in model.graph.initializer:
+                if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                    where = {entry.key: entry.value for entry in tensor.external_data}
+                    start = int(where["offset"])
+                    tensor.raw_data = self.file(where["location"])[start : start + int(where["length"])]
+                    tensor.data_location = onnx.TensorProto.DEFAULT
+                    del tensor.external_data[:]
+        except (DecodeError, KeyError, ValueError) as error:
+            raise BundleError(f"{self.path / name}.onnx is not a graph of a bundle: {error}") from error
+        return model
+
+    def checks(self) -> dict[str, NDArray[Any]]:
+        """Stored inputs, and what each graph must give for them."""
+        content = self.file(CHECKS)
+        try:
+            with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
+                return dict(arrays)
+        except Exception as error:  # zip, zlib and numpy each raise their own
+            raise BundleError(f"{self.path / CHECKS} cannot be read: {error}") from error
+
+    def samples(self) -> dict[str, bytes]:
+        """Example pictures, by file name."""
+        return {name: content for name, content in self.files.items() if name.startswith(SAMPLE_PREFIX)}
+
+
+@dataclass(frozen=True)
+class Bundle(_Bundle):
+    """A classifier's."""
+
+    manifest: Manifest
+
+    @staticmethod
+    def open(path: Path) -> "Bundle":
+        bundle = open_bundle(path)
+        if not isinstance(bundle, Bundle):
+            raise takes_rows(bundle.manifest.name)
+        return bundle
+
+
+@dataclass(frozen=True)
+class RegressionBundle(_Bundle):
+    manifest: RegressionManifest
+
+    @staticmethod
+    def open(path: Path) -> "RegressionBundle":
+        bundle = open_bundle(path)
+        if not isinstance(bundle, RegressionBundle):
+            raise TaskError(f"{bundle.manifest.name} classifies images. Use ap2serve.Predictor.")
+        return bundle
+
+
+def open_bundle(path: Path) -> Bundle | RegressionBundle:
+    manifest = _read_manifest(path)
+    contents = {name: _read(path / name) for name in manifest.checksums}
+    for name, content in contents.items():
+        if hashlib.sha256(content).hexdigest() != manifest.checksums[name]:
+            raise BundleError(
+                f"{path / name} does not match its checksum: it is damaged or half copied. Copy it again."
+            )
+    if isinstance(manifest, RegressionManifest):
+        return RegressionBundle(path, manifest, contents)
+    return Bundle(path, manifest, contents)
+
+
+def takes_rows(name: str) -> TaskError:
+    return TaskError(
+        f"{name} is a regression model, which takes rows of numbers and no images. "
+        f"Send them as `input` to /v2/models/{name}/infer, or use ap2serve.Regressor in Python."
+    )
+
+
+def find_bundles(folder: Path) -> list[Path]:
+    """The version folders in a bundle, a model's folder or a folder of models, oldest version first."""
+    if os.access(folder, os.F_OK) and not os.access(folder, os.R_OK | os.X_OK):
+        raise BundleError(f"{folder} cannot be read: permission denied. Let this user read and enter it.")
+    if _has_manifest(folder):
+        return [folder]
+    versions = versions_in(folder)
+    if any(map(_has_manifest, versions)):
+        return versions
+    found = []
+    for child in _subfolders(folder):
+        found += [child] if _has_manifest(child) else versions_in(child)
+    # Half-copied versions count too, so that they are refused by name and not passed over.
+    return sorted(found or versions, key=lambda path: (path.parent, _number(path), path.name))
+
+
+def versions_in(folder: Path) -> list[Path]:
+    return sorted((child for child in _subfolders(folder) if _number(child)), key=_number)
+
+
+def resolve(model: str | Path, version: int | None = None) -> Path:
+    """The folder of one version, by default the highest, of a built-in name or a path."""
+    built_in = Path(str(files("ap2models")))
+    names = [child.name for child in _subfolders(built_in) if versions_in(child)]
+    folder = Path(model).expanduser()
+    if str(model) in names and not (folder.is_dir() and find_bundles(folder)):
+        folder = built_in / model
+    if folder.name == MANIFEST:
+        folder = folder.parent
+    if not os.path.isdir(folder):  # noqa: PTH112  (`is_dir` raises on a name that is too long)
+        raise BundleError(f"{model} is neither a bundle's folder nor a built-in model ({', '.join(names)}).")
+    candidates = find_bundles(folder)
+    if not candidates:
+        raise BundleError(f"{folder} holds no bundle: there is no {MANIFEST} in it or in its versions.")
+    models = sorted({str(path.parent if _number(path) else path) for path in candidates})
+    if len(models) > 1:
+        raise BundleError(f"{folder} holds several models. Name one of: {', '.join(models)}.")
+    if version is None:
+        return candidates[-1]
+    versions = {_number(path) or _read_manifest(path).version: path for path in candidates}
+    if version not in versions:
+        raise BundleError(f"{model} has no version {version}, only {', '.join(map(str, versions))}.")
+    return versions[version]
+
+
+def _has_manifest(folder: Path) -> bool:
+    return os.access(folder / MANIFEST, os.F_OK)  # `exists` raises in a folder that may not be entered
+
+
+def _number(path: Path) -> int:
+    return int(path.name) if path.name.isascii() and path.name.isdigit() else 0
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    try:
+        return sorted(child for child in folder.iterdir() if child.is_dir() and child.name[0] != ".")
+    except (FileNotFoundError, NotADirectoryError, PermissionError):  # a volume's lost+found, say
+        return []
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise BundleError(f"{path} cannot be read: {error.strerror}. Is the bundle whole?") from error
+
+
+def _read_manifest(folder: Path) -> Manifest | RegressionManifest:
+    path = folder / MANIFEST
+    try:
+        fields = json.loads(_read(path))
+    except (ValueError, RecursionError) as error:
+        raise BundleError(f"{path} is not JSON: {error}") from error
+    found = fields.get("format_version") if isinstance(fields, dict) else None
+    if not isinstance(found, int) or found < 1:
+        raise BundleError(f"{path} is not a bundle's manifest: it has no format_version.")
+    if found > FORMAT_VERSION:
+        raise BundleError(
+            f"{folder} has format version {found}; this release reads up to {FORMAT_VERSION}. Upgrade ap2serve."
+        )
+    if _number(folder):  # a copy under another number is that version
+        fields["version"] = _number(folder)
+    try:
+        return (RegressionManifest if fields.get("task") == "regression" else Manifest).model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"])) or "its top level"
+        raise BundleError(f"{path} is invalid at {where}: {first['msg']}") from error

@@ -1,0 +1,84 @@
+"""What each method costs on this hardware."""
+
+import platform
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from ap2serve.inference.runtime import Runtime
+from ap2serve.regression.manifest import means_and_stds
+from ap2serve.regression.runtime import RegressionRuntime
+from ap2serve.scores import Floats
+
+# In each round a quick job repeats for this long, as it would in a busy server.
+_TURN_S = 0.02
+
+
+@dataclass(frozen=True)
+class Cost:
+    method: str
+    batch: int
+    median_ms: float
+    images_per_s: float
+    times_ap1: float
+
+
+def interleaved_medians(jobs: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Median seconds of each job. They take turns, so that a change in the machine's speed hits all alike."""
+    times: dict[str, list[float]] = {name: [] for name in jobs}
+    for job in jobs.values():
+        job()  # the first run of a shape allocates its memory
+    for _ in range(rounds):
+        for name, job in jobs.items():
+            times[name].append(statistics.median(_turn(job)))
+    return {name: statistics.median(seconds) for name, seconds in times.items()}
+
+
+def measure(
+    runtime: Runtime | RegressionRuntime, methods: Sequence[str], batch: int, rounds: int
+) -> list[Cost]:
+    """Times the span of `timings_ms`: from the input tensor to all of a method's numbers."""
+    jobs = {method: _job(runtime, method, batch) for method in ("ap1", *methods)}
+    medians = interleaved_medians(jobs, rounds)
+    return [
+        Cost(method, batch, seconds * 1000, batch / seconds, seconds / medians["ap1"])
+        for method, seconds in medians.items()
+    ]
+
+
+def random_inputs(runtime: Runtime, batch: int) -> Floats:
+    preprocessing = runtime.manifest.preprocessing
+    pixels = np.random.default_rng(0).integers(256, size=(batch, *preprocessing.input_shape), dtype=np.uint8)
+    return preprocessing.normalise(pixels)
+
+
+def processor_name() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.processor() or platform.machine())
+
+
+def _job(runtime: Runtime | RegressionRuntime, method: str, batch: int) -> Callable[[], object]:
+    if isinstance(runtime, RegressionRuntime):
+        mean, std = means_and_stds(runtime.manifest.inputs)
+        return partial(runtime.run, np.random.default_rng(0).normal(mean, std, (batch, len(mean))), method)
+    # Without dropout, the input is the only source of variance.
+    noise = 0.0 if runtime.manifest.capabilities.dropout or method == "ap1" else 0.01
+    return partial(runtime.run, random_inputs(runtime, batch), method, input_variance=noise)
+
+
+def _turn(job: Callable[[], object]) -> Iterator[float]:
+    deadline = time.perf_counter() + _TURN_S
+    while True:
+        start = time.perf_counter()
+        job()
+        end = time.perf_counter()
+        yield end - start
+        if end > deadline:
+            return

@@ -1,0 +1,147 @@
+"""mc-N: real dropout sampling, in chunks whose memory does not grow with N."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ap2serve.backend.sessions import Session
+from ap2serve.scores import Floats, Scores, concatenate
+
+# Values in a chunk's largest tensor: on a CPU they should stay in cache, on a GPU fill it with work.
+_CHUNK_VALUES = {"cpu": 1 << 18, "cuda": 1 << 25}
+_MAX_CHUNK_ROWS = 4096
+
+
+class Cancelled(Exception):
+    """Nobody waits for the result any more."""
+
+
+def chunk_rows(largest_activation: int, device: str) -> int:
+    return min(max(_CHUNK_VALUES[device] // largest_activation, 1), _MAX_CHUNK_ROWS)
+
+
+def sample_keys(inputs: Floats, seed: int, samples: range) -> NDArray[np.int64]:
+    """One key for each image and sample, from the image's content and never from its place in a batch."""
+    salt = seed.to_bytes(8, "little")
+    digests = b"".join(hashlib.blake2b(image.tobytes(), digest_size=8, key=salt).digest() for image in inputs)
+    counters = np.arange(samples.start + 1, samples.stop + 1, dtype=np.uint64)
+    # SplitMix64
+    keys = np.frombuffer(digests, "<u8")[:, None] + counters * np.uint64(0x9E3779B97F4A7C15)
+    keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return np.asarray(keys ^ (keys >> np.uint64(31))).view(np.int64)
+
+
+class Sampler:
+    """`stem` runs once for an image and `body` once for each sample. Under input noise there is no stem."""
+
+    def __init__(self, stem: Session | None, body: Session, rows: int) -> None:
+        self._stem, self._body, self._rows = stem, body, rows
+
+    def scores(
+        self,
+        inputs: Floats,
+        samples: int,
+        seed: int,
+        temperature: float = 1.0,
+        input_variance: float = 0.0,
+        cancelled: Callable[[], bool] | None = None,
+    ) -> Scores:
+        parts = []
+        for group in self._groups(inputs, samples):
+            tally = Tally()
+            for logits in self._blocks(group, samples, seed, input_variance, cancelled):
+                tally.add(logits.astype(np.float64) / temperature)
+            parts.append(tally.scores())
+        return concatenate(parts)
+
+    def logits(
+        self,
+        inputs: Floats,
+        samples: int,
+        seed: int,
+        input_variance: float = 0.0,
+        stem_outputs: Sequence[Floats] = (),
+    ) -> Floats:
+        """Every sample's logits, as (images, samples, classes). Given `stem_outputs`, the stem does not run."""
+        groups = zip(*(self._groups(values, samples) for values in (inputs, *stem_outputs)), strict=True)
+        blocks = (self._blocks(group, samples, seed, input_variance, None, known) for group, *known in groups)
+        return np.concatenate([np.concatenate(list(of_group), 1) for of_group in blocks])
+
+    def moments(
+        self, inputs: Floats, samples: int, seed: int, cancelled: Callable[[], bool] | None = None
+    ) -> tuple[Floats, Floats]:
+        """For regression: the outputs' mean (1/T)·Σŷ and variance (1/T)·Σŷ² − mean² over T samples."""
+        parts = []
+        for group in self._groups(inputs, samples):
+            blocks = (
+                block.astype(np.float64) for block in self._blocks(group, samples, seed, 0.0, cancelled)
+            )
+            parts.append(sum(np.stack([block.sum(1), (block**2).sum(1)]) for block in blocks))
+        mean, square = np.concatenate(parts, 1) / samples
+        return mean, np.maximum(square - mean**2, 0)
+
+    def _groups(self, inputs: Floats, samples: int) -> Iterator[Floats]:
+        size = max(self._rows // samples, 1)
+        return (inputs[start : start + size] for start in range(0, len(inputs), size))
+
+    def _blocks(
+        self,
+        group: Floats,
+        samples: int,
+        seed: int,
+        input_variance: float,
+        cancelled: Callable[[], bool] | None = None,
+        stem_outputs: Sequence[Floats] = (),
+    ) -> Iterator[Floats]:
+        """Logits for up to `_MAX_CHUNK_ROWS` samples at a time, so that numpy's overhead is paid rarely."""
+        feeds: dict[str, NDArray[np.generic]]
+        if self._stem is None:
+            feeds = {"input": group, "input_variance": np.array([input_variance], np.float32)}
+        else:
+            stem_outputs = stem_outputs or self._stem.run({"input": group})
+            feeds = dict(zip(self._stem.output_names, stem_outputs, strict=True))
+        for first in range(0, samples, _MAX_CHUNK_ROWS):
+            keys = sample_keys(group, seed, range(first, min(first + _MAX_CHUNK_ROWS, samples)))
+            rows = np.arange(len(group)).repeat(keys.shape[1])
+            size = math.ceil(keys.size / math.ceil(keys.size / self._rows))
+            logits = []
+            for start in range(0, keys.size, size):
+                if cancelled is not None and cancelled():
+                    raise Cancelled
+                chunk = slice(start, start + size)
+                logits += self._body.run({**feeds, "rows": rows[chunk], "keys": keys.ravel()[chunk]})
+            yield np.concatenate(logits).reshape(*keys.shape, -1)
+
+
+class Tally:
+    """Running sums over sampled logits, which arrive as (images, samples, classes) in float64."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._sums: list[Floats] = []
+
+    def add(self, logits: Floats) -> None:
+        shifted = logits - logits.max(2, keepdims=True)
+        weights = np.exp(shifted)
+        totals = weights.sum(2, keepdims=True)
+        probabilities = weights / totals
+        entropies = np.log(totals[..., 0]) - (probabilities * shifted).sum(2)
+        sums = [term.sum(1) for term in (logits, logits**2, probabilities, probabilities**2, entropies)]
+        self._sums = [old + new for old, new in zip(self._sums, sums, strict=True)] if self._count else sums
+        self._count += logits.shape[1]
+
+    def scores(self) -> Scores:
+        logits, logit_squares, probabilities, squares, sample_entropy = (s / self._count for s in self._sums)
+        entropy = np.abs((probabilities * np.log(np.maximum(probabilities, 1e-300))).sum(1))
+        return Scores(
+            probabilities=probabilities,
+            logit_means=logits,
+            entropy=entropy,
+            variances=np.maximum(squares - probabilities**2, 0),
+            logit_variances=np.maximum(logit_squares - logits**2, 0),
+            mutual_information=np.maximum(entropy - sample_entropy, 0),
+        )

@@ -1,0 +1,1 @@
+"""The parts of a server that are tied to no transport."""

@@ -1,0 +1,107 @@
+"""Prometheus metrics. No label takes a value that a client chose."""
+
+import functools
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import prometheus_client
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, multiprocess
+
+from ap2serve.inference.answers import Columns
+from ap2serve.inference.model import AnyModel
+
+_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
+_SET_SIZES = (1, 2, 3, 5, 10, 30, 100)
+_NATS = (0.01, 0.05, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 5)
+
+prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+
+
+class Metrics:
+    """Labelled metrics are functions of their label values, cached: `labels()` costs more than observing."""
+
+    def __init__(self) -> None:
+        registry = self._registry = CollectorRegistry()
+
+        def counter(name: str, text: str, *labels: str) -> Callable[..., Counter]:
+            return functools.cache(Counter(name, text, labels, registry=registry).labels)
+
+        def histogram(
+            name: str, text: str, buckets: tuple[float, ...], *labels: str
+        ) -> Callable[..., Histogram]:
+            return functools.cache(Histogram(name, text, labels, buckets=buckets, registry=registry).labels)
+
+        def gauge(name: str, text: str, *labels: str, summed: bool = False) -> Gauge:
+            return Gauge(
+                name, text, labels, registry=registry, multiprocess_mode="livesum" if summed else "livemax"
+            )
+
+        by = ("model", "method")
+        self.requests = counter("ap2_requests", "HTTP requests.", "route", "status")
+        self.errors = counter("ap2_errors", "Error replies, by their code.", "code")
+        self.request_seconds = histogram("ap2_request_seconds", "From headers to reply.", _SECONDS, *by)
+        self.decode_seconds = histogram(
+            "ap2_decode_seconds", "Decoding a request's images.", _SECONDS, "model"
+        )
+        self.queue_seconds = histogram("ap2_queue_seconds", "Waiting for a batch.", _SECONDS, *by)
+        self.run_seconds = histogram("ap2_run_seconds", "One method on one batch.", _SECONDS, *by)
+        self.batch_size = histogram("ap2_batch_size", "Images in a batch.", _SIZES, *by)
+        self.queue_depth = gauge("ap2_queue_depth", "Requests admitted and not yet answered.", summed=True)
+        self.queue_capacity = gauge("ap2_queue_capacity", "The most that queue depth can be.", summed=True)
+        self.refused_bundles = gauge("ap2_refused_bundles", "Bundles in the folder that could not be loaded.")
+        self._info = gauge(
+            "ap2_model_info", "1 for a model in service.", "model", "version", "device", "provider", "kernels"
+        )
+        self._images = counter("ap2_images", "Images or rows answered.", "model")
+        self._unfamiliar = counter("ap2_unfamiliar_images", "Images flagged as unfamiliar.", "model")
+        self._entropy = histogram("ap2_entropy_nats", "Entropy of each answer.", _NATS, "model")
+        self._set_size = histogram("ap2_prediction_set_size", "Classes in each set.", _SET_SIZES, "model")
+        self._in_service: set[tuple[object, ...]] = set()
+        # Series that alerts take rates of start at zero, or their first event would not count.
+        for code in ("overloaded", "deadline_exceeded", "internal_error"):
+            self.errors(code)
+
+    def set_models(self, models: Iterable[AnyModel]) -> None:
+        now: set[tuple[object, ...]] = set()
+        for model in models:
+            device = model.runtime.device
+            now.add((model.name, model.version, device.name, device.provider, model.runtime.kernels))
+            self._images(model.name)
+            self._unfamiliar(model.name)
+        for labels in now | self._in_service:  # 0, not removed: workers' shared files cannot forget a series
+            self._info.labels(*labels).set(labels in now)
+        self._in_service = now
+
+    def observe_answers(self, model: str, columns: Columns, count: int) -> None:
+        self._images(model).inc(count)
+        if "entropy" in columns:
+            for entropy in columns["entropy"].tolist():
+                self._entropy(model).observe(entropy)
+        if "unfamiliar" in columns and (flagged := columns["unfamiliar"].tolist().count(True)):
+            self._unfamiliar(model).inc(flagged)
+        if "prediction_set" in columns:
+            for size in columns["prediction_set"].sum(axis=1).tolist():
+                self._set_size(model).observe(size)
+
+    def exposition(self) -> bytes:
+        folder = os.environ.get("PROMETHEUS_MULTIPROC_DIR")
+        if not folder:
+            return prometheus_client.generate_latest(self._registry)
+        _forget_dead_workers(Path(folder))
+        registry = CollectorRegistry()
+        multiprocess.MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
+        return prometheus_client.generate_latest(registry)
+
+
+def _forget_dead_workers(folder: Path) -> None:
+    """A killed worker's counts stay in the totals, but its queue depth must not."""
+    if os.name != "posix":  # on Windows, signal 0 is not a harmless question
+        return
+    for pid in {int(path.stem.rpartition("_")[2]) for path in folder.glob("gauge_live*.db")}:
+        try:
+            os.kill(pid, 0)
+        except OSError:
+            for path in folder.glob(f"gauge_live*_{pid}.db"):
+                path.unlink(missing_ok=True)

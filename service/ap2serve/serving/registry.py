@@ -1,0 +1,152 @@
+"""The models in service, kept in step with their folder."""
+
+import logging
+import threading
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ap2serve.backend.devices import Device
+from ap2serve.errors import Ap2Error, BundleError, OptionError
+from ap2serve.format.bundle import DEFAULT_MODEL, find_bundles, resolve, takes_rows
+from ap2serve.inference.model import AnyModel, Model, RegressionModel, load_any_model
+from ap2serve.serving.logs import log, logger
+from ap2serve.serving.metrics import Metrics
+from ap2serve.serving.settings import Settings
+from ap2serve.text import encodable, quoted
+
+_Fingerprint = tuple[tuple[str, int, int, int], ...]
+
+
+class UnknownModelError(Ap2Error):
+    """No model in service has that name or version."""
+
+    code = "unknown_model"
+    status = 404
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """A version folder as last seen. It has both a model and a refusal if its new files are bad."""
+
+    fingerprint: _Fingerprint
+    model: AnyModel | None
+    refusal: str | None = None
+    missing: bool = False
+
+
+class Registry:
+    """Requests read tables that are replaced whole, and keep the model they found, so a reload fails none."""
+
+    def __init__(self, settings: Settings, device: Device, metrics: Metrics) -> None:
+        folder, default = settings.models, settings.default_model
+        # Not resolved: a link that is pointed elsewhere must be followed at the next scan.
+        self._folder = folder if folder and find_bundles(folder) else resolve(folder or DEFAULT_MODEL)
+        self._device = device
+        self._spare_a_core = settings.threads is None
+        self._metrics = metrics
+        self._entries: dict[Path, _Entry] = {}
+        self.models: dict[str, dict[int, AnyModel]] = {}  # by name, then by ascending version
+        self.refused: dict[str, str] = {}  # bundle -> cause
+        self.refresh()
+        if not self.models:
+            raise BundleError(f"No bundle in {self._folder} can be served. {' '.join(self.refused.values())}")
+        # A lone model stays the default when others join it, so that its clients keep working.
+        self._default = self.find(default).name if default else self._only_name()
+
+    @property
+    def default(self) -> str | None:
+        return self._default if self._default in self.models else None
+
+    def find(self, name: str | None, version: int | None = None) -> AnyModel:
+        models = self.models
+        name = name or self._default or self._only_name()
+        if name is None:
+            raise OptionError(
+                f"Several models are served: {', '.join(models)}. "
+                "Name one in `model`, or set --default-model.",
+                code="model_required",
+            )
+        alike = (versions for known, versions in models.items() if known.casefold() == name.casefold())
+        versions = models.get(name) or next(alike, None)
+        if versions is None:
+            raise UnknownModelError(f"There is no model {quoted(name)}. Served here: {', '.join(models)}.")
+        if version is not None and version not in versions:
+            served = ", ".join(map(str, versions))
+            raise UnknownModelError(f"{name} has no version {quoted(version)} in service, only {served}.")
+        return versions[version or max(versions)]
+
+    def classifier(self, name: str | None, version: int | None = None) -> Model:
+        model = self.find(name, version)
+        if isinstance(model, RegressionModel):
+            raise takes_rows(model.name)
+        return model
+
+    def watch(self, interval_s: float, stop: threading.Event) -> None:
+        while not stop.wait(interval_s):
+            try:
+                self.refresh()
+            except Exception:  # a volume that is away for a moment must not end reloading for good
+                logger.exception("The model folder could not be scanned")
+
+    def refresh(self) -> None:
+        entries = {path: self._checked(path) for path in find_bundles(self._folder)}
+        nothing_left = not any(entry.model for entry in entries.values())
+        for path, entry in self._entries.items():
+            if path in entries or entry.model is None:
+                continue
+            # One scan of grace covers a folder that is being replaced; an empty server helps nobody.
+            if nothing_left or not entry.missing:
+                entries[path] = replace(entry, missing=True)
+            else:
+                log(logging.INFO, "model unloaded", model=entry.model.name, version=entry.model.version)
+        self._entries = entries
+        loaded = sorted((e.model for e in entries.values() if e.model), key=lambda m: (m.name, m.version))
+        self.models = {model.name: {m.version: m for m in loaded if m.name == model.name} for model in loaded}
+        self.refused = {self._label(path): entry.refusal for path, entry in entries.items() if entry.refusal}
+        self._metrics.set_models(loaded)
+        self._metrics.refused_bundles.set(len(self.refused))
+
+    def _checked(self, path: Path) -> _Entry:
+        known, fingerprint = self._entries.get(path), _fingerprint(path)
+        if known and known.fingerprint == fingerprint:
+            return replace(known, missing=False)
+        try:
+            model = load_any_model(
+                path, self._device, self._name_from_folder(path), spare_a_core=self._spare_a_core
+            )
+        except Exception as error:  # whatever is wrong with one bundle, the others must go on
+            cause = encodable(
+                str(error) if isinstance(error, Ap2Error) else f"{path} does not load: {error!r}"
+            )
+            log(logging.ERROR, "bundle refused", bundle=self._label(path), error=cause)
+            return _Entry(fingerprint, known.model if known else None, cause)
+        log(
+            logging.INFO,
+            "model loaded",
+            model=model.name,
+            version=model.version,
+            kernels=model.runtime.kernels,
+            threads=model.runtime.device.threads,
+        )
+        return _Entry(fingerprint, model)
+
+    def _name_from_folder(self, path: Path) -> str | None:
+        """In a folder of models each goes by its folder's name, so two can never collide."""
+        parts = path.relative_to(self._folder).parts
+        return encodable(parts[0]) if len(parts) == 2 or (parts and not parts[0].isdigit()) else None
+
+    def _label(self, path: Path) -> str:
+        return encodable(path.relative_to(self._folder).as_posix() if path != self._folder else path.name)
+
+    def _only_name(self) -> str | None:
+        first, *others = self.models
+        return None if others else first
+
+
+def _fingerprint(folder: Path) -> _Fingerprint:
+    """Changes when any file does. The change time catches copies that keep the modification time."""
+    try:
+        stats = sorted((path.name, path.stat()) for path in folder.iterdir() if path.is_file())
+    except OSError:
+        return ()
+    return tuple((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats)

@@ -57,7 +57,7 @@ bench-passes bench-sampling bench-scaling bench-throughput bench-frontier bench-
 gpu-report: $(GPU_DEV)/.installed
 	$(GPU_DEV)/bin/ap2 bench --device cuda --batch 1 --rounds 1
 	$(GPU_DEV)/bin/python -m benchmarks.speed.bundles all-cnn
-	$(GPU_DEV)/bin/pytest -q -rs tests/kernels tests/zoo/test_cuda.py > build/gpu-tests.txt; tests=$$?; \
+	$(GPU_DEV)/bin/pytest -q -rs tests/serve/backend tests/zoo/training/test_cuda.py > build/gpu-tests.txt; tests=$$?; \
 	$(GPU_DEV)/bin/python -m benchmarks.speed.gpu > build/gpu-speed.md; speed=$$?; \
 	cat build/gpu-tests.txt build/gpu-speed.md; exit $$((tests | speed))
 

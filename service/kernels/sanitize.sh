@@ -13,4 +13,4 @@ g++ -std=c++17 -O2 -g -shared -fPIC -fopenmp-simd -fno-math-errno -Wall -Wextra 
 # Python does not free everything at exit, so leaks are not reported.
 LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" \
   ASAN_OPTIONS=detect_leaks=0 PYTHONPATH="$copy" \
-  "$1" -m pytest -q --capture=sys tests/kernels --ignore tests/kernels/test_bench.py
+  "$1" -m pytest -q --capture=sys tests/serve/backend --ignore tests/serve/backend/test_bench.py

@@ -7,7 +7,7 @@ from torch import nn
 
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.pytorch.trace import trace
-from tests.zoo.byom.models import SHAPE, Around, assert_follows_sampling, dropped, export, runtime_of
+from tests.zoo.models import SHAPE, Around, assert_follows_sampling, dropped, export, runtime_of
 
 
 def drawn_in_place(x):

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 from ap2serve.backend.engine import block_size, lower
 from ap2serve.backend.sessions import Session
-from tests.kernels.graphs import Network, moment_network, sampling_network
+from tests.serve.backend.graphs import Network, moment_network, sampling_network
 
 pytestmark = pytest.mark.skipif(block_size() == 1, reason="onnxruntime has no blocked layout on this CPU")
 

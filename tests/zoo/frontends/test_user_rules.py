@@ -10,7 +10,7 @@ import ap2zoo
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.frontends.pytorch.user_rules import USER_RULES
-from tests.zoo.byom.models import SHAPE, Around, assert_ap1_is_the_model, dropped, export, images, runtime_of
+from tests.zoo.models import SHAPE, Around, assert_ap1_is_the_model, dropped, export, images, runtime_of
 from tests.zoo.shapes import class_folders
 
 

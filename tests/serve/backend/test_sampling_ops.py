@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 from ap2serve.backend.sessions import Session
-from tests.kernels.graphs import one_op
+from tests.serve.backend.graphs import one_op
 
 KEYS = np.array([0, 1, -1, 2**63 - 1, -(2**63)])
 

@@ -8,7 +8,7 @@ from ap2serve.backend.devices import choose_device
 from ap2serve.backend.native import cpu_library
 from ap2serve.backend.sessions import Session
 from ap2serve.errors import DeviceError
-from tests.kernels.graphs import one_op
+from tests.serve.backend.graphs import one_op
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ from torch import nn
 from ap2serve.errors import DataError
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.loading import build_model, load_weights, read_classes
-from tests.zoo.byom.models import assert_ap1_is_the_model, runtime_of
+from tests.zoo.models import assert_ap1_is_the_model, runtime_of
 
 SOURCE = """
 from torch import nn

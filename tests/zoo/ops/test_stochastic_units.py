@@ -18,7 +18,7 @@ from ap2zoo.ir.storage import read_network
 from ap2zoo.moments.base import Moments
 from ap2zoo.passes.simplify import simplify
 from ap2zoo.publish import publishing
-from tests.zoo.byom.models import Around, dropped, export, images, runtime_of
+from tests.zoo.models import Around, dropped, export, images, runtime_of
 from tests.zoo.shapes import class_folders
 
 SHAPE = (4, 3, 3)

@@ -17,7 +17,7 @@ from ap2serve.format.bundle import Bundle
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.ir.anatomy import noise_sources
-from tests.zoo.byom.models import SHAPE, Around, assert_ap1_is_the_model, dropped, export, images, runtime_of
+from tests.zoo.models import SHAPE, Around, assert_ap1_is_the_model, dropped, export, images, runtime_of
 from tests.zoo.shapes import class_folders
 
 

@@ -14,7 +14,7 @@ from ap2zoo.ir.run import Tuning, run_moments
 from ap2zoo.moments import categorical, pooling, printed, softmax
 from ap2zoo.moments.base import Moments
 from ap2zoo.moments.maxout import correlated_maximum
-from tests.zoo.test_moments import integrated, scalar
+from tests.zoo.moments.test_moments import integrated, scalar
 
 
 def units(means, variances):

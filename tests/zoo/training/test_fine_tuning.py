@@ -20,7 +20,7 @@ from ap2zoo.ir.run import run_plain
 from ap2zoo.training import freezing, loop
 from ap2zoo.training.preparation import Prepared, prepare
 from ap2zoo.training.recipe import Recipe
-from tests.zoo.byom.models import SHAPE, Around, dropped
+from tests.zoo.models import SHAPE, Around, dropped
 from tests.zoo.shapes import bars, class_folders
 
 PREPROCESSING = Preprocessing(input_shape=SHAPE, mean=(0.3,), std=(0.2,))

@@ -9,7 +9,7 @@ from scipy.spatial.distance import cdist
 
 from ap2serve.backend.engine import open_session, session_options
 from ap2serve.backend.native import cuda_library
-from tests.kernels.graphs import one_op, run_kernel
+from tests.serve.backend.graphs import one_op, run_kernel
 
 
 def floats(arrays):

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal, assert_array_less
 from scipy import integrate, stats
 
-from tests.kernels.graphs import one_op
+from tests.serve.backend.graphs import one_op
 
 
 def floats(values):

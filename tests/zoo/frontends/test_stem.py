@@ -9,7 +9,7 @@ from torch import nn
 
 from ap2serve.errors import OptionError
 from ap2serve.format.bundle import Bundle
-from tests.zoo.byom.models import (
+from tests.zoo.models import (
     Around,
     assert_ap1_is_the_model,
     dropped,

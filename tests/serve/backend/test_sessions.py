@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from ap2serve.backend import engine, native
 from ap2serve.backend.sessions import Session
 from ap2serve.errors import DeviceError
-from tests.kernels.graphs import blocked, moment_network, one_op, run_kernel, sampling_network
+from tests.serve.backend.graphs import blocked, moment_network, one_op, run_kernel, sampling_network
 
 IMAGES = {"image": np.random.default_rng(0).normal(size=(5, 3, 13, 11)).astype("f")}
 needs_blocks = pytest.mark.skipif(engine.block_size() == 1, reason="no blocked layout on this CPU")

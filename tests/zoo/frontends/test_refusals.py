@@ -9,7 +9,7 @@ from torch import nn
 
 from ap2serve.errors import OptionError
 from ap2zoo.errors import ModelError
-from tests.zoo.byom.models import Around, dropped, export
+from tests.zoo.models import Around, dropped, export
 
 
 def test_all_layers_without_a_rule_are_listed_with_their_places(tmp_path):

@@ -14,7 +14,7 @@ from ap2serve.backend.devices import CPU_PROVIDER, Device
 from ap2serve.backend.native import cuda_library
 from ap2serve.backend.sessions import Session
 from ap2serve.errors import DeviceError
-from tests.kernels.graphs import moment_network, sampling_network
+from tests.serve.backend.graphs import moment_network, sampling_network
 
 STAND_IN = Device("cuda", CPU_PROVIDER, 1, "the CPU provider stands in for a GPU")
 

@@ -11,7 +11,7 @@ from ap2zoo.ir.network import INPUT
 from ap2zoo.ir.run import run_moments, run_plain
 from ap2zoo.moments.base import Moments
 from ap2zoo.passes.simplify import simplify
-from tests.zoo.byom.models import Around, assert_ap1_is_the_model, dropped, export, runtime_of
+from tests.zoo.models import Around, assert_ap1_is_the_model, dropped, export, runtime_of
 from tests.zoo.shapes import class_folders
 
 SHAPE = (4, 4, 4)

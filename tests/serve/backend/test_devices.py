@@ -7,7 +7,7 @@ import pytest
 from ap2serve.backend import devices
 from ap2serve.backend.devices import choose_device, usable_cores
 from ap2serve.errors import DeviceError
-from tests.kernels.conftest import best_device
+from tests.serve.backend.conftest import best_device
 
 without_gpu = pytest.mark.skipif(best_device().name == "cuda", reason="this machine has a GPU")
 

@@ -8,8 +8,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose
 
 from ap2serve.backend.engine import block_size, lower
-from tests.kernels.graphs import Network, blocked, run_kernel
-from tests.kernels.test_blocked import assert_lowering_agrees, normal
+from tests.serve.backend.graphs import Network, blocked, run_kernel
+from tests.serve.backend.test_blocked import assert_lowering_agrees, normal
 
 needs_blocks = pytest.mark.skipif(block_size() == 1, reason="no blocked layout on this CPU")
 

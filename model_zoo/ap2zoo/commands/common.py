@@ -8,7 +8,7 @@ from typing import Any
 import click
 import torch
 
-from ap2serve.backend.devices import choose_device
+from ap2serve.backend.devices import choose_device, parse_device
 from ap2serve.errors import DeviceError
 from ap2serve.images.formats import DEFAULT_MAX_MEGAPIXELS, align_pillow_limit
 from ap2zoo.terminal import printing
@@ -56,16 +56,15 @@ def calibration_options(command: Command) -> Command:
 
 
 def torch_device(requested: str) -> str:
-    if requested == "cuda" and not torch.cuda.is_available():
+    """cpu or cuda. The GPU that was asked for becomes torch's current one, which is what "cuda" means."""
+    name, index = parse_device(requested)
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return "cpu"
+    if not torch.cuda.is_available():
         raise DeviceError(
             "torch finds no CUDA device. Install its CUDA build and a driver, or use --device cpu."
         )
-    return "cuda" if requested != "cpu" and torch.cuda.is_available() else "cpu"
-
-
-device_option = click.option(
-    "--device",
-    type=click.Choice(["auto", "cpu", "cuda"], case_sensitive=False),
-    default="auto",
-    help="Where torch runs.",
-)
+    if index >= (count := torch.cuda.device_count()):
+        raise DeviceError(f"There is no cuda:{index}. The last GPU that torch finds is cuda:{count - 1}.")
+    torch.cuda.set_device(index)
+    return "cuda"

@@ -7,10 +7,11 @@ import click
 import numpy as np
 import torch
 
+from ap2serve.cli.device_option import device_option
 from ap2serve.errors import OptionError
 from ap2serve.format.bundle import DEFAULT_MODEL, Bundle, resolve
 from ap2serve.inference.options import parse_options
-from ap2zoo.commands.common import DATA_HELP, device_option, torch_device, zoo_command
+from ap2zoo.commands.common import DATA_HELP, torch_device, zoo_command
 from ap2zoo.data.images import Images
 from ap2zoo.data.sources import open_data
 from ap2zoo.evaluation import layers

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ap2serve.backend.devices import choose_device
+from ap2serve.cli.device_option import device_option
 from ap2serve.conformal import DEFAULT_COVERAGE
 from ap2serve.errors import DataError, OptionError
 from ap2serve.format.bundle import DEFAULT_MODEL, RegressionBundle, open_bundle, resolve
@@ -58,7 +59,7 @@ _COUNT = click.IntRange(0)
 @click.option(
     "--out", type=click.Path(dir_okay=False, path_type=Path), help="A file to write instead of printing."
 )
-@click.option("--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto", help="Where to run.")
+@device_option
 @zoo_command
 def evaluate(model: str, data: str, form: str | None, out: Path | None, **options: Any) -> None:
     """Put the methods side by side on labelled data: quality, distance from sampling and cost."""

@@ -8,6 +8,7 @@ from typing import Any, get_args
 import click
 from pydantic import ValidationError
 
+from ap2serve.cli.device_option import device_option
 from ap2serve.errors import OptionError
 from ap2zoo.architectures import ARCHITECTURES
 from ap2zoo.calibration.parts import divide
@@ -15,7 +16,6 @@ from ap2zoo.commands.common import (
     DATA_HELP,
     Command,
     calibration_options,
-    device_option,
     torch_device,
     zoo_command,
 )

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from dataclasses import dataclass
 from importlib import import_module, metadata
 from pathlib import Path
@@ -12,6 +13,7 @@ from onnx import parser
 
 from ap2serve.errors import DeviceError
 
+DEVICE_NAMES = ("auto", "cpu", "cuda", "cuda:N")
 CPU_PROVIDER = "CPUExecutionProvider"
 CUDA_PROVIDER = "CUDAExecutionProvider"
 
@@ -25,12 +27,22 @@ class Device:
     provider: str
     threads: int
     reason: str  # why this device, in words for a log line
+    index: int = 0  # which GPU
+
+
+def parse_device(requested: str) -> tuple[str, int]:
+    """auto, cpu or cuda, and the number of the GPU. Letter case does not matter."""
+    found = re.fullmatch(r"auto|cpu|cuda(?::([0-9]{1,3}))?", str(requested).lower())
+    if found is None:
+        raise DeviceError(
+            f"There is no device {requested!r}. Choose auto, cpu, cuda, or a GPU such as cuda:1."
+        )
+    return found[0].partition(":")[0], int(found[1] or 0)
 
 
 def choose_device(requested: str = "auto", threads: int | None = None) -> Device:
     """`auto` takes CUDA where it works. `cuda` never falls back to the CPU."""
-    if requested not in ("auto", "cpu", "cuda"):
-        raise DeviceError(f"There is no device {requested!r}. Choose auto, cpu or cuda.")
+    requested, index = parse_device(requested)
     if threads is not None and threads < 1:
         raise DeviceError(f"The number of threads must be at least 1, not {threads}.")
     onnxruntime = import_onnxruntime()
@@ -40,7 +52,7 @@ def choose_device(requested: str = "auto", threads: int | None = None) -> Device
     obstacle = _cuda_obstacle(onnxruntime)
     if obstacle is None:
         reason = "it was asked for" if requested == "cuda" else "the CUDA provider started"
-        return Device("cuda", CUDA_PROVIDER, threads, reason)
+        return Device("cuda", CUDA_PROVIDER, threads, reason, index)
     if requested == "cuda":
         raise DeviceError(f"CUDA was asked for, but {obstacle}. To run without a GPU, use --device cpu.")
     return Device("cpu", CPU_PROVIDER, threads, obstacle)

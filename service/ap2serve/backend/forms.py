@@ -63,6 +63,7 @@ def _open(model: ModelProto, device: Device, library: Library | None, **settings
 def _cuda_form(model: ModelProto, device: Device, steps: set[str]) -> Form:
     library = cuda_library() if "kernels" in steps else None
     settings = {"use_tf32": str(int("tf32" in steps)), "enable_cuda_graph": str(int("graphs" in steps))}
+    settings["device_id"] = str(device.index)
 
     def open_form() -> Runner:
         session = _open(model, device, library, **settings)

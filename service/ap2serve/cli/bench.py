@@ -6,6 +6,7 @@ from dataclasses import asdict
 import click
 
 from ap2serve.backend.devices import choose_device, import_onnxruntime
+from ap2serve.cli.device_option import device_option
 from ap2serve.format.bundle import DEFAULT_MODEL, resolve
 from ap2serve.inference.bench import measure, processor_name
 from ap2serve.inference.model import load_any_model
@@ -24,7 +25,7 @@ from ap2serve.inference.options import parse_options
     help="Images in a batch. Repeat it for several sizes.",
 )
 @click.option("--rounds", type=click.IntRange(min=1), default=7, help="Turns that each method takes.")
-@click.option("--device", type=click.Choice(["auto", "cpu", "cuda"], case_sensitive=False), default="auto")
+@device_option
 @click.option("--threads", type=click.IntRange(min=1), help="Default: every core this process may use.")
 @click.option("--format", "form", type=click.Choice(["table", "json"], case_sensitive=False), default="table")
 def bench(

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from ap2serve.cli.device_option import DEVICE_HELP, DeviceName
 from ap2serve.errors import OptionError
 from ap2serve.serving.settings import Settings
 
@@ -47,9 +48,7 @@ def _choice(*words: str) -> click.Choice[str]:
     help="Require this key. Repeat it, or separate keys with commas.",
 )
 @_option("--api-key-file", click.Path(path_type=Path), "A file of keys, one a line.")
-@_option(
-    "--device", _choice("auto", "cpu", "cuda"), "cuda fails where it cannot be used; auto takes the CPU."
-)
+@_option("--device", DeviceName(), DEVICE_HELP)
 @_option("--threads", _COUNT, "Threads for each worker's passes. Default: its share of the CPU quota.")
 @_option("--workers", _COUNT, "Server processes.")
 @_option("--max-batch", _COUNT, "Images or rows in one pass.")

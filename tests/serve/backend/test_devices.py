@@ -34,7 +34,7 @@ def test_a_provider_that_is_listed_but_does_not_load_is_noticed(monkeypatch):
     assert choose_device("auto").name == "cpu"
 
 
-@pytest.mark.parametrize(("arguments", "cause"), [(["tpu"], "auto, cpu or cuda"), (["cpu", 0], "at least 1")])
+@pytest.mark.parametrize(("arguments", "cause"), [(["tpu"], "auto, cpu, cuda"), (["cpu", 0], "at least 1")])
 def test_bad_requests(arguments, cause):
     with pytest.raises(DeviceError, match=cause):
         choose_device(*arguments)

@@ -45,6 +45,23 @@ sanitize: $(DEV)/.installed
 check-ort-api:
 	$(CXX) -std=c++17 -fsyntax-only -I "$(ORT_INCLUDE)" service/kernels/check_ort_api.cc
 
+# The real CUDA provider on stand-ins for NVIDIA's libraries, none of which is installed.
+.PHONY: test-cuda-stand-in
+STAND_IN := .venv-stand-in
+STAND_IN_LIBRARIES := $(CURDIR)/$(STAND_IN)/stand-in
+
+test-cuda-stand-in: $(STAND_IN_LIBRARIES)/_cuda.abi3.so
+	LD_LIBRARY_PATH="$(STAND_IN_LIBRARIES):$(STAND_IN_LIBRARIES)/cudnn" $(STAND_IN)/bin/pytest tests/cuda_stand_in $(ARGS)
+
+$(STAND_IN_LIBRARIES)/_cuda.abi3.so: $(STAND_IN)/.installed tests/cuda_stand_in/build.py \
+		$(wildcard tests/cuda_stand_in/libraries/* service/kernels/*)
+	$(STAND_IN)/bin/python tests/cuda_stand_in/build.py $(@D)
+
+$(STAND_IN)/.installed: $(BUILD_INPUTS)
+	$(PYTHON) -m venv $(STAND_IN)
+	AP2_BUILD_CUDA=0 $(STAND_IN)/bin/pip install -c constraints.txt -e . onnxruntime-gpu httpx pytest scipy
+	touch $@
+
 test-installs: $(DEV)/.installed
 	TEST_INSTALLS=1 $(DEV)/bin/pytest tests/test_packaging.py $(ARGS)
 

@@ -1,4 +1,4 @@
-// The op library for the CUDA provider. It compiles, but has not yet run on a GPU: see docs/gpu.md.
+// The op library for the CUDA provider. It has run on stand-ins, but not yet on a GPU: see docs/gpu.md.
 #include <cuda_runtime.h>
 
 #include "ops.h"
@@ -10,21 +10,28 @@ namespace {
 constexpr int threads_per_block = 256;
 
 template <class Job>
-__global__ void each_element(Job job, Grid grid) {
+struct Elements {
+  Job job;
+  Grid grid;
+};
+
+template <class Job>
+__global__ void each_element(Elements<Job> elements) {
+  const auto& [job, grid] = elements;
   const int64_t i = int64_t(blockIdx.x) * threads_per_block + threadIdx.x;
   if (i >= grid.rows * grid.columns) return;
   const int64_t r = grid.rows == 1 ? 0 : i / grid.columns;
   job.row(r)(i - r * grid.columns);
 }
 
-cudaStream_t stream_of(const Call& call) {
-  void* stream;
+// On onnxruntime's stream. Without <<< >>> this file is plain C++, which tests/cuda_stand_in runs on the CPU.
+template <class Job>
+void launch(const Call& call, void (*kernel)(Job), int64_t blocks, unsigned threads, Job job) {
+  if (blocks == 0) return;
+  void *stream, *arguments[] = {&job};
   check(api->KernelContext_GetGPUComputeStream(call.context, &stream));
-  return static_cast<cudaStream_t>(stream);
-}
-
-void check_launch() {
-  const cudaError_t error = cudaGetLastError();
+  const cudaError_t error =
+      cudaLaunchKernel(kernel, unsigned(blocks), threads, arguments, 0, static_cast<cudaStream_t>(stream));
   require(error == cudaSuccess, cudaGetErrorString(error));
 }
 
@@ -37,17 +44,13 @@ struct Cuda {
   template <class Job>
   void operator()(const Call& call, Grid grid, const Job& job) const {
     const int64_t blocks = (grid.rows * grid.columns + threads_per_block - 1) / threads_per_block;
-    if (blocks == 0) return;
-    each_element<<<blocks, threads_per_block, 0, stream_of(call)>>>(job, grid);
-    check_launch();
+    launch<Elements<Job>>(call, each_element<Job>, blocks, threads_per_block, {job, grid});
   }
 
   template <class Job>
   void each_part(const Call& call, int64_t parts, const Job& job) const {
     check_fits(job);
-    if (parts == 0) return;
-    read_out<<<parts, threads_per_image, 0, stream_of(call)>>>(job);
-    check_launch();
+    launch<Job>(call, read_out, parts, threads_per_image, job);
   }
 };
 

@@ -60,7 +60,7 @@ def export(name):
     shutil.rmtree(FOLDER / name, ignore_errors=True)
     (FOLDER / name).mkdir(parents=True)
     bundle = assemble(FOLDER / name, network, preprocessing, classes, fits, input_noise=False)
-    print(write_bundle(bundle, FOLDER / name), "factorised:", list(fits.dropout.tuning.factorised))
+    print(write_bundle(bundle, FOLDER / name), "factorised:", list(fits.own_noise.tuning.factorised))
 
 
 if __name__ == "__main__":

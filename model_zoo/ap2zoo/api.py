@@ -21,7 +21,7 @@ from ap2zoo.errors import ModelError
 from ap2zoo.frontends.pytorch.agreement import check_agreement
 from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.ir import anatomy
-from ap2zoo.ir.network import Network, Node
+from ap2zoo.ir.network import Network
 from ap2zoo.passes.simplify import simplify
 from ap2zoo.publish.assembly import made_up_pictures
 from ap2zoo.publish.publishing import Model, Settings, publish
@@ -32,13 +32,6 @@ log = logging.getLogger(__name__)
 
 _COMPARED_IMAGES = 5
 _MAX_WEIGHT_BYTES = 1.9e9  # an ONNX graph holds 2 GiB
-_OTHER_NOISE = {
-    "gaussian_dropout": "Gaussian dropout",
-    "gaussian_noise": "added Gaussian noise",
-    "weight_noise": "Gaussian weight noise",
-    "bernoulli": "stochastic binary units",
-    "categorical": "stochastic one-hot units",
-}
 
 
 def export(
@@ -161,8 +154,8 @@ def _check_fit(network: Network, classes: Sequence[str], input_noise: bool | Non
 
 
 def _report_sites(network: Network) -> None:
-    sites = anatomy.noise_sources(network)
-    lines = [f"  {site.name}: {_described(site)}" for site in sites]
+    sites = anatomy.described_noise(network)
+    lines = [f"  {name}: {description}" for name, description in sites.items()]
     log.info("%s", "\n".join([f"Dropout sites: {len(sites)}", *lines]))
     if not sites:
         log.warning(
@@ -170,13 +163,3 @@ def _report_sites(network: Network) -> None:
         )
     if network.output.op == "sigmoid":
         log.warning("The model ends in a sigmoid, whose outputs will be taken for logits. Is it multi-label?")
-
-
-def _described(site: Node) -> str:
-    if site.op != "dropout":
-        std = f" with std {abs(site.attributes['std']):.3g}" if "std" in site.attributes else ""
-        return _OTHER_NOISE[site.op] + std + " of each weight" * bool(std and site.attributes.get("relative"))
-    mask_shape, kind = tuple(site.attributes["mask_shape"]), "dropout"
-    if mask_shape != site.shape:
-        kind = "stochastic depth" if math.prod(mask_shape) == 1 else "channel dropout"
-    return f"{kind} at rate {site.attributes['rate']:.3g}"

@@ -18,7 +18,7 @@ class Match:
 
 @dataclass(frozen=True)
 class Fits:
-    dropout: Match = field(default_factory=Match)
+    own_noise: Match = field(default_factory=Match)
     input_noise: Match = field(default_factory=Match)
     novelty: Novelty | None = None
     calibration: Calibration = field(default_factory=Calibration)

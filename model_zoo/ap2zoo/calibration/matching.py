@@ -18,10 +18,10 @@ from ap2zoo.calibration.fits import Match
 from ap2zoo.calibration.head import Head, HeadInputs, head_inputs, initial_head, spread_logits
 from ap2zoo.calibration.mismatch import Targets, mismatch, targets_of
 from ap2zoo.ir.network import Network
+from ap2zoo.ir.op import OPS
 from ap2zoo.ir.run import UNTUNED, Tuning, bind, run_moments
 from ap2zoo.moments.affine import Correction
 from ap2zoo.moments.base import Moments
-from ap2zoo.ops import RULES
 
 _BODY_RATE, _HEAD_RATE, _HEAD_DECAY = 0.03, 0.004, 0.05
 _SHIFT_UNIT = 0.05  # of a channel's standard deviation
@@ -137,7 +137,7 @@ class _Corrections:
         self._neutral: dict[str, Correction] = {}
         self._shift_units: dict[str, float] = {}
         for site, node in enumerate(network.nodes):
-            neutral, output = RULES[node.op].neutral_correction, example.get(node.name)
+            neutral, output = OPS[node.op].neutral_correction, example.get(node.name)
             if neutral and output and output.variance is not None:
                 self._neutral[node.name] = neutral(
                     bind(network, site), *(example[name] for name in node.inputs)

@@ -55,7 +55,7 @@ def calibrate(
         noise_match = stages.match_input_noise(fitting, effort * _NOISE_EFFORT) if input_noise else Match()
         if not anatomy.noise_sources(network):
             return Fits(input_noise=noise_match, calibration=Calibration(images={"fitting": len(fitting)}))
-        match, samples = stages.match_dropout(fitting, effort)
+        match, samples = stages.match_own_noise(fitting, effort)
     seen = stages.observe(fitting, match)
     # Predicted classes serve as well as labels, and are there without them.
     novelty, quantiles = fit_novelty(seen["novelty"], seen["mean"].argmax(1))
@@ -102,7 +102,7 @@ class _Stages:
         self._device = choose_device("cpu", torch.get_num_threads())
         self._rows = chunk_rows(anatomy.largest_activation(network), "cpu")
 
-    def match_dropout(self, data: Pixels, effort: float) -> tuple[Match, Tensor]:
+    def match_own_noise(self, data: Pixels, effort: float) -> tuple[Match, Tensor]:
         """The fit, and the sampled logits of the first images of `data`."""
         network, noisy = self._network, anatomy.noisy_nodes(self._network)
         plan = budget(anatomy.cost(network, noisy), network.output.shape[0], len(data), effort)

@@ -11,13 +11,13 @@ from tqdm import tqdm
 from ap2zoo.evaluation.tables import Table
 from ap2zoo.ir import anatomy
 from ap2zoo.ir.network import INPUT, Network
+from ap2zoo.ir.op import OPS, Moving
 from ap2zoo.ir.run import TorchSampler, Tuning, run_moments, run_plain
 from ap2zoo.moments.base import Moments
 from ap2zoo.moments.softmax import log_softmax
 
 _VALUES_AT_ONCE = {"cpu": 1 << 21, "cuda": 1 << 26}  # of the largest layer
 _STILL_BELOW = 1e-3  # of a layer's mean σ*; the ratio of two such deviations says nothing
-_MOVING_OPS = ("reshape", "permute")
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,8 @@ def diagnose(network: Network, inputs: Moments, samples: int, *, paper: bool = F
     """Runs on the device of `inputs`, whose variance is the input noise. Uses torch's global generator."""
     network, paper = on_device(network, inputs.mean.device), paper or network.paper
     noisy = anatomy.noisy_nodes(network) if inputs.variance is None else {node.name for node in network.nodes}
-    shown = [node for node in network.nodes if node.name in noisy and node.op not in _MOVING_OPS]
+    repeating = {name for name, op in OPS.items() if isinstance(op, Moving) and op.keeps_all}
+    shown = [node for node in network.nodes if node.name in noisy and node.op not in repeating]
     totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros(()))
     divergences = torch.zeros(2)
     for index in tqdm(range(len(inputs.mean)), "Sampling", leave=False, disable=None):

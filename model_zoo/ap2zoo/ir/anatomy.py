@@ -4,21 +4,24 @@ import math
 from collections.abc import Collection
 
 from ap2zoo.ir.network import INPUT, Network, Node
-from ap2zoo.ops import RULES
+from ap2zoo.ir.op import OPS, Noise, Weighted
 
-WEIGHTED = ("conv2d", "linear")
 _COST_PER_VALUE = 20  # an elementwise step is bound by memory, and takes about as long as 20 multiply-adds
 
 
 def noise_sources(network: Network) -> list[Node]:
-    return [node for node in network.nodes if RULES[node.op].sample]
+    return [node for node in network.nodes if isinstance(OPS[node.op], Noise)]
+
+
+def described_noise(network: Network) -> dict[str, str]:
+    return {node.name: op.describe(node) for node in network.nodes if isinstance(op := OPS[node.op], Noise)}
 
 
 def noisy_nodes(network: Network) -> set[str]:
     """The sources of noise and all that depends on them. The rest, the stem, is the same in every sample."""
     noisy: set[str] = set()
     for node in network.nodes:
-        if RULES[node.op].sample or noisy.intersection(node.inputs):
+        if isinstance(OPS[node.op], Noise) or noisy.intersection(node.inputs):
             noisy.add(node.name)
     return noisy
 
@@ -38,7 +41,7 @@ def feature_maps(network: Network) -> list[str]:
     """What each convolution or linear layer reads, before any flattening; the last feeds the classifier."""
     names = []
     for node in network.nodes:
-        if node.op in WEIGHTED:
+        if isinstance(OPS[node.op], Weighted):
             name = node.inputs[0]
             while name != INPUT and network.node(name).op == "reshape":
                 name = network.node(name).inputs[0]
@@ -50,7 +53,7 @@ def cost(network: Network, only: Collection[str] | None = None) -> int:
     """Roughly the multiply-adds of one plain pass over one image."""
 
     def per_value(node: Node) -> int:
-        weighted = node.op in WEIGHTED
+        weighted = isinstance(OPS[node.op], Weighted)
         return network.weights[node.weights["weight"]][0].numel() if weighted else _COST_PER_VALUE
 
     nodes = (node for node in network.nodes if only is None or node.name in only)
@@ -68,5 +71,4 @@ def has_opaque_stem(network: Network) -> bool:
 
 
 def has_steps(network: Network) -> bool:
-    """Rounding can put a unit on either side of a step, so two correct runtimes differ on a rare image."""
-    return any(node.op in ("heaviside", "argmax", "bernoulli", "categorical") for node in network.nodes)
+    return any(OPS[node.op].steps for node in network.nodes)

@@ -11,7 +11,7 @@ INPUT = "input"
 @dataclass(frozen=True)
 class Node:
     name: str  # unique; begins with the module's path where there is one
-    op: str  # a key of the rule table
+    op: str  # a key of `OPS`
     inputs: tuple[str, ...]
     shape: tuple[int, ...]  # of the output, without the batch axis
     attributes: dict[str, Any] = field(default_factory=dict)

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from ap2zoo.ir.network import Network
+from ap2zoo.ir.op import OPS, Layer, Noise, Sampler
 from ap2zoo.moments.affine import UNCORRECTED, Correction
 from ap2zoo.moments.base import Moments
-from ap2zoo.ops import RULES
-from ap2zoo.ops.table import Layer, Sampler
 
 
 @dataclass(frozen=True)
@@ -62,12 +61,12 @@ def run_plain(
     for site, node in enumerate(network.nodes):
         if only is not None and node.name not in only:
             continue
-        rule, layer = RULES[node.op], bind(network, site, training=training)
+        op, layer = OPS[node.op], bind(network, site, training=training)
         inputs = [values[name] for name in node.inputs]
-        if sampler and rule.sample:
-            values[node.name] = rule.sample(layer, sampler, *inputs)
+        if sampler and isinstance(op, Noise):
+            values[node.name] = op.sample(layer, sampler, *inputs)
         else:
-            values[node.name] = rule.plain(layer, *inputs)
+            values[node.name] = op.plain(layer, *inputs)
     return values
 
 
@@ -84,11 +83,11 @@ def run_moments(
     for site, node in enumerate(network.nodes):
         if only is not None and node.name not in only:
             continue
-        rule, layer = RULES[node.op], bind(network, site, tuning, training)
+        op, layer = OPS[node.op], bind(network, site, tuning, training)
         inputs = [values[name] for name in node.inputs]
-        if rule.sample or any(moments.variance is not None for moments in inputs):
-            result = rule.moments(layer, *inputs)
+        if isinstance(op, Noise) or any(moments.variance is not None for moments in inputs):
+            result = op.moments(layer, *inputs)
             values[node.name] = result._replace(coherence=0.0) if layer.paper else result
         else:
-            values[node.name] = Moments(rule.plain(layer, *[moments.mean for moments in inputs]))
+            values[node.name] = Moments(op.plain(layer, *[moments.mean for moments in inputs]))
     return values

@@ -7,7 +7,7 @@ from safetensors.torch import load
 from ap2serve.errors import BundleError
 from ap2serve.format.bundle import WEIGHTS, Bundle, RegressionBundle
 from ap2zoo.ir.network import Network, Node
-from ap2zoo.ops import RULES
+from ap2zoo.ir.op import OPS
 
 NETWORK = "network.json"
 WEIGHT_PREFIX = "network/"
@@ -33,6 +33,6 @@ def read_network(bundle: Bundle | RegressionBundle) -> Network:
         }
     except (ValidationError, SafetensorError, KeyError) as error:
         raise BundleError(f"The network in {bundle.path} cannot be read: {error}") from error
-    if unknown := sorted({node.op for node in stored.nodes} - RULES.keys()):
+    if unknown := sorted({node.op for node in stored.nodes} - OPS.keys()):
         raise BundleError(f"{bundle.path} has layers with no rule here: {', '.join(unknown)}.")
     return Network(stored.input_shape, stored.nodes, weights, stored.paper)

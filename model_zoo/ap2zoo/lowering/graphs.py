@@ -8,7 +8,6 @@ import onnx
 import torch
 from torch import Tensor
 
-import ap2zoo.lowering.translations  # noqa: F401  (fills the table that symbols look functions up in)
 from ap2serve.format.preprocessing import Preprocessing
 from ap2zoo.calibration.fits import Match
 from ap2zoo.calibration.head import Head, class_moments, head_inputs
@@ -17,7 +16,7 @@ from ap2zoo.ir.anatomy import noisy_nodes, stem_outputs
 from ap2zoo.ir.network import INPUT, Network
 from ap2zoo.ir.run import Tuning, run_moments, run_plain
 from ap2zoo.ir.storage import WEIGHT_PREFIX
-from ap2zoo.lowering.symbols import Recorder
+from ap2zoo.ir.symbols import Recorder
 from ap2zoo.moments.affine import Correction
 from ap2zoo.moments.base import Moments
 

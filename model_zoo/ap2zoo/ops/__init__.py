@@ -1,17 +1,7 @@
-"""Importing this package fills the rule table."""
+"""A file for each family of ops, with its converters, rules, traits and ONNX forms. All are imported here."""
 
-from ap2zoo.ops import (  # noqa: F401
-    activations,
-    affine,
-    arithmetic,
-    categorical,
-    maxout,
-    noise,
-    opaque,
-    pooling,
-    programs,
-    shapes,
-)
-from ap2zoo.ops.table import RULES
+from importlib import import_module
+from pkgutil import iter_modules
 
-__all__ = ["RULES"]
+for _family in iter_modules(__path__):
+    import_module(f"{__name__}.{_family.name}")

@@ -1,18 +1,19 @@
-"""Rules for linear layers, convolutions and normalisation."""
+"""Linear layers and convolutions."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ap2zoo.ir.converters import Step, UnsupportedError, Value, Weight, converts, pair, require_image
+from ap2zoo.ir.op import OPS, Layer, Weighted
+from ap2zoo.ir.symbols import Recorder
+from ap2zoo.ir.translations import translates
 from ap2zoo.moments import affine
 from ap2zoo.moments.affine import Correction
 from ap2zoo.moments.base import Moments
-from ap2zoo.moments.normalising import layer_norm
-from ap2zoo.ops.table import RULES, Layer, Rule
-
-_MOMENTUM = 0.1
 
 
 def _weight_and_bias(layer: Layer) -> tuple[Tensor, Tensor | None]:
@@ -27,13 +28,52 @@ def _neutral_correction(layer: Layer, x: Moments) -> Correction:
     return Correction(torch.ones(inputs), torch.ones(outputs), torch.zeros(outputs), coherence)
 
 
-RULES["linear"] = Rule(
+@converts("linear")
+def _linear(input: Value, weight: Weight, bias: Weight | None) -> Step:
+    if weight.tensor.ndim != 2:
+        raise UnsupportedError("its weight is not a matrix")
+    return Step("linear", [input], {}, {"weight": weight, "bias": bias})
+
+
+@converts("matmul")
+def _matmul(input: Value, other: Weight) -> Step:
+    return _linear(input, Weight(None, other.tensor.t()) if other.tensor.ndim == 2 else other, None)
+
+
+OPS["linear"] = Weighted(
     plain=lambda layer, x: F.linear(x, *_weight_and_bias(layer)),
     moments=lambda layer, x: affine.linear(x, *_weight_and_bias(layer), layer.correction),
     neutral_correction=_neutral_correction,
 )
 
-RULES["conv2d"] = Rule(
+
+@translates("linear")
+def _linear_onnx(onnx: Recorder, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> str:
+    if x.ndim == 2:
+        return onnx.op("Gemm", x, weight, bias, transB=1)
+    product = onnx.op("MatMul", x, onnx.op("Transpose", weight))
+    return product if bias is None else onnx.op("Add", product, bias)
+
+
+@converts("conv2d")
+def _conv2d(input: Value, weight: Weight, bias: Weight | None, groups: int, **geometry: Any) -> Step:
+    require_image(input)
+    source: Value | Step = input
+    if geometry["padding"] == "valid":
+        geometry["padding"] = [0]
+    elif geometry["padding"] == "same":
+        dilation = pair(geometry["dilation"])
+        tall, wide = (step * (size - 1) for step, size in zip(dilation, weight.tensor.shape[2:], strict=True))
+        geometry["padding"] = [tall // 2, wide // 2]
+        if tall % 2 or wide % 2:  # the odd pixel goes at the end
+            channels, height, width = input.shape
+            padding = {"pad": [0, wide % 2, 0, tall % 2], "mode": "constant", "value": 0.0}
+            source = Step("pad", [input], padding, shape=(channels, height + tall % 2, width + wide % 2))
+    attributes = {name: pair(size) for name, size in geometry.items()}
+    return Step("conv2d", [source], {**attributes, "groups": groups}, {"weight": weight, "bias": bias})
+
+
+OPS["conv2d"] = Weighted(
     plain=lambda layer, x: F.conv2d(x, *_weight_and_bias(layer), **layer.attributes),
     moments=lambda layer, x: affine.conv2d(
         x, *_weight_and_bias(layer), layer.correction, factorised=layer.factorised, **layer.attributes
@@ -42,29 +82,16 @@ RULES["conv2d"] = Rule(
 )
 
 
-def _batch_norm_plain(layer: Layer, x: Tensor) -> Tensor:
-    arguments: dict[str, Any] = {**layer.weights, **layer.attributes}
-    return F.batch_norm(x, **arguments, training=layer.training, momentum=_MOMENTUM)
-
-
-def _batch_norm_moments(layer: Layer, x: Moments) -> Moments:
-    weights = layer.weights
-    centre, spread = weights["running_mean"], weights["running_var"]
-    if layer.training:
-        centre, spread = affine.batch_statistics(x.map(lambda values: values.to(centre.dtype)))
-        weights["running_mean"].lerp_(centre.detach(), _MOMENTUM)
-        weights["running_var"].lerp_(spread.detach(), _MOMENTUM)
-    return affine.batch_norm(x, centre, spread, weights["weight"], weights["bias"], **layer.attributes)
-
-
-RULES["batch_norm"] = Rule(_batch_norm_plain, _batch_norm_moments)
-
-
-def _layer_norm_plain(layer: Layer, x: Tensor) -> Tensor:
-    weight, bias = _weight_and_bias(layer)
-    return F.layer_norm(x, weight.shape, weight, bias, **layer.attributes)
-
-
-RULES["layer_norm"] = Rule(
-    _layer_norm_plain, lambda layer, x: layer_norm(x, **layer.weights, **layer.attributes)
-)
+@translates("conv2d")
+def _conv2d_onnx(
+    onnx: Recorder,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sequence[int] = (1, 1),
+    padding: Sequence[int] = (0, 0),
+    dilation: Sequence[int] = (1, 1),
+    groups: int = 1,
+) -> str:
+    geometry = {"strides": stride, "pads": [*padding, *padding], "dilations": dilation, "group": groups}
+    return onnx.op("Conv", x, weight, bias, kernel_shape=list(weight.shape[2:]), **geometry)

@@ -1,11 +1,108 @@
-"""Rules for sums, products and means."""
+"""Sums, products and maxima of two, and reductions over axes."""
+
+import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch import Tensor
 
+from ap2zoo.ir.converters import (
+    Shape,
+    Step,
+    UnsupportedError,
+    Value,
+    Weight,
+    Winners,
+    converts,
+    image_axis,
+    reshaped,
+    scaled,
+)
+from ap2zoo.ir.op import OPS, Elementwise, Layer, Op
 from ap2zoo.moments import combining, maxima
 from ap2zoo.moments.affine import Correction
 from ap2zoo.moments.base import Moments
-from ap2zoo.ops.table import RULES, Layer, Rule
+
+Operand = Value | Weight | float
+
+
+def _with_constant(x: Value | Step, role: str, constant: Weight | float, result: Shape) -> Step | Value:
+    """`role` is `factor` or `offset`."""
+    if x.shape != result:
+        x = Step("expand", [x], shape=result)
+    if isinstance(constant, Weight) and constant.tensor.numel() > 1:
+        return Step("scale", [x], {}, {role: constant})
+    return scaled(x, **{role: float(constant.tensor if isinstance(constant, Weight) else constant)})
+
+
+def _times(constant: Weight | float, factor: float) -> Weight | float:
+    if factor == 1:
+        return constant
+    return Weight(None, constant.tensor * factor) if isinstance(constant, Weight) else constant * factor
+
+
+@converts("add")
+def _add(input: Operand, other: Operand, result: Shape, alpha: float = 1) -> Step | Value:
+    if isinstance(other, Value):
+        second = scaled(other, alpha)
+        if isinstance(input, Value):
+            return Step("add", [input, second])
+        return _with_constant(second, "offset", input, result)
+    assert isinstance(input, Value)
+    return _with_constant(input, "offset", _times(other, alpha), result)
+
+
+@converts("sub")
+def subtract(input: Operand, other: Operand, result: Shape, alpha: float = 1) -> Step | Value:
+    return _add(input, other, result, -alpha)
+
+
+@converts("rsub")
+def _rsub(input: Operand, other: Operand, result: Shape, alpha: float = 1) -> Step | Value:
+    return _add(other, input, result, -alpha)
+
+
+@converts("neg")
+def _neg(input: Value) -> Step | Value:
+    return scaled(input, -1)
+
+
+@converts("mul", "multiply")
+def _mul(input: Operand, other: Operand, result: Shape) -> Step | Value:
+    if isinstance(other, Value):
+        if isinstance(input, Value):
+            return Step("multiply", [input, other])
+        return _with_constant(other, "factor", input, result)
+    assert isinstance(input, Value)
+    return _with_constant(input, "factor", other, result)
+
+
+@converts("div")
+def _div(
+    input: Value, other: Weight | float, result: Shape, rounding_mode: str | None = None
+) -> Step | Value:
+    if rounding_mode or other == 0:
+        raise UnsupportedError("with rounding" if rounding_mode else "by zero")
+    reciprocal: Tensor | float = 1 / (other.tensor if isinstance(other, Weight) else other)
+    return _mul(input, Weight(None, reciprocal) if isinstance(reciprocal, Tensor) else reciprocal, result)
+
+
+@converts("pow", "square")
+def _pow(input: Value, exponent: float = 2) -> Step | Value:
+    if exponent not in (1, 2, 3):
+        raise UnsupportedError(f"with the exponent {exponent}")
+    power: Step | Value = input
+    for _ in range(int(exponent) - 1):
+        power = Step("multiply", [power, input], shape=input.shape)
+    return power
+
+
+@converts("maximum")
+def _maximum(input: Value, other: Value) -> Step:
+    if input.shape != other.shape:
+        raise UnsupportedError("with broadcasting")
+    return Step("maximum", [input, other])
 
 
 def _scale(layer: Layer, x: Moments) -> Moments:
@@ -14,10 +111,75 @@ def _scale(layer: Layer, x: Moments) -> Moments:
     return combining.scale(x, terms["factor"], terms.get("offset"))
 
 
-RULES["scale"] = Rule(lambda layer, x: _scale(layer, Moments(x)).mean, _scale)
-RULES["add"] = Rule(lambda layer, x, y: x + y, lambda layer, x, y: combining.add(x, y))
-RULES["multiply"] = Rule(lambda layer, x, y: x * y, lambda layer, x, y: combining.multiply(x, y))
-RULES["maximum"] = Rule(lambda layer, x, y: torch.maximum(x, y), lambda layer, x, y: maxima.maximum(x, y))
+def _arithmetic(plain: Callable[..., Tensor], moments: Callable[..., Moments], *, ends_layer: bool) -> Op:
+    return Elementwise(
+        plain=plain,
+        moments=moments,
+        rising=lambda node: False,
+        passes_masks=False,
+        ends_layer=ends_layer,
+        steps=False,
+        trainable=True,
+    )
+
+
+OPS["scale"] = _arithmetic(lambda layer, x: _scale(layer, Moments(x)).mean, _scale, ends_layer=False)
+OPS["add"] = _arithmetic(lambda _, x, y: x + y, lambda _, x, y: combining.add(x, y), ends_layer=False)
+# A product ends a layer as a gate, or as an activation that is spelt out.
+OPS["multiply"] = _arithmetic(
+    lambda _, x, y: x * y, lambda _, x, y: combining.multiply(x, y), ends_layer=True
+)
+OPS["maximum"] = _arithmetic(
+    lambda _, x, y: torch.maximum(x, y), lambda _, x, y: maxima.maximum(x, y), ends_layer=False
+)
+
+
+def _axes(input: Value, dim: list[int] | None) -> list[int]:
+    return sorted(image_axis(axis, len(input.shape) + 1) for axis in dim or [0])
+
+
+def _whole_image(input: Value) -> dict[str, Any]:
+    size = list(input.shape[1:])
+    return {"kernel_size": size, "stride": size, "padding": [0, 0], "ceil_mode": False}
+
+
+@converts("mean")
+def _mean(input: Value, result: Shape, dim: list[int] | None = None, **_: Any) -> Step:
+    axes = _axes(input, dim)
+    kept = tuple(1 if axis in axes else size for axis, size in enumerate(input.shape, 1))
+    if (len(input.shape), axes) == (3, [2, 3]):
+        step = Step("avg_pool2d", [input], {**_whole_image(input), "count_include_pad": True}, shape=kept)
+    else:
+        step = Step("mean", [input], {"axes": axes}, shape=kept)
+    return step if kept == result else reshaped(step, result)
+
+
+@converts("sum")
+def _sum(input: Value, result: Shape, dim: list[int] | None = None, **_: Any) -> Step | Value:
+    return scaled(_mean(input, result, dim), math.prod(input.shape) / math.prod(result))
+
+
+@converts("amax")
+def _amax(input: Value, dim: list[int], **_: Any) -> Step:
+    """Max pooling, of a view in which the axes are an image's height."""
+    first, *others = axes = _axes(input, dim)
+    last = first + len(others)
+    if axes[-1] != last:
+        raise UnsupportedError("over axes that are not adjacent")
+    parts = (input.shape[: first - 1], input.shape[first - 1 : last], input.shape[last:])
+    before, length, after = map(math.prod, parts)
+    window = {"kernel_size": [length, 1], "stride": [length, 1], "padding": [0, 0], "ceil_mode": False}
+    column = reshaped(input, (before, length, after))
+    return Step("reshape", [Step("max_pool2d", [column], window, shape=(before, 1, after))])
+
+
+@converts("max")
+def _max(
+    input: Value, dim: int = 0, keepdim: bool = False, other: Value | None = None
+) -> Step | list[Step | Winners]:
+    if other:
+        return _maximum(input, other)
+    return [_amax(input, [dim]), Winners(input, image_axis(dim, len(input.shape) + 1), keepdim)]
 
 
 def _neutral_correction(layer: Layer, x: Moments) -> Correction:
@@ -28,8 +190,10 @@ def _neutral_correction(layer: Layer, x: Moments) -> Correction:
 
 
 # Here and in the rules for shapes, axis 0 is the batch.
-RULES["mean"] = Rule(
+OPS["mean"] = Op(
     plain=lambda layer, x: x.mean(layer.attributes["axes"], keepdim=True),
     moments=lambda layer, x: combining.average(x, layer.attributes["axes"], layer.correction),
     neutral_correction=_neutral_correction,
+    steps=False,
+    trainable=False,
 )

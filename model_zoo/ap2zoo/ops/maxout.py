@@ -9,13 +9,13 @@ from functools import partial, reduce
 import torch
 from torch import Tensor
 
+from ap2zoo.ir.op import OPS, Layer, Op
 from ap2zoo.moments import combining
 from ap2zoo.moments.affine import apply_weights
 from ap2zoo.moments.base import Moments
 from ap2zoo.moments.maxout import maxout, piece_covariances
 from ap2zoo.moments.pooling import stacked
 from ap2zoo.moments.printed import one_shot_maximum
-from ap2zoo.ops.table import RULES, Layer, Rule
 
 
 def _piece(layer: Layer, number: int, axis: int, values: Tensor) -> Tensor:
@@ -38,4 +38,4 @@ def _moments(layer: Layer, x: Moments, *outputs: Moments) -> Moments:
     return combining.reshape(largest, layer.shape)
 
 
-RULES["maxout"] = Rule(_plain, _moments)
+OPS["maxout"] = Op(plain=_plain, moments=_moments, steps=False, trainable=True)

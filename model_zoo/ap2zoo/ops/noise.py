@@ -1,98 +1,135 @@
-"""Rules for sources of noise."""
+"""Dropout, and the masks and binary units that a model draws for itself, as stochastic depth does."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
+from ap2zoo.ir.converters import (
+    Shape,
+    Step,
+    UnsupportedError,
+    Value,
+    Weight,
+    converts,
+    scaled,
+)
+from ap2zoo.ir.network import Node
+from ap2zoo.ir.op import OPS, Noise
+from ap2zoo.moments.noise import dropout
+from ap2zoo.ops import gaussian
+from ap2zoo.ops.gaussian import Normal, shared_by_pixels
 
-from ap2zoo.moments import noise
-from ap2zoo.moments.affine import Correction
-from ap2zoo.moments.base import Moments
-from ap2zoo.ops.table import RULES, Layer, Rule, Sampler
 
-_VARIANCE_FLOOR = 1e-24
-
-
-def _shared_by_pixels(layer: Layer, attribute: str) -> bool:
-    return tuple(layer.attributes[attribute][1:]) != layer.shape[1:]
+def _masked(input: Value, rate: float, mask_shape: Sequence[int]) -> Step | Value:
+    if rate >= 1:
+        raise UnsupportedError("a rate of 1 drops everything")
+    attributes = {"rate": rate, "mask_shape": list(mask_shape)}
+    return Step("dropout", [input], attributes, shape=input.shape) if rate > 0 else input
 
 
-def _dropout_moments(layer: Layer, x: Moments) -> Moments:
-    return noise.dropout(x, layer.attributes["rate"], shared_by_pixels=_shared_by_pixels(layer, "mask_shape"))
+@converts("dropout")
+def _dropout(input: Value, p: float, train: bool) -> Step | Value:
+    return _masked(input, p if train else 0, input.shape)
+
+
+@converts("feature_dropout")
+def _channel_dropout(input: Value, p: float, train: bool) -> Step | Value:
+    return _masked(input, p if train else 0, [input.shape[0], *[1] * (len(input.shape) - 1)])
+
+
+def _described(node: Node) -> str:
+    mask_shape, kind = tuple(node.attributes["mask_shape"]), "dropout"
+    if mask_shape != node.shape:
+        kind = "stochastic depth" if math.prod(mask_shape) == 1 else "channel dropout"
+    return f"{kind} at rate {node.attributes['rate']:.3g}"
 
 
 # `mask_shape` broadcasts over one image's units: (C, 1, 1) is channel dropout.
-RULES["dropout"] = Rule(
+OPS["dropout"] = Noise(
     plain=lambda layer, x: x,
-    moments=_dropout_moments,
+    moments=lambda layer, x: dropout(
+        x, layer.attributes["rate"], shared_by_pixels=shared_by_pixels(layer, "mask_shape")
+    ),
     sample=lambda layer, sampler, x: sampler.dropout(x, site=layer.site, **layer.attributes),
+    describe=_described,
+    steps=False,
+    trainable=False,
 )
 
 
-def _std(layer: Layer) -> Tensor | float:
-    """A tensor among the weights, or a number among the attributes."""
-    return layer.weights["std"] if "std" in layer.weights else float(layer.attributes["std"])
+@dataclass(frozen=True)
+class Uniform:
+    """Noise between `low` and `low` + 1."""
+
+    low: float = 0.0
+    sizes: tuple[int, ...] = ()  # of all its axes, with 1 for the batch's
 
 
-def _draw(layer: Layer, sampler: Sampler, x: Tensor) -> Tensor:
-    return sampler.normal(x, layer.site, layer.attributes["noise_shape"]) * _std(layer)
+@dataclass(frozen=True)
+class Mask:
+    """`level` with the probability `keep`, and otherwise 0."""
+
+    keep: float
+    level: float = 1.0
+    sizes: tuple[int, ...] = ()
 
 
-# `noise_shape` broadcasts as `mask_shape` does.
-RULES["gaussian_dropout"] = Rule(
-    plain=lambda layer, x: x * layer.attributes["level"],
-    moments=lambda layer, x: noise.gaussian_dropout(
-        x, _std(layer), layer.attributes["level"], shared_by_pixels=_shared_by_pixels(layer, "noise_shape")
-    ),
-    sample=lambda layer, sampler, x: x * (_draw(layer, sampler, x) + layer.attributes["level"]),
-)
-
-RULES["gaussian_noise"] = Rule(
-    plain=lambda layer, x: x,
-    moments=lambda layer, x: noise.gaussian_noise(
-        x, _std(layer), shared_by_pixels=_shared_by_pixels(layer, "noise_shape")
-    ),
-    sample=lambda layer, sampler, x: x + _draw(layer, sampler, x),
-)
+Draw = Uniform | Mask | Normal
+DRAWS = ("bernoulli", "rand", "rand_like", "uniform", *gaussian.DRAWS)
+_KEEPS_THE_DRAW = {
+    *("to", "_to_copy", "type_as", "detach", "clone", "contiguous"),
+    *("view", "reshape", "unsqueeze", "slice"),
+}
 
 
-def _weight_std(layer: Layer) -> Tensor:
-    weight = layer.weights["weight"]
-    return weight * _std(layer) if layer.attributes["relative"] else torch.zeros_like(weight) + _std(layer)
+def draw(op: str, arguments: dict[str, Any], result: Shape) -> Draw | Step:
+    if op in gaussian.DRAWS:
+        return gaussian.draw(arguments, result)
+    if op != "bernoulli":
+        if (arguments.get("from", 0), arguments.get("to", 1)) != (0, 1):
+            raise UnsupportedError("outside 0 to 1")
+        return Uniform()
+    keep = arguments.get("p", arguments["input"])
+    if isinstance(keep, Weight) and keep.tensor.unique().numel() == 1:
+        keep = float(keep.tensor.max())
+    if isinstance(keep, Value) and keep.constant is None and keep.shape == result:
+        return Step("bernoulli", [keep])
+    keep = keep.constant if isinstance(keep, Value) else keep
+    if not isinstance(keep, int | float):
+        raise UnsupportedError("with a fixed probability that differs between units")
+    return Mask(keep)
 
 
-def _weight_noise_moments(layer: Layer, output: Moments, x: Moments) -> Moments:
-    variance = layer.correction.of_variance_weight(_weight_std(layer).square())
-    return noise.weight_noise(output, x, variance, **layer.attributes["geometry"])
-
-
-def _weight_noise_sample(layer: Layer, sampler: Sampler, output: Tensor, x: Tensor) -> Tensor:
-    """Each row of the batch gets weights of its own, which all its pixels or tokens share."""
-    std = _weight_std(layer)
-    if x.ndim == 2:  # each weight is used once, so one draw for each output has the same distribution
-        spread = (F.linear(x.square(), std.square()) + _VARIANCE_FLOOR).sqrt()
-        return output + sampler.normal(output, layer.site) * spread
-    deviations = sampler.normal(x, layer.site, std.shape) * std
-    if std.ndim == 2:
-        tokens = x.reshape(-1, math.prod(x.shape[1:-1]), x.shape[-1])
-        return output + (tokens @ deviations.permute(0, 2, 1)).reshape(-1, *layer.shape)
-    geometry, (outputs, inputs, *kernel) = layer.attributes["geometry"], std.shape
-    groups, taps, channels = geometry["groups"], math.prod(kernel), x.shape[1]
-    # A convolution that only copies gives each pixel's patch, which a matrix product then weighs.
-    copying = torch.eye(taps, dtype=x.dtype, device=x.device).repeat(channels, 1).reshape(-1, 1, *kernel)
-    patches = F.conv2d(x, copying, None, **{**geometry, "groups": channels})
-    patches = patches.reshape(-1, groups, inputs * taps, math.prod(layer.shape[1:]))
-    added = deviations.reshape(-1, groups, outputs // groups, inputs * taps) @ patches
-    return output + added.reshape(-1, *layer.shape)
-
-
-# Reads the output of a linear layer or a convolution at its mean weights, and that layer's input.
-RULES["weight_noise"] = Rule(
-    plain=lambda layer, output, x: output,
-    moments=_weight_noise_moments,
-    sample=_weight_noise_sample,
-    neutral_correction=lambda layer, output, x: Correction(
-        scale_out=torch.ones(len(layer.weights["weight"]))
-    ),
-)
+def follow(op: str, arguments: dict[str, Any], result: Shape) -> Draw | Step | Value:
+    """An op on a draw. A uniform one must be on the way to a mask or a binary unit."""
+    match op, arguments.get("input"), arguments.get("other"):
+        case _, Uniform() | Mask() | Normal(float() | int(), float() | int()) as noise, _ if (
+            op in _KEEPS_THE_DRAW
+        ):
+            return replace(noise, sizes=())
+        case _ if any(isinstance(argument, Normal) for argument in arguments.values()):
+            return gaussian.follow(op, arguments, result)
+        case ("lt" | "le", Uniform(0, sizes), Value() as p) | (
+            "gt" | "ge",
+            Value() as p,
+            Uniform(0, sizes),
+        ) if sizes[1:] == p.shape == result:
+            return Step("bernoulli", [p])
+        case "add", Uniform(low), int() | float() as offset if arguments["alpha"] == 1:
+            return Uniform(low + offset)
+        case "floor", Uniform(low), _ if 0 < low <= 1:
+            return Mask(low)
+        case "lt" | "le", Uniform(low), int() | float() as edge:
+            return Mask(min(edge - low, 1))
+        case "gt" | "ge", Uniform(low), int() | float() as edge:
+            return Mask(min(low + 1 - edge, 1))
+        case "mul" | "div", Mask() as mask, int() | float() as number if number:
+            return replace(mask, level=mask.level * (number if op == "mul" else 1 / number))
+        case ("mul", Value() as x, Mask() as mask) | ("mul", Mask() as mask, Value() as x) if (
+            x.shape == result
+        ):
+            mask_shape = ((1,) * len(result) + mask.sizes)[-len(result) :]
+            # Rounded, so that dividing by `keep` leaves no factor of 0.9999999.
+            return scaled(_masked(x, round(1 - mask.keep, 12), mask_shape), round(mask.level * mask.keep, 7))
+    raise UnsupportedError("on random numbers; only masks, binary units and Gaussian noise have a rule")

@@ -13,9 +13,9 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from ap2serve.backend.devices import choose_device
 from ap2serve.backend.sessions import Session
 from ap2zoo.errors import ModelError
-from ap2zoo.lowering.symbols import Symbol
+from ap2zoo.ir.op import OPS, Layer, Op
+from ap2zoo.ir.symbols import Symbol
 from ap2zoo.moments.base import Moments
-from ap2zoo.ops.table import RULES, Layer, Rule
 
 GRAPH = "graph"
 
@@ -65,4 +65,4 @@ def _no_moments(layer: Layer, x: Moments) -> Moments:
     raise ModelError("The model's first layers have no moment rule, so noise cannot pass through them.")
 
 
-RULES["opaque"] = Rule(_plain, _no_moments)
+OPS["opaque"] = Op(plain=_plain, moments=_no_moments, steps=False, trainable=False)

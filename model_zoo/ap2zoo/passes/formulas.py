@@ -8,13 +8,9 @@ from dataclasses import replace
 from torch import Tensor
 
 from ap2zoo.ir.network import Network, Node
-from ap2zoo.ir.recording import record
+from ap2zoo.ir.op import OPS, Elementwise
 from ap2zoo.ir.run import run_plain
-
-_ELEMENTWISE = {
-    *("leaky_relu", "prelu", "clip", "hardsigmoid", "gelu", "silu", "hardswish", "sigmoid", "tanh", "elu"),
-    *("softplus", "scale", "add", "multiply", "maximum", "heaviside"),
-}
+from ap2zoo.ops.programs import record
 
 
 def fuse_formulas(network: Network) -> Network:
@@ -23,7 +19,7 @@ def fuse_formulas(network: Network) -> Network:
     nodes, weights = [], dict(network.weights)
     for node in network.nodes:
         origins = {source.get(name, name) for name in node.inputs}
-        if node.op in _ELEMENTWISE and len(origins) == 1:
+        if isinstance(OPS[node.op], Elementwise) and len(origins) == 1:
             source[node.name] = origins.pop()
             steps[node.name] = {node.name}.union(*(steps.get(name, ()) for name in node.inputs))
             if len(node.inputs) > 1:

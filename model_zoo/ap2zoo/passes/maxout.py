@@ -10,12 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ap2zoo.ir.anatomy import WEIGHTED
 from ap2zoo.ir.network import Network, Node
+from ap2zoo.ir.op import OPS, Moving, Weighted
 from ap2zoo.ir.run import bind
-from ap2zoo.ops import RULES
 
-_MOVES = ("reshape", "permute", "slice")
 _MOST_PIECES = 8  # every pair of them costs a variance pass
 
 
@@ -31,7 +29,7 @@ def find_maxouts(network: Network) -> Network:
         pieces = _pieces(network, site, [found.get(name, []) for name in node.inputs])
         if len(pieces) <= _MOST_PIECES:
             found[node.name] = pieces
-            if len(pieces) > 1 and node.op not in _MOVES:
+            if len(pieces) > 1 and not isinstance(OPS[node.op], Moving):
                 node = _maxout(network, node, pieces) or node
         nodes.append(node)
     return replace(network, nodes=tuple(nodes)).ending_at(network.output.name)
@@ -39,12 +37,13 @@ def find_maxouts(network: Network) -> Network:
 
 def _pieces(network: Network, site: int, inputs: list[list[_Piece]]) -> list[_Piece]:
     node = network.nodes[site]
-    if node.op in WEIGHTED and (node.attributes.get("groups") == 1 or len(node.shape) == 1):
+    op = OPS[node.op]
+    if isinstance(op, Weighted) and (node.attributes.get("groups") == 1 or len(node.shape) == 1):
         return [_Piece(node, torch.arange(math.prod(node.shape)).reshape(1, *node.shape))]
     if not all(inputs):
         return []
-    if node.op in _MOVES:
-        return [_Piece(layer, RULES[node.op].plain(bind(network, site), units)) for layer, units in inputs[0]]
+    if isinstance(op, Moving):
+        return [_Piece(layer, op.plain(bind(network, site), units)) for layer, units in inputs[0]]
     if node.op == "maximum":
         return inputs[0] + inputs[1]
     if node.op == "max_pool2d":  # `amax` is traced as pooling over a whole height

@@ -11,12 +11,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ap2zoo.ir.anatomy import WEIGHTED
 from ap2zoo.ir.network import INPUT, Network, Node
+from ap2zoo.ir.op import OPS, Weighted
 from ap2zoo.ir.run import bind
 from ap2zoo.moments.base import Moments
 from ap2zoo.moments.pooling import max_of
-from ap2zoo.ops import RULES
 
 _EPS = 1e-8
 
@@ -25,7 +24,7 @@ def with_gains(network: Network) -> Network:
     """Gives each weighted layer a gain of 1 and a bias of 0. Only `normalised` can run the result."""
     nodes, weights = [], dict(network.weights)
     for node in network.nodes:
-        if node.op in WEIGHTED:
+        if isinstance(OPS[node.op], Weighted):
             keys = {"bias": f"{node.name}.bias", "gain": f"{node.name}.gain", **node.weights}
             weights |= {keys["gain"]: torch.ones(node.shape[0]), keys["bias"]: torch.zeros(node.shape[0])}
             node = replace(node, weights=keys)
@@ -42,7 +41,7 @@ def normalised(network: Network) -> Network:
     pixels = {INPUT: Moments(standard * 0, standard)}  # each is (1, channels)
     for site, node in enumerate(network.nodes):
         inputs = [pixels[name] for name in node.inputs]
-        if node.op in WEIGHTED:
+        if isinstance(OPS[node.op], Weighted):
             keys = dict(node.weights)
             weight, bias, gain = weights[keys["weight"]], weights[keys["bias"]], weights.pop(keys.pop("gain"))
             centre, spread = _output_statistics(inputs[0], weight)
@@ -71,4 +70,4 @@ def _one_pixel(network: Network, site: int, node: Node, inputs: list[Moments]) -
     if node.op == "avg_pool2d":
         x = inputs[0]
         return Moments(x.mean, x.variance_or_zero() / math.prod(node.attributes["kernel_size"]))
-    return RULES[node.op].moments(bind(network, site), *inputs)
+    return OPS[node.op].moments(bind(network, site), *inputs)

@@ -6,11 +6,9 @@ import torch
 from torch import Tensor
 
 from ap2zoo.ir.network import INPUT, Network, Node
+from ap2zoo.ir.op import OPS, Elementwise, Pooling, Weighted
 from ap2zoo.passes.formulas import fuse_formulas
 from ap2zoo.passes.maxout import find_maxouts
-
-_RISING = ("clip", "sigmoid", "hardsigmoid", "tanh", "softplus")
-_POOLS = ("max_pool2d", "avg_pool2d", "adaptive_max_pool2d", "adaptive_avg_pool2d")
 
 
 def simplify(network: Network) -> Network:
@@ -32,13 +30,15 @@ def _delay_dropout(network: Network, first: Node, second: Node) -> Network:
     if first.op != "dropout":
         return network
     by_channel = all(size == 1 for size in first.attributes["mask_shape"][1:])
-    commutes = second.op in ("leaky_relu", "prelu") or (by_channel and second.op in _POOLS)
+    op = OPS[second.op]
+    commutes = (isinstance(op, Elementwise) and op.passes_masks) or (isinstance(op, Pooling) and by_channel)
     return _swap(network, first, second, second.shape) if commutes else network
 
 
 def _pool_before_activation(network: Network, first: Node, second: Node) -> Network:
     """The rule for a maximum assumes Gaussians, which rectified units are not."""
-    rising = first.op in _RISING or (first.op == "leaky_relu" and first.attributes["alpha"] >= 0)
+    op = OPS[first.op]
+    rising = isinstance(op, Elementwise) and op.rising(first)
     return _swap(network, first, second, second.shape) if rising and second.op == "max_pool2d" else network
 
 
@@ -52,9 +52,11 @@ def _norm_before_pool(network: Network, first: Node, second: Node) -> Network:
 
 
 def _fold_norm(network: Network, first: Node, second: Node) -> Network:
-    if second.op != "batch_norm" or (first.op, len(first.shape)) not in (("conv2d", 3), ("linear", 1)):
+    if second.op != "batch_norm" or not isinstance(OPS[first.op], Weighted):
         return network
     layer = {role: network.weights[key] for role, key in first.weights.items()}
+    if layer["weight"].ndim != len(first.shape) + 1:  # over tokens, its channels are not the norm's
+        return network
     norm = {role: network.weights[key] for role, key in second.weights.items()}
     scale = _scale(network, second)
     folded = {

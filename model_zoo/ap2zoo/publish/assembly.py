@@ -47,7 +47,7 @@ def assemble(
     graphs = Graphs(network, preprocessing)
     models = [graphs.ap1()]
     if capabilities.dropout:
-        models += [graphs.ap2("ap2", fits.dropout, fits.novelty), graphs.ap2("ap2-raw", Match())]
+        models += [graphs.ap2("ap2", fits.own_noise, fits.novelty), graphs.ap2("ap2-raw", Match())]
         models += [graphs.mc_stem(), graphs.mc()]
     if input_noise:
         models += [graphs.ap2("ap2-noise", fits.input_noise), graphs.ap2("ap2-noise-raw", Match())]

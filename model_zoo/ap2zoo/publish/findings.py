@@ -21,15 +21,15 @@ _POOR_BELOW_SAMPLES = 10
 def measure(runtime: Runtime, data: Pixels, kind: str, cost: float) -> dict[str, Any]:
     """`data` is in random order, and is called `kind`. `cost` is that of one sample, divided by the effort."""
     found: dict[str, Any] = {"data": kind, "images": len(data)}
-    dropout = runtime.manifest.capabilities.dropout
+    has_noise = runtime.manifest.capabilities.dropout
     if data.labels is not None:
-        for method in ["ap1", "ap2"] if dropout else ["ap1"]:
+        for method in ["ap1", "ap2"] if has_noise else ["ap1"]:
             found[method] = quality = metrics.quality(score(runtime, data, method).probabilities, data.labels)
             summary = (
                 f"accuracy {quality['accuracy']:.2%}, NLL {quality['nll']:.4f}, ECE {quality['ece']:.4f}"
             )
             log.info("%s on %d %s images: %s", method, len(data), kind, summary)
-    if dropout:
+    if has_noise:
         found["distance_from_sampling"] = _fidelity(
             runtime, data.take(slice(min(max(int(_WORK / cost), 8), 200)))
         )

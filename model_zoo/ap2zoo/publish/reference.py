@@ -26,8 +26,8 @@ from ap2zoo.calibration.fits import Fits, Match
 from ap2zoo.errors import ModelError
 from ap2zoo.ir.network import INPUT, Network
 from ap2zoo.ir.run import run_plain
+from ap2zoo.ir.symbols import Recorder
 from ap2zoo.lowering.graphs import INPUT_NOISE_SITE, KeyedSampler, ap1_outputs, ap2_outputs, noisy_input
-from ap2zoo.lowering.symbols import Recorder
 from ap2zoo.moments.base import Moments
 
 _TOLERANCE = 5e-4
@@ -57,7 +57,7 @@ def expected_outputs(
     noisy = noisy_input(inputs, torch.tensor(CHECK_INPUT_VARIANCE), preprocessing)
     outputs = {"ap1": ap1_outputs(network, inputs, one)}
     if offers.dropout:
-        outputs["ap2"] = ap2_outputs(network, Moments(inputs), one, fits.dropout, fits.novelty)
+        outputs["ap2"] = ap2_outputs(network, Moments(inputs), one, fits.own_noise, fits.novelty)
         outputs["ap2-raw"] = ap2_outputs(network, Moments(inputs), one, Match())
         outputs["mc"] = _sampled(network, Moments(inputs))
     if offers.input_noise:

@@ -20,7 +20,7 @@ from ap2zoo.data.images import listed
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.pytorch.agreement import TOLERANCE
 from ap2zoo.frontends.pytorch.capture import class_scores, first_line, private_copy
-from ap2zoo.frontends.pytorch.draws import DropoutOff
+from ap2zoo.frontends.pytorch.draws import NoiseOff
 from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.ir.anatomy import noise_sources
 from ap2zoo.ir.network import Network
@@ -131,7 +131,7 @@ def _check(model: nn.Module, network: Network, columns: Columns, rows: Rows) -> 
         )
     inputs = columns.tensors(rows)[0][:_COMPARED_ROWS]
     try:
-        with torch.random.fork_rng(devices=[]), DropoutOff():
+        with torch.random.fork_rng(devices=[]), NoiseOff():
             expected = class_scores(private_copy(model).eval()(inputs.clone())).reshape(len(inputs), -1)
     except Exception as error:  # the model's own code runs here
         raise ModelError(f"The model fails in evaluation mode: {first_line(error)}") from error

@@ -7,10 +7,10 @@ from torch import Tensor
 from ap2serve.inference.runtime import CHECK_SAMPLES, CHECK_SEED
 from ap2serve.inference.sampling import sample_keys
 from ap2zoo.ir.network import INPUT, Network
+from ap2zoo.ir.op import Sampler
 from ap2zoo.ir.run import run_moments, run_plain
 from ap2zoo.lowering.graphs import Graphs
 from ap2zoo.moments.base import Moments
-from ap2zoo.ops.table import Sampler
 from ap2zoo.publish.reference import ReplayedNoise
 
 

@@ -13,12 +13,11 @@ from ap2zoo.frontends.pytorch.capture import first_line
 from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.ir import anatomy
 from ap2zoo.ir.network import Network, Node
+from ap2zoo.ir.op import OPS, Elementwise
 from ap2zoo.training.freezing import trained_nodes
 from ap2zoo.training.recipe import TIMM_PREFIX, Recipe
 
 log = logging.getLogger(__name__)
-
-_ENDS_OF_LAYERS = ("leaky_relu", "prelu", "clip", "gelu", "silu", "hardswish", "elu", "multiply")
 
 
 def pretrained(recipe: Recipe, classes: int) -> tuple[Network, Preprocessing]:
@@ -81,7 +80,8 @@ def _with_dropout(network: Network, trained: set[str], rate: float) -> Network:
         if node.op == "conv2d" and node.attributes["groups"] == 1 and node.inputs[0] in trained:
             source = network.node(node.inputs[0])
             spatial = source.shape[1:] != (1, 1)
-            if source.op in _ENDS_OF_LAYERS and spatial and len(network.readers(source.name)) == 1:
+            ends_layer = isinstance(op := OPS[source.op], Elementwise) and op.ends_layer
+            if ends_layer and spatial and len(network.readers(source.name)) == 1:
                 attributes = {"rate": rate, "mask_shape": list(source.shape)}
                 nodes.append(Node(f"{source.name}/dropout", "dropout", node.inputs, source.shape, attributes))
                 node = replace(node, inputs=(nodes[-1].name,))

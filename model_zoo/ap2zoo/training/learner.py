@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ap2zoo.ir.network import Network
+from ap2zoo.ir.op import OPS
 from ap2zoo.ir.run import TorchSampler, run_moments, run_plain
 from ap2zoo.moments.base import Moments
 from ap2zoo.moments.softmax import log_softmax
@@ -31,9 +32,8 @@ class Learner:
         self._trained = trained = trained_nodes(untrained, recipe.tune)
         weights = {key: fast_layout(w.detach().to(device, copy=True)) for key, w in untrained.weights.items()}
         self._network = network = replace(untrained, weights=weights)
-        # A formula's constants are no parameters.
         nodes = [
-            node for node in network.nodes if node.name in trained and node.weights and node.op != "program"
+            node for node in network.nodes if node.name in trained and node.weights and OPS[node.op].trainable
         ]
         self.weights = {key: weights[key] for node in nodes for key in node.weights.values()}
         self.optimiser = optimiser_for(network, nodes, recipe)

@@ -13,7 +13,7 @@ from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.ir.network import INPUT
 from ap2zoo.ir.run import TorchSampler, run_moments, run_plain
 from ap2zoo.ir.storage import read_network
-from ap2zoo.lowering.symbols import TRANSLATIONS
+from ap2zoo.ir.translations import TRANSLATIONS
 from ap2zoo.moments.base import Moments
 from ap2zoo.passes.simplify import simplify
 from ap2zoo.publish.assembly import assemble

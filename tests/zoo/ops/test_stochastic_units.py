@@ -10,7 +10,7 @@ from torch import nn
 
 from ap2serve.format.bundle import Bundle
 from ap2zoo.errors import ModelError
-from ap2zoo.frontends.pytorch.draws import DropoutOff
+from ap2zoo.frontends.pytorch.draws import NoiseOff
 from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.ir.network import INPUT
 from ap2zoo.ir.run import TorchSampler, Tuning, run_moments, run_plain
@@ -109,7 +109,7 @@ def results(network, gaussian):
     """For each layer: AP1 and what it should be, AP2's moments, and our samples and the layer's own."""
     torch.manual_seed(0)
     x, output = gaussian.mean + gaussian.variance.sqrt() * torch.randn(SAMPLES, *SHAPE), network.output.name
-    with DropoutOff():
+    with NoiseOff():
         means = [layer(gaussian.mean).flatten(1) for layer in LAYERS.values()]
     own = [
         torch.cat([layer(part) for part in x.chunk(1 if draws(name) == SAMPLES else draws(name))])

@@ -10,7 +10,7 @@ from ap2serve.backend.sessions import Session
 from ap2serve.format.preprocessing import Preprocessing
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.pytorch.capture import class_scores, first_line, private_copy
-from ap2zoo.frontends.pytorch.draws import DropoutOff
+from ap2zoo.frontends.pytorch.draws import NoiseOff
 from ap2zoo.ir.anatomy import has_steps
 from ap2zoo.ir.network import INPUT, Network
 from ap2zoo.lowering.graphs import Graphs
@@ -48,7 +48,7 @@ def _probabilities(model: nn.Module, inputs: Tensor) -> Tensor:
     clone = private_copy(model)
     clone.eval()
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]), DropoutOff():
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), NoiseOff():
             scores = class_scores(clone(inputs)).float()
     except Exception as error:  # the model's own code runs here
         raise ModelError(f"The model fails in evaluation mode: {first_line(error)}") from error

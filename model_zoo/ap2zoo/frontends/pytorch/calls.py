@@ -11,8 +11,7 @@ from torch import Tensor, fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ap2zoo.frontends.pytorch.capture import EXAMPLE_BATCH, Capture
-from ap2zoo.frontends.pytorch.values import Shape
-from ap2zoo.ir.recording import op_name
+from ap2zoo.ir.converters import Shape, op_name
 
 _SOURCE_LINE = re.compile(r'File "(.+)", line (\d+)')
 

@@ -10,11 +10,20 @@ from torch import Tensor, fx
 
 from ap2zoo.frontends.pytorch import calls
 from ap2zoo.frontends.pytorch.capture import Capture
-from ap2zoo.frontends.pytorch.converters import CONVERTERS, convert, noise
 from ap2zoo.frontends.pytorch.user_rules import USER_RULES, ruled_class, user_step
-from ap2zoo.frontends.pytorch.values import BatchSize, Shape, Step, UnsupportedError, Value, Weight
+from ap2zoo.ir.converters import (
+    CONVERTERS,
+    BatchSize,
+    Shape,
+    Step,
+    UnsupportedError,
+    Value,
+    Weight,
+    convert,
+    op_name,
+)
 from ap2zoo.ir.network import INPUT, Node
-from ap2zoo.ir.recording import op_name
+from ap2zoo.ops import noise
 
 _NOT_A_BATCH = "its result is not float32 with one row for each image"
 

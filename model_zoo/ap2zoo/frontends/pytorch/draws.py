@@ -28,7 +28,7 @@ class WholeDraws(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class DropoutOff(TorchFunctionMode):
+class NoiseOff(TorchFunctionMode):
     """Gives each draw's mean. Models written for sampling keep their noise on in evaluation mode."""
 
     def __init__(self) -> None:

@@ -10,9 +10,8 @@ from ap2zoo.frontends.pytorch import calls
 from ap2zoo.frontends.pytorch.capture import Capture, capture
 from ap2zoo.frontends.pytorch.conversion import Conversion, Lost
 from ap2zoo.frontends.pytorch.stem import with_opaque_stem
-from ap2zoo.frontends.pytorch.values import Value
+from ap2zoo.ir.converters import Value, op_name
 from ap2zoo.ir.network import INPUT, Network
-from ap2zoo.ir.recording import op_name
 from ap2zoo.passes.cancelling import without_cancelled_terms
 
 log = logging.getLogger(__name__)

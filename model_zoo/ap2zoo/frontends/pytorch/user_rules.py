@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.pytorch.capture import first_line
-from ap2zoo.frontends.pytorch.values import Shape, Step, UnsupportedError, Value
-from ap2zoo.ir.recording import NoPrimitiveError, record
+from ap2zoo.ir.converters import Shape, Step, UnsupportedError, Value
+from ap2zoo.ops.programs import NoPrimitiveError, record
 
 Formula = Callable[[Any, Tensor, Tensor], tuple[Tensor, Tensor]]
 Target = type[nn.Module] | Callable[..., Any] | str

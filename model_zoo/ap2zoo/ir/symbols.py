@@ -1,6 +1,6 @@
 """Tensors that record what is done to them as ONNX nodes, so that one rule serves torch and export alike."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,10 @@ from torch import Tensor
 
 from ap2serve.format.op_definitions import DOMAIN, DOMAIN_VERSION, OPSET, functions
 from ap2zoo.errors import ModelError
+from ap2zoo.ir.translations import TRANSLATIONS
 from ap2zoo.moments.base import FUSED_OPS
 
 _IR_VERSION = 10
-
-# torch function's name -> (recorder, *its arguments) -> the name of the ONNX value
-TRANSLATIONS: dict[str, Callable[..., str]] = {}
 
 
 class Symbol(Tensor):

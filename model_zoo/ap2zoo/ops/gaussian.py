@@ -1,13 +1,30 @@
 """Gaussian noise that a model draws for itself, on its activations or on a layer's weights."""
 
+import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-from ap2zoo.frontends.pytorch.converters.table import convert
-from ap2zoo.frontends.pytorch.values import Shape, Step, UnsupportedError, Value, Weight, scaled
+from ap2zoo.ir.converters import (
+    Shape,
+    Step,
+    UnsupportedError,
+    Value,
+    Weight,
+    convert,
+    scaled,
+)
+from ap2zoo.ir.network import Node
+from ap2zoo.ir.op import OPS, Layer, Noise, Sampler
+from ap2zoo.moments.affine import Correction
+from ap2zoo.moments.base import Moments
+from ap2zoo.moments.noise import gaussian_dropout, gaussian_noise, weight_noise
 
+_VARIANCE_FLOOR = 1e-24
 DRAWS = ("randn", "randn_like", "normal")
 
 Constant = Weight | float
@@ -134,3 +151,92 @@ def _largest_while_sampling(sizes: Shape, layer: Step, result: Shape) -> int:
     outputs, weights = torch.Size(result).numel(), torch.Size(sizes).numel()
     patches = outputs // sizes[0] * (weights // sizes[0]) * layer.attributes.get("groups", 1)
     return outputs if len(result) == 1 else int(max(outputs, weights, patches))
+
+
+def shared_by_pixels(layer: Layer, attribute: str) -> bool:
+    return tuple(layer.attributes[attribute][1:]) != layer.shape[1:]
+
+
+def _std(layer: Layer) -> Tensor | float:
+    """A tensor among the weights, or a number among the attributes."""
+    return layer.weights["std"] if "std" in layer.weights else float(layer.attributes["std"])
+
+
+def _drawn(layer: Layer, sampler: Sampler, x: Tensor) -> Tensor:
+    return sampler.normal(x, layer.site, layer.attributes["noise_shape"]) * _std(layer)
+
+
+def _described(kind: str, node: Node) -> str:
+    if "std" not in node.attributes:
+        return kind
+    return f"{kind} with std {abs(node.attributes['std']):.3g}" + " of each weight" * bool(
+        node.attributes.get("relative")
+    )
+
+
+# `noise_shape` broadcasts as dropout's `mask_shape` does.
+OPS["gaussian_dropout"] = Noise(
+    plain=lambda layer, x: x * layer.attributes["level"],
+    moments=lambda layer, x: gaussian_dropout(
+        x, _std(layer), layer.attributes["level"], shared_by_pixels=shared_by_pixels(layer, "noise_shape")
+    ),
+    sample=lambda layer, sampler, x: x * (_drawn(layer, sampler, x) + layer.attributes["level"]),
+    describe=partial(_described, "Gaussian dropout"),
+    steps=False,
+    trainable=True,
+)
+
+OPS["gaussian_noise"] = Noise(
+    plain=lambda layer, x: x,
+    moments=lambda layer, x: gaussian_noise(
+        x, _std(layer), shared_by_pixels=shared_by_pixels(layer, "noise_shape")
+    ),
+    sample=lambda layer, sampler, x: x + _drawn(layer, sampler, x),
+    describe=partial(_described, "added Gaussian noise"),
+    steps=False,
+    trainable=True,
+)
+
+
+def _weight_std(layer: Layer) -> Tensor:
+    weight = layer.weights["weight"]
+    return weight * _std(layer) if layer.attributes["relative"] else torch.zeros_like(weight) + _std(layer)
+
+
+def _weight_noise_moments(layer: Layer, output: Moments, x: Moments) -> Moments:
+    variance = layer.correction.of_variance_weight(_weight_std(layer).square())
+    return weight_noise(output, x, variance, **layer.attributes["geometry"])
+
+
+def _weight_noise_sample(layer: Layer, sampler: Sampler, output: Tensor, x: Tensor) -> Tensor:
+    """Each row of the batch gets weights of its own, which all its pixels or tokens share."""
+    std = _weight_std(layer)
+    if x.ndim == 2:  # each weight is used once, so one draw for each output has the same distribution
+        spread = (F.linear(x.square(), std.square()) + _VARIANCE_FLOOR).sqrt()
+        return output + sampler.normal(output, layer.site) * spread
+    deviations = sampler.normal(x, layer.site, std.shape) * std
+    if std.ndim == 2:
+        tokens = x.reshape(-1, math.prod(x.shape[1:-1]), x.shape[-1])
+        return output + (tokens @ deviations.permute(0, 2, 1)).reshape(-1, *layer.shape)
+    geometry, (outputs, inputs, *kernel) = layer.attributes["geometry"], std.shape
+    groups, taps, channels = geometry["groups"], math.prod(kernel), x.shape[1]
+    # A convolution that only copies gives each pixel's patch, which a matrix product then weighs.
+    copying = torch.eye(taps, dtype=x.dtype, device=x.device).repeat(channels, 1).reshape(-1, 1, *kernel)
+    patches = F.conv2d(x, copying, None, **{**geometry, "groups": channels})
+    patches = patches.reshape(-1, groups, inputs * taps, math.prod(layer.shape[1:]))
+    added = deviations.reshape(-1, groups, outputs // groups, inputs * taps) @ patches
+    return output + added.reshape(-1, *layer.shape)
+
+
+# Reads the output of a linear layer or a convolution at its mean weights, and that layer's input.
+OPS["weight_noise"] = Noise(
+    plain=lambda layer, output, x: output,
+    moments=_weight_noise_moments,
+    sample=_weight_noise_sample,
+    describe=partial(_described, "Gaussian weight noise"),
+    steps=False,
+    trainable=True,
+    neutral_correction=lambda layer, output, x: Correction(
+        scale_out=torch.ones(len(layer.weights["weight"]))
+    ),
+)

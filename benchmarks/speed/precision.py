@@ -8,7 +8,7 @@ import click
 import numpy as np
 from onnx import TensorProto, helper
 
-from ap2serve.backend.engine import ONE_CORE
+from ap2serve.backend.ort import ONE_CORE
 from ap2serve.backend.sessions import Session
 from ap2zoo.data.sources import open_data
 from benchmarks.speed.bundles import open_bundle

@@ -52,6 +52,12 @@ class DeviceError(Ap2Error):
     status = 503
 
 
+class GpuMemoryError(DeviceError):
+    """The GPU's memory, or the models' share of it, is used up."""
+
+    code = "gpu_out_of_memory"
+
+
 class LimitError(Ap2Error):
     """A request is beyond a stated limit."""
 

@@ -3,22 +3,23 @@
 import math
 import os
 import re
+import sys
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
 from importlib import import_module, metadata
 from pathlib import Path
 from types import ModuleType
 from typing import Literal
 
-from onnx import parser
-
+from ap2serve.backend.gpu import CUDA_PROVIDER, start_gpu
 from ap2serve.errors import DeviceError
 
 DEVICE_NAMES = ("auto", "cpu", "cuda", "cuda:N")
 CPU_PROVIDER = "CPUExecutionProvider"
-CUDA_PROVIDER = "CUDAExecutionProvider"
+CPU_BATCH_SIZE = 32
+GPU_BATCH_SIZE = 128  # the eighth power of two, and cuDNN's plans are kept for eight shapes
 
 _INSTALL = "`pip install 'ap2serve[cpu]'`, or `pip install 'ap2serve[gpu]'` for an NVIDIA GPU"
-_PROBE = '<ir_version: 9, opset_import: ["" : 20]> probe (float[1] x) => (float[1] y) { y = Neg (x) }'
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,11 @@ class Device:
     threads: int
     reason: str  # why this device, in words for a log line
     index: int = 0  # which GPU
+
+    @property
+    def batch_size(self) -> int:
+        """How many images to run at once, unless the user says."""
+        return GPU_BATCH_SIZE if self.name == "cuda" else CPU_BATCH_SIZE
 
 
 def parse_device(requested: str) -> tuple[str, int]:
@@ -40,8 +46,17 @@ def parse_device(requested: str) -> tuple[str, int]:
     return found[0].partition(":")[0], int(found[1] or 0)
 
 
-def choose_device(requested: str = "auto", threads: int | None = None) -> Device:
-    """`auto` takes CUDA where it works. `cuda` never falls back to the CPU."""
+def choose_device(
+    requested: str = "auto",
+    threads: int | None = None,
+    *,
+    gpu_memory_mb: float | None = None,
+    processes: int = 1,
+) -> Device:
+    """`auto` takes CUDA where it works. `cuda` never falls back to the CPU.
+
+    The limit on a GPU's memory is divided among the `processes` that use it.
+    """
     requested, index = parse_device(requested)
     if threads is not None and threads < 1:
         raise DeviceError(f"The number of threads must be at least 1, not {threads}.")
@@ -49,7 +64,7 @@ def choose_device(requested: str = "auto", threads: int | None = None) -> Device
     threads = threads or usable_cores()
     if requested == "cpu":
         return Device("cpu", CPU_PROVIDER, threads, "it was asked for")
-    obstacle = _cuda_obstacle(onnxruntime)
+    obstacle = _cuda_obstacle(onnxruntime, index, _memory_limit(gpu_memory_mb), processes)
     if obstacle is None:
         reason = "it was asked for" if requested == "cuda" else "the CUDA provider started"
         return Device("cuda", CUDA_PROVIDER, threads, reason, index)
@@ -89,21 +104,28 @@ def _installed(distribution: str) -> bool:
     return any(True for _ in metadata.distributions(name=distribution))
 
 
-def _cuda_obstacle(onnxruntime: ModuleType) -> str | None:
-    """Why CUDA cannot be used. Only a session can tell: the provider is listed even where it cannot load."""
+def _memory_limit(megabytes: float | None) -> int | None:
+    given = megabytes or os.environ.get("AP2_GPU_MEMORY_MB")
+    if not given:
+        return None
+    with suppress(ValueError):
+        if 1 <= float(given) <= 1e9:
+            return int(float(given) * 1e6)
+    raise DeviceError(f"AP2_GPU_MEMORY_MB must be a number of megabytes, such as 4000, and not {given!r}.")
+
+
+def _cuda_obstacle(onnxruntime: ModuleType, index: int, limit: int | None, processes: int) -> str | None:
+    """Why CUDA cannot be used. Only a run can tell: the provider is listed even where it cannot load."""
     if CUDA_PROVIDER not in onnxruntime.get_available_providers():
         return (
             "this onnxruntime has no CUDA provider (for a GPU, run `pip uninstall -y onnxruntime`, "
             "then `pip install 'ap2serve[gpu]'`)"
         )
-    onnxruntime.preload_dlls()
-    advice = "it needs an NVIDIA GPU and driver, CUDA 13 and cuDNN 9; check `nvidia-smi`"
+    with redirect_stdout(sys.stderr):  # it prints its complaints, and a command's results go there
+        onnxruntime.preload_dlls()
     try:
-        probe = onnxruntime.InferenceSession(
-            parser.parse_model(_PROBE).SerializeToString(), providers=[CUDA_PROVIDER], enable_fallback=False
-        )
+        start_gpu(onnxruntime, index, limit, processes)
     except Exception as error:  # onnxruntime's errors share no narrower base
-        return f"the CUDA provider failed to start ({advice}): {str(error).strip()}"
-    if CUDA_PROVIDER not in probe.get_providers():
-        return f"the CUDA provider did not load ({advice})"
+        advice = "it needs an NVIDIA GPU and driver, CUDA 13 and cuDNN 9; check `nvidia-smi`"
+        return f"the CUDA provider failed to start ({advice}): {str(error).strip().rstrip('.')}"
     return None

@@ -11,6 +11,16 @@ from ap2serve.errors import DeviceError
 
 FUNCTIONS = "onnx-functions"
 FOLDER = Path(__file__).parent
+COST_ON_A_GPU = "ap2 launches 10 or more times as many kernels as a plain pass"
+
+# For each library: what its absence costs, and what builds it.
+_WITHOUT = {
+    "_cpu": ("the slower ONNX functions are used", "install a C++17 compiler and reinstall ap2serve"),
+    "_cuda": (
+        f"the GPU runs the ONNX functions, in which {COST_ON_A_GPU}",
+        "install g++, unset AP2_BUILD_CUDA and reinstall ap2serve",
+    ),
+}
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +36,7 @@ def cpu_library() -> Library | None:
     wanted = os.environ.get("AP2_KERNELS") or "auto"
     if wanted == FUNCTIONS:
         return None
-    library = _find("_cpu", "a C++17 compiler")
+    library = _find("_cpu")
     if wanted not in ("auto", library and library.kernels):
         best = f"{library.kernels} (or a narrower one of avx2 and portable), " if library else ""
         raise DeviceError(f"AP2_KERNELS={wanted} cannot run here. Unset it, or choose {best}{FUNCTIONS}.")
@@ -34,26 +44,26 @@ def cpu_library() -> Library | None:
 
 
 def cuda_library() -> Library | None:
-    return _find("_cuda", "nvcc")
+    return None if os.environ.get("AP2_KERNELS") == FUNCTIONS else _find("_cuda")
 
 
-def _find(stem: str, compiler: str) -> Library | None:
+def _find(stem: str) -> Library | None:
     path = FOLDER / f"{stem}.abi3.so"
-    handle = _load(path, compiler)
+    handle = _load(path, *_WITHOUT[stem])
     return None if handle is None else Library(path, handle.ap2_kernels().decode())
 
 
 @cache
-def _load(path: Path, compiler: str) -> ctypes.CDLL | None:
+def _load(path: Path, cost: str, remedy: str) -> ctypes.CDLL | None:
     """The handle is kept for good, so the library outlives every session that uses it."""
     try:
         handle = ctypes.CDLL(str(path))
     except OSError as error:
         logger.warning(
-            "The native kernels %s, so the slower ONNX functions are used. "
-            "To get the kernels, install %s and reinstall ap2serve with `pip install --no-cache-dir`.",
+            "The native kernels %s, so %s. To get the kernels, %s with `pip install --no-cache-dir`.",
             f"do not load ({error})" if path.exists() else "were not built",
-            compiler,
+            cost,
+            remedy,
         )
         return None
     handle.ap2_kernels.restype = ctypes.c_char_p

@@ -1,56 +1,69 @@
-"""One graph, ready to run on a device in the fastest form that gives the right numbers."""
+"""One graph, ready to run on a device in the fastest setup that gives the right numbers."""
 
 import logging
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto
 
-from ap2serve.backend.devices import Device
-from ap2serve.backend.engine import ONE_CORE, open_session, session_options
-from ap2serve.backend.forms import Form, cpu_forms, cuda_forms, inputs_of, made_up_feeds
-from ap2serve.errors import DeviceError
+from ap2serve.backend.cpu_setups import cpu_setups
+from ap2serve.backend.devices import GPU_BATCH_SIZE, Device
+from ap2serve.backend.gpu_setups import gpu_setups, loss_between
+from ap2serve.backend.load_check import LoadCheck, inputs_of
+from ap2serve.backend.ort import Feeds, Runner, Setup
+from ap2serve.errors import DeviceError, GpuMemoryError
 
 logger = logging.getLogger(__name__)
 
 
 class Session:
-    """Safe to run from several threads at once.
+    """Safe to run from several threads at once. It keeps no reference to the model.
 
-    Native kernels, the blocked layout and anything on a GPU are first compared with the portable graph,
-    that is, the ONNX functions on the CPU. `native=False` asks for the functions on either device.
+    Native kernels, the blocked layout and anything on a GPU must first pass the check at load.
+    `native=False` asks for the ONNX functions on either device. A GPU takes `max_rows` rows at most in one
+    run, and splits larger inputs.
     """
 
-    def __init__(self, model: ModelProto, device: Device, *, native: bool = True) -> None:
+    def __init__(
+        self, model: ModelProto, device: Device, *, native: bool = True, max_rows: int = GPU_BATCH_SIZE
+    ) -> None:
         self.input_names = [value.name for value in inputs_of(model)]
         self.output_names = [value.name for value in model.graph.output]
-        *faster, last = (cuda_forms if device.name == "cuda" else cpu_forms)(model, device, native)
-        for form in faster:
-            try:
-                self._take(form, model, device)
-                return
-            except Exception as error:  # whatever is wrong with this form, the next one may do
-                problem = "Graph %s falls back to a slower form, since %s in the %s layout failed: %s"
-                logger.warning(problem, model.graph.name, form.kernels, form.layout, error)
-        self._take(last, model, device)
+        on_gpu = device.name == "cuda"
+        setups = gpu_setups(model, device, native, max_rows) if on_gpu else cpu_setups(model, device, native)
+        setup, self._runner = _first_that_works(list(setups), model, on_gpu)
+        self.kernels, self.layout, self.steps = setup.kernels, setup.layout, setup.steps
+        self.tolerance_factor = setup.tolerance_factor
 
-    def run(self, feeds: dict[str, NDArray[Any]]) -> list[NDArray[Any]]:
+    def run(self, feeds: Feeds) -> list[NDArray[Any]]:
         return self._runner.run(self.output_names, feeds)
 
-    def _take(self, form: Form, model: ModelProto, device: Device) -> None:
-        self._runner = form.open()
-        self.kernels, self.layout = form.kernels, form.layout
-        if not form.needs_check:
-            return
-        # Another seed than warming used, so that a replay that ignores its inputs is caught.
-        feeds = made_up_feeds(model, size=2, seed=1)
-        portable = open_session(model, ONE_CORE, session_options(ONE_CORE)).run(None, feeds)
-        for name, got, expected in zip(self.output_names, self.run(feeds), portable, strict=True):
-            allowed = 1e-3 * np.abs(expected).max(initial=0) + 1e-5
-            if got.shape != expected.shape or not np.all(np.abs(got - expected) <= allowed):
-                advice = " Use --device cpu." if device.name == "cuda" else ""
+
+def _first_that_works(setups: list[Setup], model: ModelProto, on_gpu: bool) -> tuple[Setup, Runner]:
+    check, name, causes = LoadCheck(model), model.graph.name, list[str]()
+    for setup in setups:
+        try:
+            runner = _checked(setup, check)
+        except GpuMemoryError:  # the slower setups need more memory still
+            raise
+        except Exception as error:  # whatever is wrong with this setup, the next one may do
+            if setup is not setups[-1]:
+                causes.append(str(error))
+                continue
+            if isinstance(error, DeviceError) and on_gpu:
                 raise DeviceError(
-                    f"On {device.name}, output {name} of graph {model.graph.name} "
-                    f"differs from that of the portable graph.{advice}"
-                )
+                    f"Graph {name} cannot run on the GPU: {error}. Use --device cpu."
+                ) from error
+            raise
+        if causes:
+            loss = loss_between(setups[0], setup) or f"to {setup.kernels} in the {setup.layout} layout"
+            logger.warning("Graph %s falls back %s. The cause: %s", name, loss, causes[0])
+        return setup, runner
+    raise AssertionError("every device has a setup")
+
+
+def _checked(setup: Setup, check: LoadCheck) -> Runner:
+    runner = setup.open()
+    if setup.needs_check:
+        check.compare(runner, setup.tolerance_factor)
+    return runner

@@ -56,7 +56,7 @@ def implementation(request, monkeypatch, cpu, library):
     """A device, and the name of the kernels that its sessions must report."""
     if request.param.startswith("gpu"):
         native = request.param == "gpu-kernels"
-        monkeypatch.setenv("AP2_GPU_STEPS", "kernels" if native else "")
+        monkeypatch.setenv("AP2_GPU_STEPS", "no-buckets" if native else "no-buckets,no-kernels")
         return request.getfixturevalue("gpu"), "cuda" if native else "onnx-functions"
     monkeypatch.setenv("AP2_KERNELS", request.param)
     try:

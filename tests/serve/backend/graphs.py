@@ -3,7 +3,7 @@
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from ap2serve.backend.engine import open_session, session_options
+from ap2serve.backend.ort import open_session, session_options
 from ap2serve.format.op_definitions import DOMAIN, DOMAIN_VERSION, OPSET, functions
 
 OUTPUT_COUNTS = {"Relu": 2, "Max": 2, "MaxPool2x2": 2, "GaussianSoftmax": 6, "FilteredRelu": 3}

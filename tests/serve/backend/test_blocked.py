@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from ap2serve.backend.engine import block_size, lower
+from ap2serve.backend.cpu_setups import block_size, lower
 from ap2serve.backend.sessions import Session
 from tests.serve.backend.graphs import Network, moment_network, sampling_network
 

@@ -40,6 +40,13 @@ def test_bad_requests(arguments, cause):
         choose_device(*arguments)
 
 
+@pytest.mark.parametrize("given", ["4GB", "0", "-1", "nan", "inf"])
+def test_a_memory_limit_must_be_a_number_of_megabytes(monkeypatch, given):
+    monkeypatch.setenv("AP2_GPU_MEMORY_MB", given)
+    with pytest.raises(DeviceError, match=f"AP2_GPU_MEMORY_MB.*{given}"):
+        choose_device("auto")
+
+
 def test_without_onnxruntime_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(DeviceError, match=r"pip install 'ap2serve\[cpu\]'"):

@@ -7,7 +7,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose
 
-from ap2serve.backend.engine import block_size, lower
+from ap2serve.backend.cpu_setups import block_size, lower
 from tests.serve.backend.graphs import Network, blocked, run_kernel
 from tests.serve.backend.test_blocked import assert_lowering_agrees, normal
 

@@ -1,22 +1,23 @@
-"""The GPU path. Its logic is tested on the CPU provider; the tests that take `gpu` need a real one."""
+"""The GPU path's logic on the CPU provider. The tests that take `gpu` need a real one.
 
-import os
-import shutil
+tests/cuda_stand_in runs the rest on the CUDA provider itself.
+"""
+
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from ap2serve.backend import engine, forms
+from ap2serve.backend import ort
 from ap2serve.backend.buckets import Buckets
-from ap2serve.backend.devices import CPU_PROVIDER, Device
+from ap2serve.backend.gpu_setups import wanted_steps
+from ap2serve.backend.load_check import made_up_feeds
 from ap2serve.backend.native import cuda_library
+from ap2serve.backend.replay import Replay
 from ap2serve.backend.sessions import Session
 from ap2serve.errors import DeviceError
 from tests.serve.backend.graphs import moment_network, sampling_network
-
-STAND_IN = Device("cuda", CPU_PROVIDER, 1, "the CPU provider stands in for a GPU")
 
 
 def sampling_feeds(images, samples, seed):
@@ -28,68 +29,70 @@ def sampling_feeds(images, samples, seed):
     }
 
 
-@pytest.mark.skipif(not shutil.which("nvcc") or os.environ.get("AP2_BUILD_CUDA") == "0", reason="needs nvcc")
-def test_with_nvcc_the_cuda_library_is_built_and_registers(cpu):
-    library = cuda_library()
-    assert library is not None, "run `pip install -e .` again, with nvcc on PATH"
-    assert library.kernels == "cuda"
-    engine.session_options(cpu, library)
-
-
-def test_buckets_give_each_caller_its_own_rows_and_masks(cpu):
+@pytest.mark.parametrize("replayed", [False, True])
+def test_buckets_give_each_caller_its_own_rows_and_masks(cpu, replayed):
     model = sampling_network(16)
     plain = Session(model, cpu, native=False)
-    buckets = Buckets(engine.open_session(model, cpu, engine.session_options(cpu)), "cpu")
-    sizes = [(1, 1), (3, 5), (4, 8), (3, 5), (3, 7), (1, 33)] * 3
+    runner = ort.open_session(model, cpu, ort.session_options(cpu))
+    buckets = Buckets(Replay(runner, "cpu", 0) if replayed else runner, model.graph, max_rows=20)
+    sizes = [(1, 1), (3, 5), (4, 8), (3, 5), (3, 7), (1, 33), (5, 32)] * 3
     feeds = [sampling_feeds(*size, seed) for seed, size in enumerate(sizes)]
-    with ThreadPoolExecutor(3) as pool:
+    with ThreadPoolExecutor(1 if replayed else 3) as pool:
         results = list(pool.map(lambda one: buckets.run(plain.output_names, one), feeds))
     for one, result in zip(feeds, results, strict=True):
         assert_allclose(result, plain.run(one), rtol=1e-5, atol=1e-5)
 
 
-def test_the_default_on_a_gpu_is_the_functions(monkeypatch):
-    monkeypatch.delenv("AP2_GPU_STEPS", raising=False)
-    session = Session(moment_network(16), STAND_IN)
-    assert (session.kernels, session.layout) == ("onnx-functions", "plain")
+@pytest.mark.parametrize(
+    ("max_rows", "smallest", "largest"), [(1, 1, 1), (100, 1, 64), (128, 1, 128), (1337, 8, 1024)]
+)
+def test_any_number_of_rows_runs_in_at_most_eight_sizes(max_rows, smallest, largest):
+    seen = set()
+
+    class Echo:
+        def run(self, _, feeds):
+            seen.add(len(feeds["keys"]))
+            return [feeds["keys"]]
+
+    buckets = Buckets(Echo(), sampling_network(16).graph, max_rows)
+    for count in range(1, 2 * max_rows + 2):
+        keys = np.arange(count)
+        assert np.array_equal(buckets.run([], {"features": np.ones(1), "rows": keys, "keys": keys})[0], keys)
+    assert sorted(seen) == buckets.sizes
+    assert (min(seen), max(seen)) == (smallest, largest) and len(seen) <= 8
 
 
-def test_a_gpu_that_gives_wrong_numbers_is_refused(monkeypatch):
-    monkeypatch.delenv("AP2_GPU_STEPS", raising=False)
-    skewed = moment_network(16)
-    next(node for node in skewed.graph.node if node.op_type == "FirstDropout").attribute[0].f = 0.21
-    monkeypatch.setattr(forms, "open_session", lambda _, *rest: engine.open_session(skewed, *rest))
-    with pytest.raises(DeviceError, match=r"differs from that of the portable graph.*--device cpu"):
-        Session(moment_network(16), STAND_IN)
+@pytest.mark.parametrize(
+    ("given", "added", "removed"),
+    [
+        ("", [], []),
+        ("kernels", [], []),
+        ("buckets", [], []),
+        ("Kernels, graphs", ["graphs"], []),
+        ("tf32", ["tf32"], []),
+        ("tf32 NO-KERNELS", ["tf32"], ["kernels"]),
+    ],
+)
+def test_steps_change_the_default(monkeypatch, given, added, removed):
+    monkeypatch.setenv("AP2_GPU_STEPS", given)
+    assert set(wanted_steps()) == {"kernels", "buckets", *added}.difference(removed)
 
 
-@pytest.mark.parametrize("frozen", [False, True])
-def test_a_replay_with_frozen_masks_is_caught_at_load(monkeypatch, caplog, frozen):
-    class OnTheCpu(Buckets):
-        def __init__(self, session, _):
-            super().__init__(session, "cpu")
-            self.first_keys = {}
-
-        def run(self, names, feeds):
-            first = self.first_keys.setdefault(len(feeds["keys"]), feeds["keys"])
-            return super().run(names, {**feeds, "keys": first} if frozen else feeds)
-
-    monkeypatch.setenv("AP2_GPU_STEPS", "graphs")
-    monkeypatch.setattr(forms, "Buckets", OnTheCpu)
-    assert Session(sampling_network(16), STAND_IN).layout == ("plain" if frozen else "bucketed")
-    assert ("falls back" in caplog.text) == frozen
+@pytest.mark.parametrize(
+    ("given", "cause"), [("Kernels, turbo", "no step 'turbo'"), ("graphs,no-buckets", "need buckets")]
+)
+def test_steps_that_make_no_sense_are_refused(monkeypatch, given, cause):
+    monkeypatch.setenv("AP2_GPU_STEPS", given)
+    with pytest.raises(DeviceError, match=cause):
+        wanted_steps()
 
 
-def test_an_unknown_step_is_refused(monkeypatch):
-    monkeypatch.setenv("AP2_GPU_STEPS", "Kernels, turbo")
-    with pytest.raises(DeviceError, match="no step 'turbo'"):
-        Session(moment_network(16), STAND_IN)
-
-
-@pytest.mark.parametrize("steps", ["", "kernels", "buckets", "graphs", "kernels,graphs"])
+@pytest.mark.parametrize("steps", ["", "no-kernels", "no-buckets", "no-kernels,no-buckets", "graphs"])
 def test_each_step_agrees_with_the_cpu(gpu, cpu, monkeypatch, caplog, steps):
     monkeypatch.setenv("AP2_GPU_STEPS", steps)
-    images = [{"image": np.random.default_rng(n).normal(size=(n, 3, 13, 11)).astype("f")} for n in (3, 4, 65)]
+    images = [
+        {"image": np.random.default_rng(n).normal(size=(n, 3, 13, 11)).astype("f")} for n in (3, 4, 65, 130)
+    ]
     samples = [sampling_feeds(3, 7, seed) for seed in range(5)]  # one bucket, so these are replays
     for model, feeds in ((moment_network(16), images), (sampling_network(16), samples)):
         session, portable = Session(model, gpu), Session(model, cpu, native=False)
@@ -102,10 +105,10 @@ def test_each_step_agrees_with_the_cpu(gpu, cpu, monkeypatch, caplog, steps):
 @pytest.mark.parametrize("build", [moment_network, sampling_network])
 @pytest.mark.parametrize("native", [False, True])
 def test_no_node_is_left_on_the_cpu(gpu, build, native):
-    options = engine.session_options(gpu, cuda_library() if native else None)
+    options = ort.session_options(gpu, cuda_library() if native else None)
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     for axis in ("N", "samples"):  # with sizes fixed, the arithmetic on shapes folds away
         options.add_free_dimension_override_by_name(axis, 2)
     model = build(16)
-    outputs = engine.open_session(model, gpu, options).run(None, forms.made_up_feeds(model, 2))
+    outputs = ort.open_session(model, gpu, options).run(None, made_up_feeds(model, 2))
     assert np.isfinite(outputs[0]).all()

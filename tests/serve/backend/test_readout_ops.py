@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 from scipy.spatial.distance import cdist
 
-from ap2serve.backend.engine import open_session, session_options
 from ap2serve.backend.native import cuda_library
+from ap2serve.backend.ort import open_session, session_options
 from tests.serve.backend.graphs import one_op, run_kernel
 
 

@@ -1,20 +1,22 @@
 """Falling back loudly, and refusing inputs that a kernel would read out of bounds."""
 
 import logging
+import sys
 import tempfile
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from ap2serve.backend import engine, native
+from ap2serve.backend import cpu_setups, load_check, native
 from ap2serve.backend.sessions import Session
 from ap2serve.errors import DeviceError
 from tests.serve.backend.graphs import blocked, moment_network, one_op, run_kernel, sampling_network
 
 IMAGES = {"image": np.random.default_rng(0).normal(size=(5, 3, 13, 11)).astype("f")}
-needs_blocks = pytest.mark.skipif(engine.block_size() == 1, reason="no blocked layout on this CPU")
+needs_blocks = pytest.mark.skipif(cpu_setups.block_size() == 1, reason="no blocked layout on this CPU")
 
 
 def test_a_sound_graph_loads_without_a_word(cpu, library, caplog, capfd):
@@ -24,11 +26,27 @@ def test_a_sound_graph_loads_without_a_word(cpu, library, caplog, capfd):
     assert caplog.text == capfd.readouterr().err == ""
 
 
+def test_a_session_keeps_neither_its_model_nor_its_reference(cpu, library, monkeypatch):
+    references, open_session = [], load_check.open_session
+
+    def watched(*arguments):
+        references.append(weakref.ref(reference := open_session(*arguments)))
+        return reference
+
+    monkeypatch.setattr(load_check, "open_session", watched)
+    model = moment_network(16)
+    holders = sys.getrefcount(model)
+    session = Session(model, cpu)
+    assert [reference() for reference in references] == [None]
+    assert sys.getrefcount(model) == holders
+    session.run(IMAGES)
+
+
 @needs_blocks
 @pytest.mark.parametrize("build", [moment_network, sampling_network])
 def test_a_wrong_block_size_is_caught(cpu, library, monkeypatch, caplog, build):
-    wrong = engine.block_size() // 2
-    monkeypatch.setattr(engine, "block_size", lambda: wrong)
+    wrong = cpu_setups.block_size() // 2
+    monkeypatch.setattr(cpu_setups, "block_size", lambda: wrong)
     session = Session(build(32), cpu)
     assert (session.kernels, session.layout) == (library.kernels, "plain")
     assert "differs from that of the portable graph" in caplog.text

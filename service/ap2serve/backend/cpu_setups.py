@@ -1,8 +1,8 @@
-"""Opening onnxruntime sessions, with the settings that every graph shares."""
+"""The ways in which a CPU can run a graph: our kernels in the blocked or the plain layout, or the functions."""
 
 import tempfile
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Iterator
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,11 @@ import onnx
 from onnx import ModelProto, parser, shape_inference
 
 from ap2serve.backend.blocked import NCHWC, keep_blocked
-from ap2serve.backend.devices import CPU_PROVIDER, Device, import_onnxruntime
+from ap2serve.backend.devices import Device, import_onnxruntime
 from ap2serve.backend.fusing import fuse_filters
-from ap2serve.backend.native import Library
-from ap2serve.errors import DeviceError
-
-ONE_CORE = Device("cpu", CPU_PROVIDER, 1, "it prepares and checks graphs")
+from ap2serve.backend.native import FUNCTIONS, Library, cpu_library
+from ap2serve.backend.ort import ONE_CORE, Setup, open_session, session_options
+from ap2serve.format.op_definitions import DOMAIN
 
 _REORDER = f"""
     <ir_version: 9, opset_import: ["" : 20, "{NCHWC}" : 1]>
@@ -24,30 +23,23 @@ _REORDER = f"""
 """
 
 
-def session_options(device: Device, library: Library | None = None) -> Any:
-    options = import_onnxruntime().SessionOptions()
-    options.intra_op_num_threads = device.threads
-    options.log_severity_level = 3  # errors only
-    # Threads spin between the nodes of a run, but not between runs, when images are being decoded.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    if library is not None:
-        options.register_custom_ops_library(str(library.path))
-    return options
+def cpu_setups(model: ModelProto, device: Device, native: bool) -> Iterator[Setup]:
+    """Fastest first."""
+    if library := cpu_library() if native else None:
+        custom = any(node.domain == DOMAIN for node in model.graph.node)
+        if custom and block_size() > 1:
+            yield Setup(library.kernels, "blocked", partial(_open_blocked, model, device, library))
+        yield Setup(library.kernels, "plain", partial(_open_plain, model, device, library), custom)
+        if not custom:
+            return
+    yield Setup(FUNCTIONS, "plain", partial(_open_plain, model, device, None), needs_check=False)
 
 
-def open_session(
-    model: ModelProto, device: Device, options: Any, settings: Mapping[str, str] | None = None
-) -> Any:
-    """An `onnxruntime.InferenceSession` on this device and no other."""
-    session = import_onnxruntime().InferenceSession(
-        model.SerializeToString(), options, [(device.provider, dict(settings or {}))], enable_fallback=False
-    )
-    if device.provider not in session.get_providers():
-        raise DeviceError(f"onnxruntime could not start {device.provider}. Use --device cpu.")
-    return session
+def _open_plain(model: ModelProto, device: Device, library: Library | None) -> Any:
+    return open_session(model, device, session_options(device, library))
 
 
-def open_blocked(model: ModelProto, device: Device, library: Library) -> Any:
+def _open_blocked(model: ModelProto, device: Device, library: Library) -> Any:
     options = session_options(device, library)
     onnxruntime = import_onnxruntime()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -1,0 +1,44 @@
+"""The probe, and the choice among several GPUs."""
+
+import subprocess
+import sys
+
+import pytest
+
+from ap2serve import Predictor
+from ap2serve.backend.devices import choose_device
+from ap2serve.errors import DeviceError
+from tests.cuda_stand_in.serving import unchecked, unused_gpu
+from tests.cuda_stand_in.stand_in import configured, recording, without_cudnn
+from tests.serve.helpers import SAMPLES
+
+
+def test_auto_takes_the_gpu():
+    device = choose_device()
+    assert (device.name, device.index, device.batch_size) == ("cuda", 0, 128)
+
+
+def test_without_cudnn_auto_takes_the_cpu_and_cuda_is_refused():
+    script = """if True:
+        from ap2serve.backend.devices import choose_device
+        print(choose_device("auto").name)
+        choose_device("cuda")
+    """
+    done = subprocess.run([sys.executable, "-c", script], env=without_cudnn(), capture_output=True, text=True)
+    assert done.stdout == "cpu\n"
+    refusal = done.stderr.partition("DeviceError: CUDA was asked for")[2]
+    assert "libcudnn" in refusal and "--device cpu" in refusal
+
+
+@pytest.mark.parametrize("steps", ["", "graphs"])
+def test_all_the_work_goes_to_the_gpu_that_was_named(monkeypatch, steps):
+    monkeypatch.setenv("AP2_GPU_STEPS", steps)
+    with unused_gpu() as name, unchecked(), recording() as calls:
+        Predictor.load("mnist", device=name.upper(), threads=1).predict(SAMPLES[0], compare="ap1,mc-3")
+    work = [*calls.launches, *calls.allocations, *calls.transfers, *calls.plans]
+    assert calls.ours and {f"cuda:{call.device}" for call in work} == {name} != {"cuda:0"}
+
+
+def test_a_gpu_that_is_not_there_is_refused():
+    with configured(devices=2), pytest.raises(DeviceError, match="no cuda:900; the last GPU is cuda:1"):
+        choose_device("cuda:900")

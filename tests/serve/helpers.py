@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -128,11 +129,15 @@ NO_SAMPLE_LIMIT = ("--max-samples", "900000000")
 
 
 @contextmanager
-def serving(*flags, key=None, threads=1, **variables):
+def serving(*flags, key=None, threads=1, fault=None, **variables):
+    """`fault` is Python that runs first in each of the server's processes."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("AP2_")}
     environment |= variables | ({"AP2_API_KEY": key} if key else {})
     environment |= {"AP2_THREADS": str(threads)} if threads else {}
     with tempfile.TemporaryDirectory() as folder, (Path(folder) / "log").open("w") as log:
+        if fault:
+            (Path(folder) / "sitecustomize.py").write_text(textwrap.dedent(fault))
+            environment["PYTHONPATH"] = folder
         command = [*AP2, "serve", "--port", "0", "--device", "cpu", *map(str, flags)]
         process = subprocess.Popen(command, stderr=log, env=environment)
         try:

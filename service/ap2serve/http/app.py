@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from ap2serve.errors import Ap2Error
 from ap2serve.http import openapi, predict, status, v2, web
 from ap2serve.http.errors import RequestError
-from ap2serve.http.gateway import Gateway, internal_error, noted_error
+from ap2serve.http.gateway import Gateway, noted_error
 from ap2serve.serving.service import Service
 from ap2serve.serving.settings import Settings
 
@@ -34,15 +34,16 @@ def create_app(settings: Settings) -> Gateway:
         docs_url=None,
         redoc_url=None,
         lifespan=lifespan,
-        exception_handlers={Ap2Error: _refuse, HTTPException: _refuse_route, Exception: _fail},
+        exception_handlers={Ap2Error: _refuse, HTTPException: _refuse_route, Exception: _refuse},
     )
     for routes in (predict, status, v2, web):
         app.include_router(routes.router)
+    app.mount("/static", web.files)
     openapi.complete(app, with_keys=bool(settings.api_keys))
     return Gateway(app, service, shortcuts={"/predict": predict.predict})
 
 
-async def _refuse(request: Request, error: Ap2Error) -> Response:
+async def _refuse(request: Request, error: Exception) -> Response:
     return noted_error(request.scope, error)
 
 
@@ -56,10 +57,6 @@ async def _refuse_route(request: Request, error: HTTPException) -> Response:
     response = noted_error(request.scope, RequestError(message, status=error.status_code, code=code))
     response.headers.update(error.headers or {})
     return response
-
-
-async def _fail(request: Request, _: Exception) -> Response:
-    return noted_error(request.scope, internal_error())
 
 
 def _report_draining(service: Service) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import time
 from collections.abc import Awaitable, Callable
 
 from starlette.requests import Request
@@ -13,7 +12,7 @@ from ap2serve.http.errors import RequestError
 from ap2serve.inference.answers import Answers
 from ap2serve.inference.model import AnyModel
 from ap2serve.inference.options import Options
-from ap2serve.scores import family
+from ap2serve.serving.deadlines import Deadline
 from ap2serve.serving.pipeline import OverloadError
 from ap2serve.serving.service import service_of
 
@@ -32,19 +31,21 @@ class Exchange:
         self.body = b""
         self._held_bytes = 0
         self._watching: asyncio.TimerHandle | asyncio.Task[None] | None = None
-        self._client_gone = False
 
     async def run(self, handle: Callable[["Exchange"], Awaitable[Response]]) -> Response:
         """Reads the body and calls `handle`, which is cancelled if time runs out or the client leaves."""
         self.service.pipeline.check_room()
-        timeout_s = self._timeout_s()
+        deadline = Deadline(self._timeout_s())
         try:
-            async with asyncio.timeout(timeout_s) as deadline:
+            async with deadline.timeout:
                 self.body = await self._read_body()
                 self._watching = asyncio.get_running_loop().call_later(_WATCH_AFTER_S, self._watch, deadline)
                 return await handle(self)
         except TimeoutError:
-            raise self._late(timeout_s) from None
+            if self._watching:
+                raise deadline.error() from None
+            message = f"The body did not arrive in {deadline.seconds:g} s."
+            raise RequestError(message, status=408, code="upload_timeout") from None
         finally:
             self.service.held_body_bytes -= self._held_bytes
             if self._watching:
@@ -53,17 +54,9 @@ class Exchange:
 
     def record(self, model: AnyModel, options: Options, answers: Answers) -> None:
         """Counts an answered request in the metrics, and describes it in the log."""
-        scope, metrics = self.request.scope, self.service.metrics
-        columns = answers.columns[options.method]
-        images = len(next(iter(columns.values())))
-        metrics.observe_answers(model.name, columns, images)
-        seconds = time.perf_counter() - scope["ap2.started"]
-        metrics.request_seconds(model.name, "mc" if options.samples else family(options.method)).observe(
-            seconds
-        )
-        scope["ap2.notes"].update(
-            model=model.name, version=model.version, method=options.method, images=images
-        )
+        scope, name = self.request.scope, model.name
+        images = self.service.metrics.observe_request(name, options, answers, scope["ap2.started"])
+        scope["ap2.notes"].update(model=name, version=model.version, method=options.method, images=images)
 
     def _timeout_s(self) -> float:
         limit, asked = self.service.settings.timeout_s, self.headers.get(b"x-timeout-s")
@@ -102,28 +95,13 @@ class Exchange:
         if size > _SMALL_BODY_BYTES and others + size > _BODIES_HELD * settings.max_body_bytes:
             raise OverloadError("Too many large uploads are in progress. Try again shortly.")
 
-    def _watch(self, deadline: asyncio.Timeout) -> None:
+    def _watch(self, deadline: Deadline) -> None:
         async def expire_on_disconnect() -> None:
             while (await self.request.receive())["type"] != "http.disconnect":
                 pass
-            if not deadline.expired():
-                self._client_gone = True
-                deadline.reschedule(0)
+            deadline.end(_gone())
 
         self._watching = asyncio.create_task(expire_on_disconnect())
-
-    def _late(self, timeout_s: float) -> RequestError:
-        if self._client_gone:
-            return _gone()
-        if self._watching is None:
-            return RequestError(
-                f"The body did not arrive in {timeout_s:g} s.", status=408, code="upload_timeout"
-            )
-        return RequestError(
-            f"There was no answer within {timeout_s:g} s. Ask for less, or allow more time with --timeout-s.",
-            status=504,
-            code="deadline_exceeded",
-        )
 
 
 def _gone() -> RequestError:

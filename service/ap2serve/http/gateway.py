@@ -1,7 +1,5 @@
 """What every request passes through: its id, the API key, errors as JSON, the log line and the count."""
 
-import hashlib
-import hmac
 import logging
 import random
 import re
@@ -15,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ap2serve.errors import Ap2Error
 from ap2serve.http.errors import RequestError, error_response
+from ap2serve.serving.keys import admits
 from ap2serve.serving.logs import log, logger
 from ap2serve.serving.service import Service
 
@@ -33,7 +32,6 @@ class Gateway:
         self.service = service
         self._app = app
         self._shortcuts = shortcuts
-        self._key_digests = [hashlib.sha256(key.encode()).digest() for key in service.settings.api_keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -55,7 +53,7 @@ class Gateway:
 
         shortcut = self._shortcuts.get(path) if scope["method"] == "POST" else None
         try:
-            if self._key_digests and not (path in _OPEN or path.startswith("/static/")):
+            if self.service.settings.api_keys and not (path in _OPEN or path.startswith("/static/")):
                 self._check_key(headers)
             if shortcut:
                 response = await shortcut(Request(scope, receive))
@@ -66,8 +64,7 @@ class Gateway:
             if not isinstance(error, Ap2Error):
                 logger.exception("Unexpected error in request %s", request_id.decode())
             if not status:
-                response = noted_error(scope, error if isinstance(error, Ap2Error) else internal_error())
-                await response(scope, receive, send_with_id)
+                await noted_error(scope, error)(scope, receive, send_with_id)
         route = path if shortcut else getattr(scope.get("route"), "path", None) or "other"
         self.service.metrics.requests(route, status).inc()
         # Probes come for ever, and a line for each shed request would add to the overload.
@@ -86,9 +83,7 @@ class Gateway:
     def _check_key(self, headers: dict[bytes, bytes]) -> None:
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         given = headers.get(b"x-api-key") or (token if scheme.lower() == b"bearer" else b"")
-        # Digests have one length, and all are compared, so the time taken says nothing about any key.
-        digest = hashlib.sha256(given.strip()).digest()
-        if not sum(hmac.compare_digest(digest, known) for known in self._key_digests):
+        if not admits(self.service.settings.api_keys, given.strip()):
             cause = "The API key is wrong" if given else "This server needs an API key"
             message = f"{cause}. Send `Authorization: Bearer KEY` or `X-API-Key: KEY`."
             raise RequestError(message, status=401, code="unauthorized")
@@ -99,8 +94,11 @@ def request_id_for(headers: dict[bytes, bytes]) -> bytes:
     return given if _REQUEST_ID.fullmatch(given) else b"%032x" % random.getrandbits(128)
 
 
-def noted_error(scope: Scope, error: Ap2Error) -> Response:
+def noted_error(scope: Scope, error: Exception) -> Response:
     """The reply for `error`, which is also counted and put in the request's log line."""
+    if not isinstance(error, Ap2Error):
+        advice = "Its log has the cause, under the id in this reply's X-Request-Id header."
+        error = RequestError(f"The server failed. {advice}", status=500, code="internal_error")
     scope["ap2.service"].metrics.errors(error.code).inc()
     scope["ap2.notes"].update(code=error.code, error=str(error))
     # The frames hold the body, in cycles that would last until the next full garbage collection.
@@ -109,8 +107,3 @@ def noted_error(scope: Scope, error: Ap2Error) -> Response:
         traceback.clear_frames(cause.__traceback__)
         cause = cause.__context__
     return error_response(error)
-
-
-def internal_error() -> Ap2Error:
-    message = "The server failed. Its log has the cause, under the id in this reply's X-Request-Id header."
-    return RequestError(message, status=500, code="internal_error")

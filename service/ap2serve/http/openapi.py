@@ -1,6 +1,7 @@
 """The parts of the OpenAPI document that FastAPI cannot infer, since these routes read their own bodies."""
 
 import base64
+import functools
 import io
 import re
 from typing import Any
@@ -32,6 +33,7 @@ def errors(*statuses: int) -> dict[int | str, Json]:
 
 
 def path_parameters(path: str) -> list[Json]:
+    """FastAPI would infer these from a dependency, but that adds 0.1 ms, a tenth of a small request."""
     schemas = {"model": {"type": "string"}, "version": {"type": "integer", "minimum": 1}}
     examples = {"model": "fashion-mnist", "version": 1}
     return [
@@ -42,20 +44,17 @@ def path_parameters(path: str) -> list[Json]:
 
 def complete(app: FastAPI, with_keys: bool) -> None:
     """Adds, at first use, the API key and the schemas that only `openapi_extra` refers to."""
-    infer = app.openapi
 
     def document() -> Json:
-        if app.openapi_schema is None:
-            spec = infer()
-            request = InferenceRequest.model_json_schema(ref_template="#/components/schemas/{model}")
-            spec["components"]["schemas"] |= request.pop("$defs") | {"InferenceRequest": request}
-            if with_keys:
-                spec["components"]["securitySchemes"] = {"apiKey": {"type": "http", "scheme": "bearer"}}
-                spec["security"] = [{"apiKey": []}]
-            app.openapi_schema = spec
-        return app.openapi_schema
+        spec = FastAPI.openapi(app)
+        request = InferenceRequest.model_json_schema(ref_template="#/components/schemas/{model}")
+        spec["components"]["schemas"] |= request.pop("$defs") | {"InferenceRequest": request}
+        if with_keys:
+            spec["components"]["securitySchemes"] = {"apiKey": {"type": "http", "scheme": "bearer"}}
+            spec["security"] = [{"apiKey": []}]
+        return spec
 
-    app.openapi = document  # type: ignore[method-assign]
+    app.openapi = functools.cache(document)  # type: ignore[method-assign]
 
 
 def _option_schemas() -> dict[str, Json]:

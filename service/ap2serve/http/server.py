@@ -1,5 +1,6 @@
 """Running the application under uvicorn, in one process or several."""
 
+import asyncio
 import functools
 import gc
 import logging
@@ -9,15 +10,14 @@ import socket
 import sys
 import tempfile
 from collections.abc import Callable
+from typing import Literal
 
 import uvicorn
 from starlette.types import ASGIApp
-from uvicorn.config import STARTUP_FAILURE
 from uvicorn.supervisors import Multiprocess
 
 from ap2serve.errors import Ap2Error
 from ap2serve.http.app import create_app
-from ap2serve.http.protocol import Protocol
 from ap2serve.images.formats import align_pillow_limit
 from ap2serve.serving.logs import configure_logging, log, logger
 from ap2serve.serving.settings import Settings
@@ -25,6 +25,7 @@ from ap2serve.serving.settings import Settings
 # Longer than load balancers' usual 60 s, so that they close an idle connection first and never race us.
 _KEEP_ALIVE_S = 75
 _ACCEPTS_A_ROUND = 16
+STARTUP_FAILURE = 3
 
 
 def run_server(settings: Settings) -> None:
@@ -43,20 +44,12 @@ def run_server(settings: Settings) -> None:
 def _run_workers(settings: Settings, listener: socket.socket) -> None:
     with tempfile.TemporaryDirectory(prefix="ap2-metrics-") as folder:
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder  # workers read it as they import prometheus_client
-        supervisor = _Supervisor(
-            _config(functools.partial(_start_worker, settings), settings), _copies(listener)
-        )
+        config = _config(functools.partial(_start_worker, settings), settings)
+        supervisor = _extensions()[1](config, _copies(listener))
         _announce(settings, listener)
         supervisor.run()
     if any(worker.exitcode == STARTUP_FAILURE for worker in supervisor.processes):
         raise Ap2Error("A worker could not start. The log above has the cause.")
-
-
-class _Supervisor(Multiprocess):
-    def terminate_all(self) -> None:
-        super().terminate_all()
-        for listener in self.sockets:  # or it would go on queueing connections that no worker takes
-            listener.close()
 
 
 def _start_worker(settings: Settings) -> ASGIApp:
@@ -85,7 +78,7 @@ def _config(factory: Callable[[], ASGIApp], settings: Settings) -> uvicorn.Confi
         factory,
         factory=True,
         workers=settings.workers,
-        http=Protocol,
+        http=_extensions()[0],
         ws="none",
         lifespan="on",
         log_config=None,
@@ -97,6 +90,21 @@ def _config(factory: Callable[[], ASGIApp], settings: Settings) -> uvicorn.Confi
         timeout_graceful_shutdown=int(settings.timeout_s) + 2,
         timeout_worker_healthcheck=60,  # loading a large model can hold the interpreter for many seconds
     )
+
+
+@functools.cache
+def _extensions() -> tuple[type[asyncio.Protocol] | Literal["h11"], type[Multiprocess]]:
+    try:
+        from ap2serve.http.uvicorn_internals import Protocol, Supervisor, check
+
+        asyncio.run(check())
+    except Exception as error:
+        log(logging.WARNING, "using stock uvicorn, which is slower under load", cause=repr(error))
+        return (
+            "h11",
+            Multiprocess,
+        )  # unlike the stock httptools protocol, h11 limits the size of a request's head
+    return Protocol, Supervisor
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -1,11 +1,11 @@
 """The web page, `/docs`, and the routes that only the page uses. Nothing is loaded from another host."""
 
 import base64
-from importlib.resources import files
 from pathlib import Path
 
 from fastapi import APIRouter, Request, Response
-from starlette.responses import FileResponse
+from starlette.staticfiles import StaticFiles
+from starlette.types import Scope
 
 from ap2serve.http.errors import RequestError
 from ap2serve.http.exchange import Exchange
@@ -15,12 +15,6 @@ from ap2serve.serving.service import service_of
 
 router = APIRouter(include_in_schema=False)
 
-_PAGE = Path(__file__).parent / "page"
-_SWAGGER = Path(str(files("fastapi_offline"))) / "static"
-_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
-_ASSETS = {
-    path.name: path for path in (*_PAGE.iterdir(), *_SWAGGER.glob("swagger-ui*")) if path.suffix in _TYPES
-}
 _HEADERS = {
     # Swagger UI sets inline styles; scripts stay confined to our own files.
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data: blob:; "
@@ -29,21 +23,21 @@ _HEADERS = {
 }
 
 
-@router.api_route("/", methods=["GET", "HEAD"])
-async def page() -> Response:
-    return await asset("index.html")
+class _Files(StaticFiles):
+    async def get_response(self, path: str, scope: Scope) -> Response:
+        response = await super().get_response(path, scope)
+        response.headers.update(_HEADERS)
+        return response
+
+
+files = _Files(directory=Path(__file__).parent / "page", packages=[("fastapi_offline", "static")])
 
 
 @router.api_route("/docs", methods=["GET", "HEAD"])
-async def docs() -> Response:
-    return await asset("docs.html")
-
-
-@router.get("/static/{name}")
-async def asset(name: str) -> Response:
-    if name not in _ASSETS:
-        raise RequestError("There is no such file.", status=404, code="not_found")
-    return FileResponse(_ASSETS[name], headers=_HEADERS, media_type=_TYPES[_ASSETS[name].suffix])
+@router.api_route("/", methods=["GET", "HEAD"])
+async def page(request: Request) -> Response:
+    name = "docs.html" if request.scope["route"].path == "/docs" else "index.html"
+    return await files.get_response(name, request.scope)
 
 
 @router.get("/page/samples")

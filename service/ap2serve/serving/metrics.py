@@ -2,14 +2,17 @@
 
 import functools
 import os
+import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, multiprocess
 
-from ap2serve.inference.answers import Columns
+from ap2serve.inference.answers import Answers, Columns
 from ap2serve.inference.model import AnyModel
+from ap2serve.inference.options import Options
+from ap2serve.scores import family
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
@@ -73,6 +76,15 @@ class Metrics:
         for labels in now | self._in_service:  # 0, not removed: workers' shared files cannot forget a series
             self._info.labels(*labels).set(labels in now)
         self._in_service = now
+
+    def observe_request(self, model: str, options: Options, answers: Answers, started: float) -> int:
+        """Counts an answered request, and gives the number of its images."""
+        columns = answers.columns[options.method]
+        count = len(next(iter(columns.values())))
+        self.observe_answers(model, columns, count)
+        method = "mc" if options.samples else family(options.method)
+        self.request_seconds(model, method).observe(time.perf_counter() - started)
+        return count
 
     def observe_answers(self, model: str, columns: Columns, count: int) -> None:
         self._images(model).inc(count)

@@ -93,7 +93,8 @@ def test_input_noise_raises_the_variances(server, expected):
         ({"content": b'{"images": ['}, 400, "invalid_json", "line 1"),
         ({"content": b'{"\\ud800": 1}'}, 400, "unknown_option", "no option"),
         ({"content": b"@shoe.png"}, 400, "invalid_request", "--data-binary"),
-        ({"content": b"--b\r\nContent-Disposition: form-data\r\n\r\nx"}, 400, "invalid_form", "ends before"),
+        ({"content": b"--b\r\nContent-Disposition: form-data\r\n\r\nx"}, 400, "invalid_form", "name"),
+        ({"content": b"--b\r\nContent-Disposition: x; name=a\r\n\r\nx"}, 400, "invalid_form", "ends before"),
         (
             {"content": IMAGE, "headers": {"Content-Encoding": "gzip"}},
             415,

@@ -1,12 +1,22 @@
-"""What must happen below ASGI: limits on a request's head, cheap shedding, and one packet for a reply."""
+"""All that touches uvicorn's internals. If `check` fails with some release, stock uvicorn serves instead.
+
+These must happen below ASGI: limits on a request's head, cheap shedding, and one packet for a reply.
+"""
 
 import asyncio
 import re
+import socket
 import time
+from contextlib import closing
 from http import HTTPStatus
+from operator import attrgetter
 from typing import Any, cast
 
+from starlette.responses import Response
+from uvicorn import Config
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.server import ServerState
+from uvicorn.supervisors import Multiprocess
 
 from ap2serve.errors import Ap2Error
 from ap2serve.http.errors import RequestError, error_response
@@ -116,6 +126,26 @@ class Protocol(HttpToolsProtocol):
         if self._head_timer is not None:
             self._head_timer.cancel()
             self._head_timer = None
+
+
+class Supervisor(Multiprocess):
+    def terminate_all(self) -> None:
+        super().terminate_all()
+        for listener in self.sockets:  # or it would go on queueing connections that no worker takes
+            listener.close()
+
+
+async def check() -> None:
+    """Raises unless a request gets through `Protocol`, and all that it reads of its parent is there."""
+    config = Config(Response(b"well"), ws="none", log_config=None, access_log=False)
+    protocol = Protocol(config, ServerState(), {"service": None})
+    ours, theirs = socket.socketpair()
+    await protocol.loop.connect_accepted_socket(lambda: protocol, ours)
+    reader, writer = await asyncio.open_connection(sock=theirs)
+    with closing(writer), closing(protocol.transport):
+        writer.write(b"POST / HTTP/1.1\r\nContent-Length: 1\r\n\r\n.")
+        await asyncio.wait_for(reader.readuntil(b"well"), 10)
+        attrgetter("expect_100_continue", "flow.write_paused", "deadline", "timeout_keep_alive")(protocol)
 
 
 class _JoiningTransport:

@@ -156,7 +156,7 @@ def _pad_moments(layer: Layer, x: Moments) -> Moments:
 
 
 def _filled(layer: Layer, x: Tensor) -> Tensor:
-    one_each = x[:, :1, :1, :1].reshape(-1, *[1] * len(layer.shape))
+    one_each = x[(slice(None), *[slice(1)] * (x.ndim - 1))].reshape(-1, *[1] * len(layer.shape))
     level: Tensor = torch.zeros_like(one_each) + layer.attributes["value"]
     return level.expand(-1, *layer.shape)
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, fx, nn
@@ -77,8 +77,8 @@ def deep_copy(model: nn.Module) -> nn.Module:
 
 def class_scores(output: Any) -> Tensor:
     """Of several outputs, the one called `logits`, or else the first."""
-    if isinstance(output, Tensor):
-        return output
+    if isinstance(output, Tensor | fx.Proxy):
+        return cast(Tensor, output)
     if hasattr(output, "logits"):
         return class_scores(output.logits)
     if isinstance(output, Mapping) and output:

@@ -14,6 +14,8 @@ from ap2zoo.passes.simplify import simplify
 from tests.zoo.models import Around, assert_ap1_is_the_model, dropped, export, runtime_of
 from tests.zoo.shapes import class_folders
 
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
+
 SHAPE = (4, 4, 4)
 SAMPLES = 10_000
 
@@ -89,6 +91,9 @@ APPROXIMATE = {
     "instance norm": nn.InstanceNorm2d(4),
 }
 LAYERS = EXACT | APPROXIMATE
+# Of a unit's deviation, for its mean and its deviation. The series of gated units are weakest in the quiet tail.
+SHARES = dict.fromkeys(("gelu", "tanh gelu", "hardswish"), (0.1, 0.2))
+SHARES |= dict.fromkeys(("silu", "spelt-out silu"), (0.4, 0.2))
 
 
 class SideBySide(nn.Module):
@@ -127,15 +132,35 @@ def results(network, gaussian):
     return dict(zip(LAYERS, torch.cat([plain, moments.mean, moments.variance]).split(sizes, 1), strict=True))
 
 
+def assert_each_unit_follows(name, mean, variance, outputs):
+    """A unit's tolerance is a share of its own deviation, and the samples' error for that unit."""
+    std, pairs = outputs.std(0), SAMPLES // 2
+    error_of_mean = std / pairs**0.5
+    error_of_std = (outputs - outputs.mean(0)).square().std(0) / pairs**0.5 / (2 * std + 1e-12)
+    mean_share, std_share = (0, 0) if name in EXACT else SHARES.get(name, (0.1, 0.1))
+    # Where no sample left a flat piece, a tail that holds under one sample may still have this much.
+    floor = torch.where(std < 1e-6, 4e-3, 5e-4 if name == "tanh gelu" else 1e-5)
+    most = (0.04 if name in EXACT else 0.1) * std.max()
+    for found, sampled, tolerance in (
+        (mean, outputs.mean(0), mean_share * std + 4 * error_of_mean),
+        (variance.sqrt(), std, std_share * std + 4 * error_of_std),
+    ):
+        np.testing.assert_array_less((found - sampled).abs(), (tolerance + floor).clamp(max=most))
+
+
 @pytest.mark.parametrize("name", LAYERS)
 @torch.no_grad()
 def test_a_layer_follows_sampling(name, gaussian, results):
     (x, samples), (plain, mean, variance) = gaussian, results[name]
     np.testing.assert_allclose(plain, LAYERS[name](x.mean.clone()).flatten(), atol=1e-5)
-    outputs = LAYERS[name](samples.clone()).flatten(1)
-    tolerance = (0.04 if name in EXACT else 0.1) * outputs.std(0).max().item()
-    np.testing.assert_allclose(mean, outputs.mean(0), atol=tolerance)
-    np.testing.assert_allclose(variance.sqrt(), outputs.std(0), atol=tolerance)
+    outputs = LAYERS[name](samples.clone()).flatten(1).double()
+    assert_each_unit_follows(name, mean, variance, outputs)
+
+    # The comparison itself must notice a quiet unit that has lost its variance.
+    std = outputs.std(0)
+    quietest = torch.where(std > 0.02 * std.max(), std, torch.inf).argmin()
+    with pytest.raises(AssertionError):
+        assert_each_unit_follows(name, mean, variance.index_fill(0, quietest, 0), outputs)
 
 
 @pytest.mark.parametrize("size", [0, 1, 100])

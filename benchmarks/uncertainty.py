@@ -17,12 +17,14 @@ from sklearn.datasets import load_sample_images
 
 from ap2serve.backend.devices import choose_device
 from ap2serve.backend.sessions import Session
-from ap2serve.conformal import class_scores, prediction_sets, threshold
-from ap2serve.format.bundle import DEFAULT_MODEL, Bundle, resolve
+from ap2serve.format.bundle import DEFAULT_MODEL, resolve
 from ap2serve.images.folders import image_files
 from ap2serve.inference.runtime import Runtime
-from ap2serve.inference.sampling import Sampler, Tally, chunk_rows
-from ap2serve.scores import UNFAMILIAR_ABOVE
+from ap2serve.inference.sampling import Sampler, chunk_rows
+from ap2serve.tasks import open_bundle
+from ap2serve.tasks.classification import SoftmaxTally, class_scores, prediction_sets
+from ap2serve.tasks.conformal import threshold
+from ap2serve.tasks.scores import UNFAMILIAR_ABOVE
 from ap2zoo.data.images import Images
 from ap2zoo.data.sources import open_data
 from ap2zoo.evaluation import metrics
@@ -34,7 +36,7 @@ LEFT_OUT = ("Shirt", "Sandal")
 
 class Checks:
     def __init__(self, model, mnist, photos, threads):
-        self.bundle = Bundle.open(resolve(model))
+        self.bundle = open_bundle(resolve(model))
         self.manifest, self.device = self.bundle.manifest, choose_device("cpu", threads)
         self.runtime = Runtime(self.bundle, self.device)
         self.data, self.mnist, self.photos = open_data("fashion-mnist"), mnist, photos
@@ -93,9 +95,9 @@ class Checks:
         )
         found = {}
         for suffix, temperature in (("", self.manifest.calibration.temperatures["mc"]), (":none", 1)):
-            tally = Tally()
+            tally = SoftmaxTally()
             tally.add(logits.astype(np.float64) / temperature)
-            found[f"mc-{samples}{suffix}"] = tally.scores().probabilities
+            found[f"mc-{samples}{suffix}"] = tally.outputs()["probabilities"]
         return found
 
     def sets(self):
@@ -153,7 +155,7 @@ class Checks:
             self._ap2(
                 "train", "--data", f"{folder}/data", "--out", f"{folder}/model", "--effort", 0.1, *training
             )
-            runtime = Runtime(Bundle.open(resolve(f"{folder}/model")), self.device)
+            runtime = Runtime(open_bundle(resolve(f"{folder}/model")), self.device)
         novelty, names = self._novelty(runtime, self.data.test.sources), np.array(self.data.test.labels)
         for name in LEFT_OUT:
             unseen = novelty[names == name]

@@ -6,15 +6,13 @@ import inspect
 from pathlib import Path
 
 import click
-from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel
 
 import ap2serve
 import ap2zoo
 from ap2serve.cli import main
-from ap2serve.http.app import create_app
-from ap2serve.serving.settings import Settings
+from tests.serve.helpers import serving
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -70,10 +68,10 @@ def command_facts():
 
 
 def http_facts():
-    with TestClient(create_app(Settings(models=FIXTURES / "bundle-v1", device="cpu"))) as client:
-        client.post("/predict", content=(FIXTURES / "bundle-v1/picture.png").read_bytes()).raise_for_status()
-        document, exposition = client.get("/openapi.json").json(), client.get("/metrics").text
-        tensors = client.get(f"/v2/models/{client.get('/models').json()['default']}").json()
+    with serving("--models", FIXTURES / "bundle-v1") as server:
+        server.predict()
+        document, exposition = server.get("/openapi.json").json(), server.get("/metrics").text
+        tensors = server.get(f"/v2/models/{server.get('/models').json()['default']}").json()
     for path, operations in document["paths"].items():
         for verb, operation in operations.items():
             route = f"route {verb.upper()} {path}"

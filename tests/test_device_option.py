@@ -10,7 +10,7 @@ from ap2serve.cli import main
 from ap2serve.errors import DeviceError
 from ap2zoo.commands.common import torch_device
 
-COMMANDS = ["serve", "bench", "train", "evaluate", "diagnose"]
+COMMANDS = ["serve", "predict", "bench", "train", "evaluate", "diagnose"]
 
 
 @pytest.mark.parametrize("name", COMMANDS)

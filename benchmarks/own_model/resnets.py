@@ -9,9 +9,10 @@ import torch
 
 import ap2zoo
 from ap2serve.backend.devices import choose_device
-from ap2serve.format.bundle import Bundle, resolve
+from ap2serve.format.bundle import resolve
 from ap2serve.inference import bench
 from ap2serve.inference.runtime import Runtime
+from ap2serve.tasks import open_bundle
 from ap2zoo.data.sources import open_data
 from benchmarks.own_model.against_torch import ap1_difference, distances, show
 
@@ -32,7 +33,7 @@ def fidelity(name, photos, size, effort, images):
         effort=effort,
         **{key: config[key] for key in ("mean", "std", "interpolation")},
     )
-    runtime = Runtime(Bundle.open(version), choose_device("cpu", torch.get_num_threads()))
+    runtime = Runtime(open_bundle(version), choose_device("cpu", torch.get_num_threads()))
     preprocessing = runtime.manifest.preprocessing
     pixels = open_data(photos / "test").main.load(preprocessing, []).values
     inputs = preprocessing.normalise(pixels[np.random.default_rng(0).permutation(len(pixels))[:images]])
@@ -41,7 +42,7 @@ def fidelity(name, photos, size, effort, images):
 
 
 def cost(name):
-    runtime = Runtime(Bundle.open(resolve(BUNDLES / name)), choose_device("cpu", 1))
+    runtime = Runtime(open_bundle(resolve(BUNDLES / name)), choose_device("cpu", 1))
     for row in bench.measure(runtime, ["ap2", "mc-30"], batch=1, rounds=5):
         print(f"{name} {row.method}: {row.median_ms:.1f} ms, {row.times_ap1:.2f} times ap1")
 

@@ -16,8 +16,8 @@ from torch import nn
 
 import ap2zoo
 from ap2serve.backend.devices import choose_device
-from ap2serve.format.bundle import Bundle
 from ap2serve.inference.runtime import Runtime
+from ap2serve.tasks import open_bundle
 from ap2zoo.data.sources import open_data
 from benchmarks.own_model.against_torch import ap1_difference, distances, show
 
@@ -99,7 +99,7 @@ def exported(model, name, data, folder, effort):
         "effort": effort,
     }
     version = ap2zoo.export(model, folder / name, input_shape=(1, 28, 28), classes=data.classes, **options)
-    return Runtime(Bundle.open(version), choose_device("cpu", torch.get_num_threads()))
+    return Runtime(open_bundle(version), choose_device("cpu", torch.get_num_threads()))
 
 
 def check(name, data, folder, effort, images):

@@ -16,7 +16,8 @@ from sklearn.gaussian_process.kernels import RBF, WhiteKernel
 from torch import nn
 
 from ap2serve.backend.devices import choose_device
-from ap2serve.regression.runtime import Normal, RegressionRuntime
+from ap2serve.inference.runtime import Runtime
+from ap2serve.tasks.regression import Normal
 from ap2zoo.regression.bundles import calibrated_bundle
 from ap2zoo.regression.rows import Columns, Rows
 from ap2zoo.regression.training import fit, perceptron
@@ -43,9 +44,7 @@ def read_record():
 def dropout_network(activation, training, held_out):
     columns = Columns.fitted(["year"], ["ppm"], training)
     network = fit(perceptron(1, HIDDEN, 1, 0, activation), *columns.tensors(training), RATE, STEPS, 0)
-    return RegressionRuntime(
-        calibrated_bundle(Path("co2"), network, columns, held_out, 0, {}), choose_device("cpu", 1)
-    )
+    return Runtime(calibrated_bundle(Path("co2"), network, columns, held_out, 0, {}), choose_device("cpu", 1))
 
 
 def gaussian_process(training, years):

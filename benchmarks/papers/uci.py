@@ -12,8 +12,9 @@ import numpy as np
 import torch
 
 from ap2serve.backend.devices import choose_device
-from ap2serve.format.bundle import RegressionBundle, resolve, versions_in
-from ap2serve.regression.runtime import RegressionRuntime
+from ap2serve.format.bundle import resolve, versions_in
+from ap2serve.inference.runtime import Runtime
+from ap2serve.tasks import open_bundle
 from ap2zoo.publish.writing import write_bundle
 from ap2zoo.regression.bundles import train_bundle
 from ap2zoo.regression.evaluation import quality
@@ -41,7 +42,7 @@ def runtime_for(folder, training, hidden, seed):
     if not versions_in(folder):
         inputs = [f"x{index}" for index in range(training.inputs.shape[1])]
         write_bundle(train_bundle(folder, inputs, ["y"], training, hidden=[hidden], seed=seed), folder)
-    return RegressionRuntime(RegressionBundle.open(resolve(folder)), choose_device("cpu", 1))
+    return Runtime(open_bundle(resolve(folder)), choose_device("cpu", 1))
 
 
 def measure(file, bundles):

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ap2serve.format.bundle import DEFAULT_MODEL, Bundle, resolve
+from ap2serve import tasks
+from ap2serve.format.bundle import DEFAULT_MODEL, resolve
 from ap2serve.format.preprocessing import Preprocessing
 
 FOLDER = Path("build/speed")
@@ -21,7 +22,7 @@ _IMAGES = 1200  # enough for the novelty fit to reach its full size
 
 
 def open_bundle(name):
-    return Bundle.open(resolve(DEFAULT_MODEL if name == "built-in" else FOLDER / name))
+    return tasks.open_bundle(resolve(DEFAULT_MODEL if name == "built-in" else FOLDER / name))
 
 
 def untrained_module(architecture, shape, classes):

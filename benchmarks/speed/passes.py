@@ -5,7 +5,7 @@ from functools import partial
 import click
 
 from ap2serve.backend.devices import choose_device
-from ap2serve.inference.bench import interleaved_medians, measure, random_inputs
+from ap2serve.inference.bench import interleaved_medians, measure
 from ap2serve.inference.runtime import Runtime
 from benchmarks.speed.bundles import open_bundle
 from benchmarks.speed.report import print_hardware, print_header, print_row, verdict
@@ -32,7 +32,7 @@ def main(threads, rounds):
     print_header("ap2 / ap1 at batch 1", "ONNX functions", f"{runtime.kernels} kernels, blocked")
     for name in ("built-in", "all-cnn"):
         native, functions = (Runtime(open_bundle(name), device, native=flag) for flag in (True, False))
-        inputs = random_inputs(native, 1)
+        inputs = native.task.made_up_inputs(1)
         jobs = {"ap1": (native, "ap1"), "functions": (functions, "ap2"), "native": (native, "ap2")}
         times = interleaved_medians(
             {job: partial(runtime.run, inputs, method) for job, (runtime, method) in jobs.items()}, rounds

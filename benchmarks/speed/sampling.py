@@ -10,7 +10,7 @@ import click
 import torch
 
 from ap2serve.backend.devices import choose_device
-from ap2serve.inference.bench import interleaved_medians, random_inputs
+from ap2serve.inference.bench import interleaved_medians
 from ap2serve.inference.runtime import Runtime
 from benchmarks.speed.bundles import open_bundle, untrained_module
 from benchmarks.speed.report import print_hardware, print_header, print_row
@@ -51,7 +51,7 @@ def main(peers, threads, rounds, cases):
     )
     for name, batch in cases or [("built-in", 1), ("built-in", 32), ("all-cnn", 1)]:
         runtime = Runtime(open_bundle(name), choose_device("cpu", threads))
-        inputs = random_inputs(runtime, batch)
+        inputs = runtime.task.made_up_inputs(batch)
         jobs = {method: partial(runtime.run, inputs, method) for method in ("ap1", "ap2", "mc-100")}
         with baal(f"{peers}/bin/python", ARCHITECTURES[name], inputs, threads) as (settings, job):
             ap1, ap2, ours, theirs = interleaved_medians({**jobs, "baal": job}, rounds).values()

@@ -7,7 +7,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from ap2serve.backend.devices import choose_device
-from ap2serve.inference.bench import interleaved_medians, random_inputs
+from ap2serve.inference.bench import interleaved_medians
 from ap2serve.inference.runtime import Runtime
 from benchmarks.speed.bundles import open_bundle
 from benchmarks.speed.report import print_hardware, print_header, print_row
@@ -29,7 +29,7 @@ def runtime_of(name):
 
 
 def job(name, method, batch):
-    return partial(runtime_of(name).run, random_inputs(runtime_of(name), batch), method)
+    return partial(runtime_of(name).run, runtime_of(name).task.made_up_inputs(batch), method)
 
 
 def peak_megabytes(case):

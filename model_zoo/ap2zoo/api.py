@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import ValidationError
 from torch import nn
 
-from ap2serve.errors import OptionError
+from ap2serve.errors import OptionError, first_problem
 from ap2serve.format.preprocessing import Interpolation, Preprocessing
 from ap2zoo.calibration.parts import divide
 from ap2zoo.data.images import listed
@@ -110,9 +110,8 @@ def _preprocessing(
             {"input_shape": shape, "resize": resize, **levels, **details}
         )
     except ValidationError as error:
-        first = error.errors()[0]
-        where = f"{first['loc'][0]}: " if first["loc"] else ""
-        raise OptionError(f"{where}{first['msg'].removeprefix('Value error, ')}.") from error
+        field, _, message = first_problem(error)
+        raise OptionError(f"{field}: {message}." if field else f"{message}.") from error
     if max(map(abs, preprocessing.mean)) > 2:
         raise OptionError("mean and std apply to pixels from 0 to 1. Divide both by 255.")
     return preprocessing

@@ -6,18 +6,17 @@ from typing import TYPE_CHECKING
 from ap2serve.errors import Ap2Error
 
 if TYPE_CHECKING:
-    from ap2serve.api import Predictor
-    from ap2serve.regression.regressor import RegressionReply, Regressor
-    from ap2serve.replies import Prediction, Reply
+    from ap2serve.api import Predictor, RegressionReply, Regressor
+    from ap2serve.tasks.replies import Prediction, Reply
 
 __all__ = ["Ap2Error", "Prediction", "Predictor", "RegressionReply", "Regressor", "Reply"]
 
 _MODULES = {
     "Predictor": "api",
-    "Prediction": "replies",
-    "Reply": "replies",
-    "Regressor": "regression.regressor",
-    "RegressionReply": "regression.regressor",
+    "Prediction": "tasks.replies",
+    "Reply": "tasks.replies",
+    "Regressor": "api",
+    "RegressionReply": "api",
 }
 
 

@@ -1,34 +1,56 @@
 """Predictions in the caller's own process, with no server."""
 
 import os
-from collections.abc import Iterable, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, ClassVar, Generic, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from ap2serve.backend.devices import choose_device
-from ap2serve.errors import Ap2Error, ImageError
-from ap2serve.format.bundle import DEFAULT_MODEL, resolve
-from ap2serve.images import DEFAULT_MAX_MEGAPIXELS, ImageSource, load_pixels
-from ap2serve.inference.answers import Answers, answer, check_options, reply_fields
-from ap2serve.inference.model import Model, load_model
-from ap2serve.inference.options import parse_options
-from ap2serve.replies import Reply
-from ap2serve.text import encodable
+from ap2serve.errors import DataError, ImageError, counted_as
+from ap2serve.format.bundle import DEFAULT_MODEL, AnyManifest, resolve
+from ap2serve.images import DEFAULT_MAX_MEGAPIXELS, ImageSource
+from ap2serve.inference.files import read_batches
+from ap2serve.inference.model import Answers, Model
+from ap2serve.inference.options import Options, parse_options
+from ap2serve.inference.task import Floats, Task
+from ap2serve.tasks import open_bundle
+from ap2serve.tasks.image_task import ImageManifest, ImageTask
+from ap2serve.tasks.regression import Regression, RegressionManifest
+from ap2serve.tasks.replies import Reply, reply_fields
+from ap2serve.text import quoted
 
-BATCH_SIZE = 32
+
+class _Loaded(Generic[AnyManifest]):
+    """A pickle holds the version's path and the settings, so the other process loads the model for itself."""
+
+    _kind: ClassVar[type[Task]]
+
+    def __init__(self, model: str | Path, version: int | None, **settings: Any) -> None:
+        self._path, self._settings = resolve(model, version).absolute(), settings
+        self._model = Model(
+            open_bundle(self._path, self._kind), choose_device(settings["device"], settings["threads"])
+        )
+        self._manifest: AnyManifest = self._model.manifest
+
+    def __reduce__(self) -> tuple[Callable[[], Self], tuple[()]]:
+        return partial(type(self), self._path, None, **self._settings), ()
+
+    def _options(self, **given: object) -> Options:
+        options = parse_options(given.items()).seeded()
+        self._model.task.check_options(options)
+        return options
 
 
-class Predictor:
+class Predictor(_Loaded[ImageManifest]):
     """One model, ready to run. Make it with `Predictor.load`. Safe to share between threads."""
 
-    def __init__(self, model: Model, max_megapixels: float = DEFAULT_MAX_MEGAPIXELS) -> None:
-        self._model = model
-        self._max_megapixels = max_megapixels
+    _kind = ImageTask
 
     @classmethod
     def load(
@@ -41,11 +63,11 @@ class Predictor:
         max_megapixels: float = DEFAULT_MAX_MEGAPIXELS,
     ) -> Self:
         """`model` is a built-in model's name, or the path of a bundle or of a folder of its versions."""
-        return cls(load_model(resolve(model, version), choose_device(device, threads)), max_megapixels)
+        return cls(model, version, device=device, threads=threads, max_megapixels=max_megapixels)
 
     @property
     def classes(self) -> list[str]:
-        return list(self._model.manifest.classes)
+        return list(self._manifest.classes)
 
     def predict(
         self,
@@ -63,36 +85,26 @@ class Predictor:
 
         An unreadable image raises an `Ap2Error` whose `index` points to it.
         """
-        given = {
-            "method": method,
-            "compare": compare,
-            "calibration": calibration,
-            "seed": seed,
-            "input_variance": input_variance,
-            "coverage": coverage,
-            "top_k": top_k,
-        }
-        options = parse_options(given.items()).seeded()
-        check_options(self._model.manifest, options)
-        loaded = (self._load(source, index) for index, source in enumerate(_several(images)))
+        options = self._options(
+            method=method,
+            compare=compare,
+            calibration=calibration,
+            seed=seed,
+            input_variance=input_variance,
+            coverage=coverage,
+            top_k=top_k,
+        )
         names: list[str] = []
         parts = []
-        while batch := list(islice(loaded, BATCH_SIZE)):
-            names += [name for name, _ in batch]
-            inputs = self._model.manifest.preprocessing.normalise(np.stack([pixels for _, pixels in batch]))
-            parts.append(answer(self._model, inputs, options))
+        for batch in read_batches(
+            _several(images), self._manifest.preprocessing, self._settings["max_megapixels"]
+        ):
+            names += batch.names
+            with counted_as(batch.indices):
+                parts.append(self._model.answer(batch.pixels, options))
         if not parts:
             raise ImageError("There are no images. Pass at least one.", code="no_images")
         return Reply.model_validate(reply_fields(self._model, names, Answers.joined(parts), options))
-
-    def _load(self, source: ImageSource, index: int) -> tuple[str, NDArray[np.uint8]]:
-        name = encodable(os.fspath(source)) if isinstance(source, str | os.PathLike) else f"image-{index}"
-        preprocessing = self._model.manifest.preprocessing
-        try:
-            return name, load_pixels(source, preprocessing, name=name, max_megapixels=self._max_megapixels)
-        except Ap2Error as error:
-            error.index = index
-            raise
 
 
 def _several(images: ImageSource | Iterable[ImageSource]) -> Iterable[ImageSource]:
@@ -101,3 +113,76 @@ def _several(images: ImageSource | Iterable[ImageSource]) -> Iterable[ImageSourc
     if isinstance(images, str | os.PathLike | bytes | bytearray | Image.Image):
         return [images]
     return images if isinstance(images, Iterable) else [images]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegressionReply:
+    """The outputs of `/v2`, with None for those that it would leave out."""
+
+    mean: Floats  # (rows, targets)
+    variance: Floats | None = None  # (rows, targets)
+    interval: Floats | None = None  # (rows, targets, 2)
+    seed: int | None = None
+
+
+class Regressor(_Loaded[RegressionManifest]):
+    """One regression model, ready to run. Make it with `Regressor.load`. Safe to share between threads."""
+
+    _kind = Regression
+
+    @classmethod
+    def load(
+        cls,
+        model: str | Path,
+        *,
+        version: int | None = None,
+        device: str = "auto",
+        threads: int | None = None,
+    ) -> Self:
+        """`model` is the path of a bundle, or of a folder of its versions."""
+        return cls(model, version, device=device, threads=threads)
+
+    @property
+    def inputs(self) -> list[str]:
+        return [column.name for column in self._manifest.inputs]
+
+    @property
+    def targets(self) -> list[str]:
+        return [column.name for column in self._manifest.targets]
+
+    def predict(
+        self,
+        rows: Any,
+        *,
+        method: str = "ap2",
+        calibration: str = "full",
+        seed: int | None = None,
+        coverage: float | None = None,
+    ) -> RegressionReply:
+        """`rows` are numbers in the order of `inputs`, or columns by name, as in a dict or a data frame."""
+        options = self._options(method=method, calibration=calibration, seed=seed, coverage=coverage)
+        answers = self._model.answer(as_rows(rows, self.inputs, np.float32), options)
+        return RegressionReply(**answers.columns[options.method], seed=options.seed)
+
+
+def as_rows(rows: Any, names: Sequence[str], dtype: type[np.floating[Any]]) -> NDArray[Any]:
+    """Finite numbers as (rows, columns). A flat list is one row, or one column if there is only one name."""
+    by_name = hasattr(rows, "keys")
+    if by_name and (missing := [name for name in names if name not in rows]):
+        raise DataError(f"The column {quoted(missing[0])} is missing.", code="invalid_input")
+    wanted = f"rows of {len(names)} numbers, for {', '.join(names)}"
+    try:
+        with np.errstate(over="ignore"):
+            values = np.asarray([rows[name] for name in names] if by_name else rows, dtype)
+    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+        raise DataError(f"Pass {wanted}: {error}", code="invalid_input") from error
+    values = values.T if by_name else values
+    if values.ndim < 2:
+        values = values.reshape(-1, 1) if len(names) == 1 else values.reshape(1, -1)
+    if values.shape[1:] != (len(names),) or not len(values):
+        raise DataError(f"Pass {wanted}, not the shape {values.shape}.", code="invalid_input")
+    finite = np.isfinite(values).all(1)
+    if not finite.all():
+        index = int(finite.argmin())
+        raise DataError(f"Row {index} holds NaN or infinity.", code="invalid_input", index=index)
+    return values

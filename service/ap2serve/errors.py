@@ -1,5 +1,12 @@
 """Errors that a user can act on. Each carries a stable code and its HTTP status."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
+
 
 class Ap2Error(Exception):
     """The message names the thing, the cause and the way out."""
@@ -63,3 +70,26 @@ class LimitError(Ap2Error):
 
     code = "too_large"
     status = 413
+
+
+class Problem(NamedTuple):
+    field: str  # the outermost one; empty for a fault of the whole
+    path: str  # dotted
+    message: str
+
+
+def first_problem(error: "ValidationError") -> Problem:
+    first = error.errors(include_input=False)[0]
+    steps = [str(step) for step in first["loc"]]
+    return Problem("".join(steps[:1]), ".".join(steps), first["msg"].removeprefix("Value error, "))
+
+
+@contextmanager
+def counted_as(indices: Sequence[int]) -> Iterator[None]:
+    """Turns an error's `index` within one batch into the input's place in the whole request."""
+    try:
+        yield
+    except Ap2Error as error:
+        if error.index is not None:
+            error.index = indices[error.index]
+        raise

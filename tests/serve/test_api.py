@@ -1,3 +1,6 @@
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -5,7 +8,7 @@ from scipy.special import softmax
 from scipy.stats import entropy
 
 from ap2serve import Ap2Error, Predictor, Reply
-from tests.serve.helpers import SAMPLE_FILES, SAMPLES, assert_same_answer, copy_bundle
+from tests.serve.helpers import SAMPLE_FILES, SAMPLES, assert_same_answer, copy_bundle, encoded
 
 
 def test_every_kind_of_source(predictor, expected):
@@ -94,3 +97,15 @@ def test_a_folder_of_versions(tmp_path):
     for version in ("2", "10"):
         copy_bundle(tmp_path / version)
     assert Predictor.load(tmp_path, threads=1).predict(SAMPLES[0]).version == "10"
+
+
+def test_a_pickled_predictor_keeps_its_model_and_limits_in_another_process():
+    predictor = Predictor.load("mnist", version=1, threads=1, max_megapixels=0.01)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        assert (
+            pool.submit(predictor.predict, SAMPLES[0]).result().predictions
+            == predictor.predict(SAMPLES[0]).predictions
+        )
+        with pytest.raises(Ap2Error) as refusal:
+            pool.submit(predictor.predict, [SAMPLES[0], encoded(Image.new("L", (200, 200)))]).result()
+    assert (refusal.value.code, refusal.value.index) == ("image_too_large", 1)

@@ -10,7 +10,7 @@ from torchvision import models, transforms
 
 import ap2zoo
 from ap2serve import Predictor
-from ap2serve.format.bundle import Bundle
+from ap2serve.tasks import open_bundle
 
 SIDE, CLASSES = 64, list("abcde")
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -83,7 +83,7 @@ def test_an_architecture_exports_and_serves(name, tmp_path):
     options = {"mean": MEAN, "std": STD, "resize": 73, "input_noise": None if noisy else False}
     version = ap2zoo.export(model, tmp_path, input_shape=(3, SIDE, SIDE), classes=CLASSES, **options)
     predictor, pictures = Predictor.load(version), photos(2)
-    assert Bundle.open(version).manifest.capabilities.input_noise == noisy
+    assert open_bundle(version).manifest.capabilities.input_noise == noisy
 
     expected = model(torch.stack([TRANSFORM(picture) for picture in pictures])).softmax(1)
     assert (expected[0] - expected[1]).abs().max() > 1e-3

@@ -7,8 +7,8 @@ from torch import nn
 
 import ap2zoo
 from ap2serve.backend.devices import choose_device
-from ap2serve.format.bundle import Bundle
 from ap2serve.inference.runtime import Runtime
+from ap2serve.tasks import open_bundle
 from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.ir.network import INPUT
 from ap2zoo.ir.run import run_moments
@@ -50,7 +50,7 @@ def export(model, out, **options):
 
 
 def runtime_of(version):
-    return Runtime(Bundle.open(version), choose_device("cpu", 1))
+    return Runtime(open_bundle(version), choose_device("cpu", 1))
 
 
 @torch.no_grad()

@@ -13,7 +13,7 @@ from torch import nn
 import ap2zoo
 from ap2serve import Predictor
 from ap2serve.errors import OptionError
-from ap2serve.format.bundle import Bundle
+from ap2serve.tasks import open_bundle
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.ir.anatomy import noise_sources
@@ -39,7 +39,7 @@ def test_the_mode_does_not_matter_and_the_model_is_left_alone(tmp_path):
         torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
         assert [module.training for module in model.modules()] == modes
         assert torch.equal(torch.get_rng_state(), random)
-        checksums.append(Bundle.open(version).manifest.checksums)
+        checksums.append(open_bundle(version).manifest.checksums)
     assert checksums[0] == checksums[1]
     assert_ap1_is_the_model(runtime_of(version), model)
 

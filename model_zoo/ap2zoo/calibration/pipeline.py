@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ap2serve.backend.devices import choose_device
 from ap2serve.backend.sessions import Session
-from ap2serve.conformal import class_scores
-from ap2serve.format.manifest import Calibration
 from ap2serve.format.preprocessing import Preprocessing
 from ap2serve.inference.sampling import Sampler, chunk_rows
+from ap2serve.tasks.classification import class_scores
+from ap2serve.tasks.image_task import Calibration
 from ap2zoo.calibration.budget import budget
 from ap2zoo.calibration.fits import Fits, Match
 from ap2zoo.calibration.head import HeadInputs, head_inputs, spread_logits

@@ -7,7 +7,8 @@ from pathlib import Path
 import click
 
 from ap2serve.errors import OptionError
-from ap2serve.format.bundle import DEFAULT_MODEL, RegressionBundle, open_bundle, resolve
+from ap2serve.format.bundle import DEFAULT_MODEL, resolve
+from ap2serve.tasks import open_bundle
 from ap2zoo.calibration.parts import divide
 from ap2zoo.commands.common import DATA_HELP, calibration_options, zoo_command
 from ap2zoo.data.sources import open_data
@@ -36,7 +37,7 @@ def calibrate(model: str, data: str, out: Path | None, effort: float, exact: boo
     """Refit a bundle's calibration on your own data, into a new version. The old one stays as it is."""
     bundle = open_bundle(resolve(model))
     out = out or _default_out(bundle.path)
-    if isinstance(bundle, RegressionBundle):
+    if bundle.manifest.task == "regression":
         click.echo(calibrate_table(bundle, data, out, seed))
         return
     manifest = bundle.manifest

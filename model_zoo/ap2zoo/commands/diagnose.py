@@ -9,8 +9,10 @@ import torch
 
 from ap2serve.cli.device_option import device_option
 from ap2serve.errors import OptionError
-from ap2serve.format.bundle import DEFAULT_MODEL, Bundle, resolve
+from ap2serve.format.bundle import DEFAULT_MODEL, resolve
 from ap2serve.inference.options import parse_options
+from ap2serve.tasks import open_bundle
+from ap2serve.tasks.image_task import ImageTask
 from ap2zoo.commands.common import DATA_HELP, torch_device, zoo_command
 from ap2zoo.data.images import Images
 from ap2zoo.data.sources import open_data
@@ -44,7 +46,7 @@ def diagnose(
 ) -> None:
     """Compare uncalibrated AP1 and AP2 with sampling, layer by layer."""
     noise, device = parse_options([("input_variance", input_variance)]).input_variance, torch_device(device)
-    bundle = Bundle.open(resolve(model))
+    bundle = open_bundle(resolve(model), ImageTask)
     manifest, preprocessing = bundle.manifest, bundle.manifest.preprocessing
     if noise and not manifest.capabilities.input_noise:
         raise OptionError(f"{manifest.name} does not offer input noise. Leave out --input-variance.")

@@ -11,12 +11,11 @@ import torch
 
 from ap2serve.backend.devices import choose_device
 from ap2serve.cli.device_option import device_option
-from ap2serve.conformal import DEFAULT_COVERAGE
 from ap2serve.errors import DataError, OptionError
-from ap2serve.format.bundle import DEFAULT_MODEL, RegressionBundle, open_bundle, resolve
-from ap2serve.inference.options import parse_options
+from ap2serve.format.bundle import DEFAULT_MODEL, resolve
+from ap2serve.inference.options import DEFAULT_COVERAGE, parse_options
 from ap2serve.inference.runtime import Runtime
-from ap2serve.regression.runtime import RegressionRuntime
+from ap2serve.tasks import open_bundle
 from ap2zoo.commands.common import DATA_HELP, zoo_command
 from ap2zoo.data.images import Pixels
 from ap2zoo.data.sources import open_data
@@ -69,10 +68,10 @@ def evaluate(model: str, data: str, form: str | None, out: Path | None, **option
     if out and not out.parent.is_dir():
         raise OptionError(f"The report cannot be written: there is no folder {out.parent}.")
     bundle, device = open_bundle(resolve(model)), choose_device(options["device"], torch.get_num_threads())
-    if isinstance(bundle, RegressionBundle):
+    if bundle.manifest.task == "regression":
         if options["methods"] == _USUAL_METHODS:
             variants = _variants(_USUAL_REGRESSION_METHODS)
-        _emit(evaluate_table(RegressionRuntime(bundle, device), data, variants, coverage, form), out)
+        _emit(evaluate_table(Runtime(bundle, device), data, variants, coverage, form), out)
         return
     runtime = Runtime(bundle, device)
     if not runtime.manifest.capabilities.dropout and options["methods"] == _USUAL_METHODS:

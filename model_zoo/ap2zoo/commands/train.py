@@ -9,7 +9,7 @@ import click
 from pydantic import ValidationError
 
 from ap2serve.cli.device_option import device_option
-from ap2serve.errors import OptionError
+from ap2serve.errors import OptionError, first_problem
 from ap2zoo.architectures import ARCHITECTURES
 from ap2zoo.calibration.parts import divide
 from ap2zoo.commands.common import (
@@ -148,5 +148,5 @@ def _recipe(choices: dict[str, Any], images: int) -> Recipe:
     try:
         return Recipe.chosen(images=images, **choices)
     except ValidationError as error:
-        first = error.errors()[0]
-        raise OptionError(f"--{str(first['loc'][0]).replace('_', '-')}: {first['msg']}.") from error
+        field, _, message = first_problem(error)
+        raise OptionError(f"--{field.replace('_', '-')}: {message}.") from error

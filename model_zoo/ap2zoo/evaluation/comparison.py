@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ap2serve.conformal import prediction_sets
 from ap2serve.inference.bench import interleaved_medians
 from ap2serve.inference.runtime import Runtime
-from ap2serve.scores import UNFAMILIAR_ABOVE, Scores
+from ap2serve.tasks.classification import prediction_sets
+from ap2serve.tasks.scores import UNFAMILIAR_ABOVE, Scores
 from ap2zoo.data.images import Pixels
 from ap2zoo.evaluation import metrics
 from ap2zoo.evaluation.corruptions import CORRUPTIONS

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ap2serve.inference.runtime import Runtime
-from ap2serve.scores import Floats, Scores
+from ap2serve.inference.task import Floats
+from ap2serve.tasks.scores import Scores
 from ap2zoo.data.images import Pixels
 from ap2zoo.evaluation.scoring import score
 

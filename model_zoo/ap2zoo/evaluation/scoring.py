@@ -5,7 +5,7 @@ from typing import Any
 from tqdm import tqdm
 
 from ap2serve.inference.runtime import Runtime
-from ap2serve.scores import Scores, concatenate
+from ap2serve.tasks.scores import Scores, concatenate
 from ap2zoo.data.images import Pixels
 
 _BATCH = 32

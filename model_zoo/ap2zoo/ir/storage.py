@@ -5,7 +5,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 
 from ap2serve.errors import BundleError
-from ap2serve.format.bundle import WEIGHTS, Bundle, RegressionBundle
+from ap2serve.format.bundle import WEIGHTS, Bundle
 from ap2zoo.ir.network import Network, Node
 from ap2zoo.ir.op import OPS
 
@@ -24,7 +24,7 @@ def network_json(network: Network) -> bytes:
     return stored.model_dump_json().encode()
 
 
-def read_network(bundle: Bundle | RegressionBundle) -> Network:
+def read_network(bundle: Bundle) -> Network:
     try:
         stored = _Stored.model_validate_json(bundle.file(NETWORK))
         tensors = load(bundle.file(WEIGHTS))

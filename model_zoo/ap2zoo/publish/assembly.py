@@ -15,8 +15,8 @@ from safetensors.torch import save
 from torch import Tensor
 
 from ap2serve.format.bundle import CHECKS, WEIGHTS, Bundle
-from ap2serve.format.manifest import Capabilities, Manifest
 from ap2serve.format.preprocessing import Preprocessing
+from ap2serve.tasks.image_task import Capabilities, ImageManifest
 from ap2zoo.calibration.fits import Fits, Match
 from ap2zoo.ir import anatomy
 from ap2zoo.ir.network import Network
@@ -57,7 +57,7 @@ def assemble(
     files = bundle_files(network, models, graphs.stored, {"pixels": pixels, **expected}) | dict(
         extra_files or {}
     )
-    manifest = Manifest(
+    manifest = ImageManifest(
         name=path.resolve().name,
         version=1,
         classes=list(classes),

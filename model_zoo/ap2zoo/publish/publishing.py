@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ap2serve.conformal import DEFAULT_COVERAGE, threshold
 from ap2serve.format.bundle import SAMPLE_PREFIX, Bundle
 from ap2serve.format.preprocessing import Preprocessing
 from ap2serve.images.png import as_png
+from ap2serve.inference.options import DEFAULT_COVERAGE
 from ap2serve.inference.runtime import Runtime
+from ap2serve.tasks.conformal import threshold
 from ap2zoo.calibration.fits import Fits
 from ap2zoo.calibration.parts import Parts
 from ap2zoo.calibration.pipeline import calibrate

@@ -12,16 +12,12 @@ from ap2serve.backend.devices import choose_device
 from ap2serve.backend.sessions import Session
 from ap2serve.errors import BundleError
 from ap2serve.format.bundle import Bundle
-from ap2serve.format.manifest import Capabilities
+from ap2serve.format.graphs import CHECK_INPUT_VARIANCE, CHECK_SAMPLES, CHECK_SEED
 from ap2serve.format.preprocessing import Preprocessing
-from ap2serve.inference.runtime import (
-    CHECK_INPUT_VARIANCE,
-    CHECK_SAMPLES,
-    CHECK_SEED,
-    Runtime,
-    relative_error,
-)
-from ap2serve.inference.sampling import Tally, sample_keys
+from ap2serve.inference.runtime import Runtime, relative_error
+from ap2serve.inference.sampling import sample_keys
+from ap2serve.tasks.classification import SoftmaxTally
+from ap2serve.tasks.image_task import Capabilities
 from ap2zoo.calibration.fits import Fits, Match
 from ap2zoo.errors import ModelError
 from ap2zoo.ir.network import INPUT, Network
@@ -107,11 +103,9 @@ def _sampled(network: Network, x: Moments) -> dict[str, Tensor]:
     if x.variance is not None:
         inputs = inputs + sampler.normal(inputs, INPUT_NOISE_SITE) * x.variance.sqrt()
     logits = run_plain(network, {INPUT: inputs}, sampler)[network.output.name]
-    tally = Tally()
+    tally = SoftmaxTally()
     tally.add(logits.double().unflatten(0, (-1, CHECK_SAMPLES)).numpy())
-    return {
-        name: torch.tensor(value).float() for name, value in vars(tally.scores()).items() if value is not None
-    }
+    return {name: torch.tensor(value).float() for name, value in tally.outputs().items()}
 
 
 class ReplayedNoise:

@@ -8,7 +8,7 @@ import uuid
 from pathlib import Path
 
 from ap2serve.errors import BundleError
-from ap2serve.format.bundle import MANIFEST, Bundle, RegressionBundle, versions_in
+from ap2serve.format.bundle import MANIFEST, Bundle, versions_in
 
 
 def check_writable(folder: Path) -> None:
@@ -24,7 +24,7 @@ def check_writable(folder: Path) -> None:
         raise BundleError(f"Bundles cannot be written to {folder}: {error.strerror}.") from error
 
 
-def write_bundle(bundle: Bundle | RegressionBundle, folder: Path) -> Path:
+def write_bundle(bundle: Bundle, folder: Path) -> Path:
     """Earlier versions are never touched, and a reader sees the new one whole or not at all."""
     check_writable(folder)
     staging = _staging(folder)

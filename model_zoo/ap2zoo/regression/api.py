@@ -11,11 +11,11 @@ from pydantic import ValidationError
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from ap2serve.errors import DataError, OptionError
+from ap2serve.api import as_rows
+from ap2serve.errors import DataError, OptionError, first_problem
 from ap2serve.inference.options import SEED_LIMIT
 from ap2serve.inference.runtime import relative_error
-from ap2serve.regression.manifest import Column
-from ap2serve.regression.regressor import as_rows
+from ap2serve.tasks.regression import Column
 from ap2zoo.data.images import listed
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.pytorch.agreement import TOLERANCE
@@ -100,8 +100,8 @@ def _columns(role: str, names: Sequence[str], mean: _Levels, std: _Levels) -> li
         means, stds = (np.broadcast_to(np.ravel(levels), len(names)).tolist() for levels in (mean, std))
         return [Column(name=name, mean=m, std=s) for name, m, s in zip(names, means, stds, strict=True)]
     except ValidationError as error:
-        first = error.errors()[0]
-        raise OptionError(f"A {first['loc'][0]} of the {role} is wrong: {first['msg']}.") from error
+        field, _, message = first_problem(error)
+        raise OptionError(f"A {field} of the {role} is wrong: {message}.") from error
     except ValueError as error:
         raise OptionError(f"Give the {len(names)} {role} one mean and std, or one for each.") from error
 

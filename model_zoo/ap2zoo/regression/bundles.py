@@ -11,15 +11,15 @@ import torch
 
 from ap2serve.backend.devices import choose_device
 from ap2serve.errors import BundleError
-from ap2serve.format.bundle import RegressionBundle
-from ap2serve.regression.manifest import (
+from ap2serve.format.bundle import Bundle
+from ap2serve.inference.runtime import Runtime
+from ap2serve.tasks.regression import (
     Noise,
     RegressionCalibration,
     RegressionManifest,
     means_and_stds,
     standardise,
 )
-from ap2serve.regression.runtime import RegressionRuntime
 from ap2zoo.data.images import listed
 from ap2zoo.errors import ModelError
 from ap2zoo.ir.anatomy import largest_activation
@@ -49,7 +49,7 @@ def train_bundle(
     rates: Sequence[float] = RATES,
     effort: float = 1.0,
     seed: int = 0,
-) -> RegressionBundle:
+) -> Bundle:
     """A tenth of the rows is held out for the intervals. The rest choose the recipe and τ, then train it."""
     rows.require(3 * _FEWEST_HELD_OUT, "Training")
     training, held_out = rows.split(min(max(len(rows) // 10, _FEWEST_HELD_OUT), _MOST_HELD_OUT), seed)
@@ -79,7 +79,7 @@ def train_bundle(
 
 def calibrated_bundle(
     out: Path, network: Network, columns: Columns, rows: Rows, seed: int, provenance: Mapping[str, Any]
-) -> RegressionBundle:
+) -> Bundle:
     """`rows` were not trained on. Half of them fit the variance, and the others the intervals."""
     rows.require(2 * _FEWEST_HELD_OUT, "Calibration")
     fitting, held_out = rows.split(min(len(rows) // 2, _MOST_HELD_OUT), seed)
@@ -97,7 +97,7 @@ def _assemble(
     noise: Noise,
     held_out: Rows,
     provenance: Mapping[str, Any],
-) -> RegressionBundle:
+) -> Bundle:
     graphs = RegressionGraphs(network)
     files = bundle_files(network, graphs.all(), graphs.stored, _checks(network, columns))
     manifest = RegressionManifest(
@@ -110,9 +110,9 @@ def _assemble(
         provenance=dict(provenance),
         checksums=checksums(files),
     )
-    bundle = RegressionBundle(out, manifest, files)
+    bundle = Bundle(out, manifest, files)
     try:
-        runtime = RegressionRuntime(bundle, choose_device("cpu", torch.get_num_threads()))
+        runtime = Runtime(bundle, choose_device("cpu", torch.get_num_threads()))
     except BundleError as error:
         raise ModelError(f"Nothing was written, because the export disagrees with torch: {error}") from error
     found = quality(runtime, held_out, "ap2")

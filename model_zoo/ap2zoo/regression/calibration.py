@@ -6,10 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ap2serve.regression.intervals import residual_scores
-from ap2serve.regression.manifest import Noise
-from ap2serve.regression.runtime import RegressionRuntime
-from ap2serve.scores import Floats
+from ap2serve.inference.runtime import Runtime
+from ap2serve.inference.task import Floats
+from ap2serve.tasks.regression import Noise
 from ap2zoo.errors import ModelError
 from ap2zoo.ir.network import Network
 from ap2zoo.ir.run import TorchSampler
@@ -66,10 +65,10 @@ def fit_noise(network: Network, match: list[float], inputs: Tensor, targets: Ten
     return noise, float(np.max(likelihoods, 0).sum())
 
 
-def conformal_scores(runtime: RegressionRuntime, held_out: Rows) -> dict[str, list[list[float]]]:
+def conformal_scores(runtime: Runtime, held_out: Rows) -> dict[str, list[list[float]]]:
     """From the very graphs that will serve."""
     return {
-        method: np.sort(residual_scores(runtime.run(held_out.inputs, method), held_out.targets).T).tolist()
+        method: np.sort(runtime.run(held_out.inputs, method).conformal_scores(held_out.targets).T).tolist()
         for method in INTERVAL_METHODS
     }
 

@@ -8,11 +8,11 @@ from pathlib import Path
 import click
 from click.core import ParameterSource
 
-from ap2serve.conformal import DEFAULT_COVERAGE
 from ap2serve.errors import DataError, OptionError
-from ap2serve.format.bundle import RegressionBundle
-from ap2serve.regression.manifest import RegressionManifest
-from ap2serve.regression.runtime import RegressionRuntime
+from ap2serve.format.bundle import Bundle
+from ap2serve.inference.options import DEFAULT_COVERAGE
+from ap2serve.inference.runtime import Runtime
+from ap2serve.tasks.regression import RegressionManifest
 from ap2serve.text import printable, quoted
 from ap2zoo.commands.common import Command
 from ap2zoo.evaluation import tables
@@ -101,7 +101,7 @@ def train_table(
     return write_bundle(bundle, out)
 
 
-def calibrate_table(bundle: RegressionBundle, data: str, out: Path, seed: int) -> Path:
+def calibrate_table(bundle: Bundle, data: str, out: Path, seed: int) -> Path:
     allow_only("seed")
     manifest = bundle.manifest
     rows, columns = _rows_for(manifest, data), Columns(manifest.inputs, manifest.targets)
@@ -111,7 +111,7 @@ def calibrate_table(bundle: RegressionBundle, data: str, out: Path, seed: int) -
 
 
 def evaluate_table(
-    runtime: RegressionRuntime, data: str, variants: Sequence[Variant], coverage: float | None, form: str
+    runtime: Runtime, data: str, variants: Sequence[Variant], coverage: float | None, form: str
 ) -> str:
     allow_only("methods", "coverage", "form", "device")
     if form == "html":

@@ -3,8 +3,7 @@
 import numpy as np
 
 from ap2serve.inference.options import parse_options
-from ap2serve.regression.answers import answer_rows
-from ap2serve.regression.runtime import RegressionRuntime
+from ap2serve.inference.runtime import Runtime
 from ap2zoo.regression.calibration import log_likelihood
 from ap2zoo.regression.rows import Rows
 
@@ -12,15 +11,17 @@ Quality = dict[str, dict[str, float]]  # by target, then by measure
 
 
 def quality(
-    runtime: RegressionRuntime,
+    runtime: Runtime,
     rows: Rows,
     method: str,
     calibration: str = "full",
     coverage: float | None = None,
 ) -> Quality:
     """In the targets' own units. A measure is left out where the method lacks the output that it needs."""
-    given = {"method": method, "calibration": calibration, "coverage": coverage, "seed": 1}
-    outputs = answer_rows(runtime, rows.inputs, parse_options(given.items())).columns[method]
+    options = parse_options({"method": method, "calibration": calibration, "coverage": coverage}.items())
+    outputs = runtime.task.columns(
+        runtime.run(rows.inputs, method, calibration=calibration, seed=1), method, options
+    )
     errors = (rows.targets - outputs["mean"]) ** 2
     measures = {"rmse": np.sqrt(errors.mean(0))}
     if "variance" in outputs and outputs["variance"].all():

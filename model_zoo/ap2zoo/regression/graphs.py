@@ -4,7 +4,7 @@ import onnx
 import torch
 from torch import Tensor
 
-from ap2serve.inference.runtime import CHECK_SAMPLES, CHECK_SEED
+from ap2serve.format.graphs import CHECK_SAMPLES, CHECK_SEED
 from ap2serve.inference.sampling import sample_keys
 from ap2zoo.ir.network import INPUT, Network
 from ap2zoo.ir.op import Sampler

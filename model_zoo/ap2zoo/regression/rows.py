@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ap2serve.errors import DataError
-from ap2serve.regression.manifest import Column, standardise
-from ap2serve.scores import Floats
+from ap2serve.inference.task import Floats
+from ap2serve.tasks.regression import Column, standardise
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ap2serve.regression.manifest import Noise
+from ap2serve.tasks.regression import Noise
 from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.ir.network import Network
 from ap2zoo.regression.calibration import fit_noise, match_sampling

@@ -1,16 +1,18 @@
 """`ap2 bench`."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 
 import click
+from tabulate import tabulate
 
 from ap2serve.backend.devices import choose_device, import_onnxruntime
 from ap2serve.cli.device_option import device_option
 from ap2serve.format.bundle import DEFAULT_MODEL, resolve
 from ap2serve.inference.bench import measure, processor_name
-from ap2serve.inference.model import load_any_model
 from ap2serve.inference.options import parse_options
+from ap2serve.inference.runtime import Runtime
+from ap2serve.tasks import open_bundle
 
 
 @click.command()
@@ -39,7 +41,7 @@ def bench(
 ) -> None:
     """Measure each method's cost on this hardware, from the input tensor to all of its numbers."""
     chosen = [parse_options([("method", method)]).method for method in methods.replace(",", " ").split()]
-    runtime = load_any_model(resolve(model), choose_device(device, threads)).runtime
+    runtime = Runtime(open_bundle(resolve(model)), choose_device(device, threads))
     costs = [cost for batch in batches for cost in measure(runtime, chosen, batch, rounds)]
     setting = {
         "model": runtime.manifest.name,
@@ -54,9 +56,5 @@ def bench(
         click.echo(json.dumps({**setting, "results": [asdict(cost) for cost in costs]}, indent=2))
         return
     click.echo(", ".join(f"{name}: {value}" for name, value in setting.items()) + "\n")
-    click.echo(f"{'method':<10}{'batch':>6}{'median ms':>12}{'images/s':>11}{'x ap1':>9}")
-    for cost in costs:
-        click.echo(
-            f"{cost.method:<10}{cost.batch:>6}{cost.median_ms:>12.3f}"
-            f"{cost.images_per_s:>11.1f}{cost.times_ap1:>9.2f}"
-        )
+    headings = ("method", "batch", "median ms", "images/s", "x ap1")
+    click.echo(tabulate(map(astuple, costs), headings, "plain", floatfmt=("", "", ".3f", ".1f", ".2f")))

@@ -1,27 +1,25 @@
 """`ap2 predict`."""
 
-from collections.abc import Iterator, Sequence
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import click
-import numpy as np
-from numpy.typing import NDArray
 
-from ap2serve.api import BATCH_SIZE
 from ap2serve.backend.devices import choose_device
-from ap2serve.cli.writers import WRITERS, Writer
-from ap2serve.errors import Ap2Error, DataError
+from ap2serve.cli.device_option import device_option
+from ap2serve.cli.writers import WRITERS
+from ap2serve.errors import DataError
 from ap2serve.format.bundle import DEFAULT_MODEL, resolve
-from ap2serve.format.preprocessing import Preprocessing
-from ap2serve.images import DEFAULT_MAX_MEGAPIXELS, load_pixels
+from ap2serve.images import DEFAULT_MAX_MEGAPIXELS
 from ap2serve.images.folders import image_files
 from ap2serve.images.formats import align_pillow_limit
-from ap2serve.inference.answers import answer, check_options, reply_fields
-from ap2serve.inference.model import load_model
+from ap2serve.inference.files import read_batches
+from ap2serve.inference.model import Model
 from ap2serve.inference.options import parse_options
-from ap2serve.text import encodable, printable
+from ap2serve.tasks import open_bundle
+from ap2serve.tasks.image_task import ImageTask
+from ap2serve.tasks.replies import reply_fields
+from ap2serve.text import encodable
 
 
 @click.command()
@@ -36,7 +34,7 @@ from ap2serve.text import encodable, printable
 @click.option("--coverage", metavar="P", help="How often the set should hold the true class. Default: 0.95.")
 @click.option("--top-k", metavar="K", help="Keep only the k likeliest classes in JSON and CSV.")
 @click.option("--format", "output", type=click.Choice(list(WRITERS), case_sensitive=False), default="table")
-@click.option("--device", type=click.Choice(["auto", "cpu", "cuda"], case_sensitive=False), default="auto")
+@device_option
 @click.option("--threads", type=click.IntRange(min=1), help="Default: the CPU quota.")
 @click.option(
     "--max-megapixels", type=click.FloatRange(0, 1e6, min_open=True), default=DEFAULT_MAX_MEGAPIXELS
@@ -58,28 +56,13 @@ def predict(
     files = [file for path in paths for file in (image_files(path) if path.is_dir() else [path])]
     if not files:
         raise DataError(f"There are no images in {', '.join(map(str, paths))}.")
-    loaded = load_model(resolve(model, options.version), choose_device(device, threads))
-    check_options(loaded.manifest, options)
+    loaded = Model(open_bundle(resolve(model, options.version)), choose_device(device, threads))
+    task = loaded.task.expect(ImageTask)
+    task.check_options(options)
     align_pillow_limit(max_megapixels)
-    preprocessing = loaded.manifest.preprocessing
     writer = WRITERS[output](loaded, options, [encodable(str(file)) for file in files])
-    readable = _readable(files, preprocessing, max_megapixels, writer)
-    while batch := list(islice(readable, BATCH_SIZE)):
-        names, pixels = zip(*batch, strict=True)
-        answers = answer(loaded, preprocessing.normalise(np.stack(pixels)), options)
-        writer.write(reply_fields(loaded, names, answers, options))
+    for batch in read_batches(files, task.manifest.preprocessing, max_megapixels, writer.report):
+        writer.write(reply_fields(loaded, batch.names, loaded.answer(batch.pixels, options), options))
     writer.finish()
     if writer.errors:
         raise DataError(f"{len(writer.errors)} of {len(files)} files could not be read.")
-
-
-def _readable(
-    files: Sequence[Path], preprocessing: Preprocessing, max_megapixels: float, writer: Writer
-) -> Iterator[tuple[str, NDArray[np.uint8]]]:
-    for file in files:
-        name = encodable(str(file))
-        try:
-            yield name, load_pixels(file, preprocessing, name=name, max_megapixels=max_megapixels)
-        except Ap2Error as error:
-            click.echo(printable(str(error)), err=True)
-            writer.errors.append({"name": name, "error": str(error), "code": error.code})

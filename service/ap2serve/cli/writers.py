@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ap2serve.inference.answers import used_options
+from ap2serve.errors import Ap2Error
 from ap2serve.inference.model import Model
 from ap2serve.inference.options import Options
 from ap2serve.text import printable, spreadsheet_cell
@@ -28,6 +28,10 @@ class Writer(ABC):
         self._start_once()
         self._write(reply)
         sys.stdout.flush()
+
+    def report(self, name: str, error: Ap2Error) -> None:
+        print(printable(str(error)), file=sys.stderr)
+        self.errors.append({"name": name, "error": str(error), "code": error.code})
 
     def finish(self) -> None:
         self._start_once()
@@ -101,7 +105,7 @@ class JsonWriter(Writer):
     def finish(self) -> None:
         super().finish()
         timings_ms = {method: round(ms, 3) for method, ms in self._timings_ms.items()}
-        tail = {"options": used_options(self._options), "timings_ms": timings_ms, "errors": self.errors}
+        tail = {"options": self._options.used(), "timings_ms": timings_ms, "errors": self.errors}
         print("\n], " + json.dumps(tail).removeprefix("{"))
 
 

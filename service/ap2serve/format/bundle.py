@@ -4,20 +4,21 @@ import hashlib
 import io
 import json
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from pydantic import ValidationError
+from typing_extensions import TypeVar
 
-from ap2serve.errors import BundleError, TaskError
+from ap2serve.errors import BundleError, first_problem
 from ap2serve.format.manifest import FORMAT_VERSION, Manifest
-from ap2serve.regression.manifest import RegressionManifest
 
 DEFAULT_MODEL = "fashion-mnist"
 MANIFEST = "manifest.json"
@@ -25,13 +26,15 @@ WEIGHTS = "weights.safetensors"
 CHECKS = "checks.npz"
 SAMPLE_PREFIX = "sample-"
 
+AnyManifest = TypeVar("AnyManifest", bound=Manifest, default=Any)
+
 
 @dataclass(frozen=True)
-class _Bundle:
+class Bundle(Generic[AnyManifest]):
     """Held whole in memory, so that files changed on disk cannot affect a model in use."""
 
     path: Path
-    manifest: Manifest | RegressionManifest
+    manifest: AnyManifest
     files: dict[str, bytes] = field(repr=False)
 
     def file(self, name: str) -> bytes:
@@ -68,50 +71,24 @@ class _Bundle:
         return {name: content for name, content in self.files.items() if name.startswith(SAMPLE_PREFIX)}
 
 
-@dataclass(frozen=True)
-class Bundle(_Bundle):
-    """A classifier's."""
-
-    manifest: Manifest
-
-    @staticmethod
-    def open(path: Path) -> "Bundle":
-        bundle = open_bundle(path)
-        if not isinstance(bundle, Bundle):
-            raise takes_rows(bundle.manifest.name)
-        return bundle
-
-
-@dataclass(frozen=True)
-class RegressionBundle(_Bundle):
-    manifest: RegressionManifest
-
-    @staticmethod
-    def open(path: Path) -> "RegressionBundle":
-        bundle = open_bundle(path)
-        if not isinstance(bundle, RegressionBundle):
-            raise TaskError(f"{bundle.manifest.name} classifies images. Use ap2serve.Predictor.")
-        return bundle
-
-
-def open_bundle(path: Path) -> Bundle | RegressionBundle:
-    manifest = _read_manifest(path)
+def read_bundle(path: Path, schemas: Mapping[str, type[Manifest]]) -> Bundle:
+    """`schemas` are the manifests' classes, by task."""
+    fields = {"task": "classification"} | _manifest_fields(path)
+    if (schema := schemas.get(str(fields["task"]))) is None:
+        raise BundleError(f"{path} has a task that this release does not know. Upgrade ap2serve.")
+    try:
+        manifest = schema.model_validate(fields)
+    except ValidationError as error:
+        problem = first_problem(error)
+        where = problem.path or "its top level"
+        raise BundleError(f"{path / MANIFEST} is invalid at {where}: {problem.message}") from error
     contents = {name: _read(path / name) for name in manifest.checksums}
     for name, content in contents.items():
         if hashlib.sha256(content).hexdigest() != manifest.checksums[name]:
             raise BundleError(
                 f"{path / name} does not match its checksum: it is damaged or half copied. Copy it again."
             )
-    if isinstance(manifest, RegressionManifest):
-        return RegressionBundle(path, manifest, contents)
     return Bundle(path, manifest, contents)
-
-
-def takes_rows(name: str) -> TaskError:
-    return TaskError(
-        f"{name} is a regression model, which takes rows of numbers and no images. "
-        f"Send them as `input` to /v2/models/{name}/infer, or use ap2serve.Regressor in Python."
-    )
 
 
 def find_bundles(folder: Path) -> list[Path]:
@@ -153,7 +130,7 @@ def resolve(model: str | Path, version: int | None = None) -> Path:
         raise BundleError(f"{folder} holds several models. Name one of: {', '.join(models)}.")
     if version is None:
         return candidates[-1]
-    versions = {_number(path) or _read_manifest(path).version: path for path in candidates}
+    versions = {_number(path) or _manifest_fields(path).get("version"): path for path in candidates}
     if version not in versions:
         raise BundleError(f"{model} has no version {version}, only {', '.join(map(str, versions))}.")
     return versions[version]
@@ -181,7 +158,7 @@ def _read(path: Path) -> bytes:
         raise BundleError(f"{path} cannot be read: {error.strerror}. Is the bundle whole?") from error
 
 
-def _read_manifest(folder: Path) -> Manifest | RegressionManifest:
+def _manifest_fields(folder: Path) -> dict[str, Any]:
     path = folder / MANIFEST
     try:
         fields = json.loads(_read(path))
@@ -196,9 +173,4 @@ def _read_manifest(folder: Path) -> Manifest | RegressionManifest:
         )
     if _number(folder):  # a copy under another number is that version
         fields["version"] = _number(folder)
-    try:
-        return (RegressionManifest if fields.get("task") == "regression" else Manifest).model_validate(fields)
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"])) or "its top level"
-        raise BundleError(f"{path} is invalid at {where}: {first['msg']}") from error
+    return dict(fields)

@@ -9,8 +9,7 @@ from starlette.responses import Response
 
 from ap2serve.errors import LimitError
 from ap2serve.http.errors import RequestError
-from ap2serve.inference.answers import Answers
-from ap2serve.inference.model import AnyModel
+from ap2serve.inference.model import Answers, Model
 from ap2serve.inference.options import Options
 from ap2serve.serving.deadlines import Deadline
 from ap2serve.serving.pipeline import OverloadError
@@ -52,7 +51,7 @@ class Exchange:
                 self._watching.cancel()
                 self._watching = None  # the task refers back to us, and the cycle would keep the body alive
 
-    def record(self, model: AnyModel, options: Options, answers: Answers) -> None:
+    def record(self, model: Model, options: Options, answers: Answers) -> None:
         """Counts an answered request in the metrics, and describes it in the log."""
         scope, name = self.request.scope, model.name
         images = self.service.metrics.observe_request(name, options, answers, scope["ap2.started"])

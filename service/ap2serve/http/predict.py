@@ -8,11 +8,10 @@ from pydantic_core import to_json
 from ap2serve.http import openapi
 from ap2serve.http.exchange import Exchange
 from ap2serve.http.uploads import parse_body
-from ap2serve.inference.answers import Answers, reply_fields
-from ap2serve.inference.model import Model
+from ap2serve.inference.model import Answers, Model
 from ap2serve.inference.options import Options, parse_options
-from ap2serve.replies import Reply
 from ap2serve.serving.decoding import Upload
+from ap2serve.tasks.replies import Reply, reply_fields
 
 router = APIRouter(tags=["Predict"])
 

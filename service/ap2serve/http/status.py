@@ -1,17 +1,21 @@
 """Probes, metrics and the list of models."""
 
+import operator
+from functools import reduce
+from typing import Any
+
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
-from pydantic import BaseModel, Field, JsonValue
+from pydantic import BaseModel, Field
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import PlainTextResponse
 
-from ap2serve.format.manifest import Capabilities
-from ap2serve.format.preprocessing import Preprocessing
 from ap2serve.http import openapi
 from ap2serve.http.errors import RequestError
-from ap2serve.inference.model import AnyModel, RegressionModel
+from ap2serve.inference.model import Model
+from ap2serve.inference.task import Info
 from ap2serve.serving.service import service_of
+from ap2serve.tasks import TASKS
 
 router = APIRouter(tags=["Status"])
 
@@ -20,26 +24,7 @@ class Status(BaseModel):
     status: str
 
 
-class _Info(BaseModel):
-    name: str
-    version: str = Field(description="The highest version, which the other fields describe.")
-    versions: list[str]
-    task: str
-    quality: dict[str, JsonValue] = Field(description="As measured when the bundle was made.")
-    device: str
-    provider: str
-    kernels: str
-
-
-class ModelInfo(_Info):
-    classes: list[str]
-    preprocessing: Preprocessing
-    capabilities: Capabilities
-
-
-class RegressionInfo(_Info):
-    inputs: list[str] = Field(description="The columns of `input`, in order.")
-    targets: list[str] = Field(description="The columns of the outputs, in order.")
+_AnyInfo: Any = reduce(operator.or_, (task.info_type for task in TASKS.values()))
 
 
 class RefusedBundle(BaseModel):
@@ -49,7 +34,7 @@ class RefusedBundle(BaseModel):
 
 class ModelList(BaseModel):
     default: str | None = Field(description="The model of requests that name none.")
-    models: list[ModelInfo | RegressionInfo]
+    models: list[_AnyInfo]
     refused: list[RefusedBundle]
 
 
@@ -62,10 +47,10 @@ async def models(request: Request) -> ModelList:
     return ModelList(default=registry.default, models=infos, refused=refused)
 
 
-def _info(versions: dict[int, AnyModel]) -> ModelInfo | RegressionInfo:
+def _info(versions: dict[int, Model]) -> Info:
     newest = versions[max(versions)]
     runtime = newest.runtime
-    shared = _Info(
+    return newest.task.info_type(
         name=newest.name,
         version=str(newest.version),
         versions=[str(version) for version in versions],
@@ -74,19 +59,7 @@ def _info(versions: dict[int, AnyModel]) -> ModelInfo | RegressionInfo:
         device=runtime.device.name,
         provider=runtime.device.provider,
         kernels=runtime.kernels,
-    )
-    if isinstance(newest, RegressionModel):
-        return RegressionInfo(
-            **dict(shared),
-            inputs=[column.name for column in newest.manifest.inputs],
-            targets=[column.name for column in newest.manifest.targets],
-        )
-    manifest = newest.manifest
-    return ModelInfo(
-        **dict(shared),
-        classes=manifest.classes,
-        preprocessing=manifest.preprocessing,
-        capabilities=manifest.capabilities,
+        **newest.task.info(),
     )
 
 

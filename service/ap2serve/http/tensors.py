@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, StrictInt, ValidationError
 
-from ap2serve.errors import ImageError
+from ap2serve.errors import ImageError, first_problem
 from ap2serve.http.encodings import decode_base64, parse_json_object
 from ap2serve.http.errors import RequestError
 from ap2serve.serving.decoding import Upload
@@ -83,8 +83,8 @@ def parse_request(
     try:
         request = InferenceRequest.model_validate(fields)
     except ValidationError as error:
-        first = error.errors(include_input=False)[0]
-        raise RequestError(f"{quoted('.'.join(map(str, first['loc'])))}: {first['msg']}.") from None
+        problem = first_problem(error)
+        raise RequestError(f"{quoted(problem.path)}: {problem.message}.") from None
     tensor, binary = request.inputs[0], memoryview(body)[split:]
     declared = tensor.parameters.binary_data_size if tensor.parameters else None
     if (declared is None) == (tensor.data is None):

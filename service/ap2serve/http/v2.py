@@ -20,44 +20,21 @@ from ap2serve.http.tensors import (
     parse_request,
     write_output,
 )
-from ap2serve.inference.answers import RANKING, Answers, used_options
-from ap2serve.inference.model import AnyModel, RegressionModel
+from ap2serve.inference.model import Answers, Model
 from ap2serve.inference.options import Options, parse_options
+from ap2serve.inference.task import TensorMetadata
 from ap2serve.serving.service import service_of
 from ap2serve.text import quoted
 
 router = APIRouter(tags=["Open Inference Protocol"])
 
 _MODEL, _VERSION = "/v2/models/{model}", "/v2/models/{model}/versions/{version}"
-_PER_IMAGE = {
-    "label": "BYTES",
-    "class_index": "INT64",
-    "confidence": "FP32",
-    "entropy": "FP32",
-    "mutual_information": "FP32",
-    "novelty": "FP32",
-    "unfamiliar": "BOOL",
-}
-_PER_CLASS = {
-    "probabilities": "FP32",
-    "variances": "FP32",
-    "logit_means": "FP32",
-    "logit_variances": "FP32",
-    "prediction_set": "BOOL",
-}
-_PER_TARGET = {"mean": "FP32", "variance": "FP32"}
 
 
 class ServerMetadata(BaseModel):
     name: str
     version: str
     extensions: list[str]
-
-
-class TensorMetadata(BaseModel):
-    name: str
-    datatype: str
-    shape: list[int]
 
 
 class ModelMetadata(BaseModel):
@@ -88,7 +65,7 @@ async def server_ready(request: Request) -> dict[str, bool]:
 
 async def model_metadata(request: Request) -> ModelMetadata:
     model = _model(request)
-    inputs, outputs = _tensors(model)
+    inputs, outputs = model.task.signature()
     return ModelMetadata(
         name=model.name,
         versions=[str(version) for version in service_of(request).registry.models.get(model.name, [])],
@@ -125,37 +102,15 @@ for _path in (_MODEL, _VERSION):
     )(infer)
 
 
-def _model(request: Request) -> AnyModel:
+def _model(request: Request) -> Model:
     named = parse_options(request.path_params.items())
     return service_of(request).registry.find(request.path_params["model"], named.version)
-
-
-def _input_shape(model: AnyModel) -> tuple[int, ...]:
-    if isinstance(model, RegressionModel):
-        return (len(model.manifest.inputs),)
-    return model.manifest.preprocessing.input_shape
-
-
-def _tensors(model: AnyModel) -> tuple[list[TensorMetadata], list[TensorMetadata]]:
-    """The model's inputs and outputs."""
-
-    def tensors(datatypes: dict[str, str], *shape: int) -> list[TensorMetadata]:
-        return [
-            TensorMetadata(name=name, datatype=kind, shape=[-1, *shape]) for name, kind in datatypes.items()
-        ]
-
-    numbers = tensors({"input": "FP32"}, *_input_shape(model))
-    if isinstance(model, RegressionModel):
-        targets = len(model.manifest.targets)
-        return numbers, tensors(_PER_TARGET, targets) + tensors({"interval": "FP32"}, targets, 2)
-    outputs = tensors(_PER_IMAGE) + tensors(_PER_CLASS, len(model.manifest.classes))
-    return tensors({"image": "BYTES"}) + numbers, outputs
 
 
 async def _infer(exchange: Exchange) -> Response:
     model, pipeline = _model(exchange.request), exchange.service.pipeline
     header_length = exchange.headers.get(HEADER_LENGTH.lower().encode())
-    shape, max_images = _input_shape(model), exchange.service.settings.max_images
+    shape, max_images = model.task.input_shape, exchange.service.settings.max_images
     message, images = await pipeline.decoder.run(
         lambda: parse_request(exchange.body, header_length, shape, max_images), len(exchange.body)
     )
@@ -173,7 +128,7 @@ async def _infer(exchange: Exchange) -> Response:
 
 
 def _response(
-    model: AnyModel, options: Options, message: InferenceRequest, answers: Answers, binary: bool
+    model: Model, options: Options, message: InferenceRequest, answers: Answers, binary: bool
 ) -> Response:
     available = _outputs(model, options, answers)
     wanted = {} if message.outputs else dict.fromkeys(available, binary)
@@ -186,7 +141,7 @@ def _response(
     entries, contents = zip(
         *(write_output(name, available[name], raw) for name, raw in wanted.items()), strict=True
     )
-    parameters = {name: value for name, value in used_options(options).items() if value is not None}
+    parameters = {name: value for name, value in options.used().items() if value is not None}
     timings = {f"timings_ms.{method}": round(ms, 3) for method, ms in answers.timings_ms.items()}
     header = to_json(
         {
@@ -203,11 +158,10 @@ def _response(
     return Response(content, headers={HEADER_LENGTH: str(len(header))}, media_type="application/octet-stream")
 
 
-def _outputs(model: AnyModel, options: Options, answers: Answers) -> dict[str, NDArray[Any] | list[str]]:
+def _outputs(model: Model, options: Options, answers: Answers) -> dict[str, NDArray[Any] | list[str]]:
     outputs: dict[str, NDArray[Any] | list[str]] = {}
     for prefix, method in [("", options.method), *((f"comparisons.{m}.", m) for m in options.compare)]:
-        columns = answers.columns[method]
-        if not isinstance(model, RegressionModel):
-            outputs[f"{prefix}label"] = [model.manifest.classes[k] for k in columns["class_index"].tolist()]
-        outputs |= {prefix + field: values for field, values in columns.items() if field != RANKING}
+        outputs |= {
+            prefix + name: values for name, values in model.task.tensors(answers.columns[method]).items()
+        }
     return outputs

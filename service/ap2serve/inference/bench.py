@@ -8,12 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from ap2serve.inference.runtime import Runtime
-from ap2serve.regression.manifest import means_and_stds
-from ap2serve.regression.runtime import RegressionRuntime
-from ap2serve.scores import Floats
 
 # In each round a quick job repeats for this long, as it would in a busy server.
 _TURN_S = 0.02
@@ -39,9 +34,7 @@ def interleaved_medians(jobs: Mapping[str, Callable[[], object]], rounds: int) -
     return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 
-def measure(
-    runtime: Runtime | RegressionRuntime, methods: Sequence[str], batch: int, rounds: int
-) -> list[Cost]:
+def measure(runtime: Runtime, methods: Sequence[str], batch: int, rounds: int) -> list[Cost]:
     """Times the span of `timings_ms`: from the input tensor to all of a method's numbers."""
     jobs = {method: _job(runtime, method, batch) for method in ("ap1", *methods)}
     medians = interleaved_medians(jobs, rounds)
@@ -51,12 +44,6 @@ def measure(
     ]
 
 
-def random_inputs(runtime: Runtime, batch: int) -> Floats:
-    preprocessing = runtime.manifest.preprocessing
-    pixels = np.random.default_rng(0).integers(256, size=(batch, *preprocessing.input_shape), dtype=np.uint8)
-    return preprocessing.normalise(pixels)
-
-
 def processor_name() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
@@ -64,13 +51,9 @@ def processor_name() -> str:
     return next(names, platform.processor() or platform.machine())
 
 
-def _job(runtime: Runtime | RegressionRuntime, method: str, batch: int) -> Callable[[], object]:
-    if isinstance(runtime, RegressionRuntime):
-        mean, std = means_and_stds(runtime.manifest.inputs)
-        return partial(runtime.run, np.random.default_rng(0).normal(mean, std, (batch, len(mean))), method)
-    # Without dropout, the input is the only source of variance.
-    noise = 0.0 if runtime.manifest.capabilities.dropout or method == "ap1" else 0.01
-    return partial(runtime.run, random_inputs(runtime, batch), method, input_variance=noise)
+def _job(runtime: Runtime, method: str, batch: int) -> Callable[[], object]:
+    noise = runtime.task.plain_options(method).input_variance
+    return partial(runtime.run, runtime.task.made_up_inputs(batch), method, input_variance=noise)
 
 
 def _turn(job: Callable[[], object]) -> Iterator[float]:

@@ -1,63 +1,71 @@
-"""A loaded bundle, under the name and version by which requests find it."""
+"""A loaded bundle, and its answers to a batch. The server, the commands and the Python classes all go through here."""
 
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from numpy.typing import NDArray
 
 from ap2serve.backend.devices import Device
-from ap2serve.format.bundle import Bundle, RegressionBundle, open_bundle
-from ap2serve.format.manifest import Manifest
+from ap2serve.format.bundle import Bundle
+from ap2serve.inference.options import Options
 from ap2serve.inference.runtime import Runtime
-from ap2serve.regression.manifest import RegressionManifest
-from ap2serve.regression.runtime import RegressionRuntime
-
-_SMALL_ACTIVATION = 65_536
+from ap2serve.inference.task import Columns, joined
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, slots=True)
+class Answers:
+    columns: dict[str, Columns]  # by method
+    timings_ms: dict[str, float]
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(values.nbytes for columns in self.columns.values() for values in columns.values())
+
+    def rows(self, start: int, stop: int) -> "Answers":
+        columns = {m: {f: rows[start:stop] for f, rows in c.items()} for m, c in self.columns.items()}
+        return Answers(columns, self.timings_ms)
+
+    @staticmethod
+    def joined(parts: Sequence["Answers"]) -> "Answers":
+        if len(parts) == 1:
+            return parts[0]
+        columns = {method: joined([part.columns[method] for part in parts]) for method in parts[0].columns}
+        return Answers(columns, {method: sum(p.timings_ms[method] for p in parts) for method in columns})
+
+
 class Model:
-    name: str
-    version: int
-    runtime: Runtime
-    samples: dict[str, bytes]
-    warm: set[tuple[object, ...]] = field(default_factory=set)  # the kinds of request that have run once
+    """Requests find it by `name`, which is the manifest's unless another is given, and `version`."""
 
-    @property
-    def manifest(self) -> Manifest:
-        return self.runtime.manifest
+    def __init__(self, bundle: Bundle, device: Device, name: str | None = None) -> None:
+        if name:
+            bundle = replace(bundle, manifest=bundle.manifest.model_copy(update={"name": name}))
+        self.runtime: Runtime = Runtime(bundle, device)
+        self.task, self.manifest = self.runtime.task, bundle.manifest
+        self.name: str = bundle.manifest.name
+        self.version: int = bundle.manifest.version
+        self.samples = bundle.samples()
 
-
-@dataclass(frozen=True, eq=False)
-class RegressionModel:
-    name: str
-    version: int
-    runtime: RegressionRuntime
-
-    @property
-    def manifest(self) -> RegressionManifest:
-        return self.runtime.manifest
-
-
-AnyModel = Model | RegressionModel
-
-
-def load_model(path: Path, device: Device) -> Model:
-    """A classifier."""
-    return _classifier(Bundle.open(path), device)
-
-
-def load_any_model(
-    path: Path, device: Device, name: str | None = None, *, spare_a_core: bool = False
-) -> AnyModel:
-    """With `spare_a_core`, a small model leaves one core to the event loop, which has as much to do as it has."""
-    bundle = open_bundle(path)
-    manifest = bundle.manifest
-    if spare_a_core and manifest.largest_activation <= _SMALL_ACTIVATION:
-        device = replace(device, threads=max(1, device.threads - 1))
-    if isinstance(bundle, RegressionBundle):
-        return RegressionModel(name or manifest.name, manifest.version, RegressionRuntime(bundle, device))
-    return _classifier(bundle, device, name)
-
-
-def _classifier(bundle: Bundle, device: Device, name: str | None = None) -> Model:
-    manifest = bundle.manifest
-    return Model(name or manifest.name, manifest.version, Runtime(bundle, device), bundle.samples())
+    def answer(
+        self, inputs: NDArray[Any], options: Options, cancelled: Callable[[], bool] | None = None
+    ) -> Answers:
+        """Runs every method in `options` on one batch."""
+        task, runtime = self.task, self.runtime
+        scores, timings_ms = {}, {}
+        for method in options.methods:
+            runtime.load(
+                task.graph(method, options.calibration, options.input_variance)
+            )  # is not to be timed
+            start = time.perf_counter()
+            scores[method] = runtime.run(
+                inputs,
+                method,
+                calibration=options.calibration,
+                input_variance=options.input_variance,
+                seed=options.seed or 0,
+                cancelled=cancelled,
+            )
+            timings_ms[method] = (time.perf_counter() - start) * 1000
+        scores = task.complete(scores, lambda method: runtime.run(inputs, method))
+        return Answers({method: task.columns(s, method, options) for method, s in scores.items()}, timings_ms)

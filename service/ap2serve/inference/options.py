@@ -5,7 +5,7 @@ import re
 import secrets
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -17,9 +17,10 @@ from pydantic import (
     field_validator,
 )
 
-from ap2serve.errors import OptionError
+from ap2serve.errors import OptionError, first_problem
 from ap2serve.text import quoted
 
+DEFAULT_COVERAGE = 0.95
 MAX_COMPARED = 8
 SEED_LIMIT = 2**53  # beyond it, JavaScript could not send a seed back
 
@@ -97,6 +98,15 @@ class Options(BaseModel):
         """Dropout samples for each image, over all methods."""
         return sum(int(method[3:]) for method in self.methods if method.startswith("mc-"))
 
+    def used(self) -> dict[str, Any]:
+        """What a reply says of them."""
+        return {
+            "calibration": self.calibration,
+            "coverage": self.coverage or DEFAULT_COVERAGE,
+            "input_variance": self.input_variance,
+            "seed": self.seed,
+        }
+
     def seeded(self) -> Self:
         """With a fresh seed, if sampling needs one and none was given."""
         if self.seed is None and self.samples:
@@ -122,7 +132,7 @@ def parse_options(given: Iterable[tuple[str, object]]) -> Options:
     try:
         return Options.model_validate(values)
     except ValidationError as error:
-        name = str(error.errors()[0]["loc"][0])
+        name = first_problem(error).field
         raise OptionError(f"{name} must be {_EXPECTED[name]}, not {quoted(values[name])}.") from None
 
 

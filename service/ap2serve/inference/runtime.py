@@ -1,150 +1,121 @@
 """Runs a bundle's graphs on a device."""
 
 import threading
-from bisect import bisect_right
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ap2serve.backend.devices import Device
 from ap2serve.backend.sessions import Session
-from ap2serve.errors import Ap2Error, BundleError, OptionError
-from ap2serve.format.bundle import Bundle
-from ap2serve.inference.sampling import Cancelled, Sampler, chunk_rows
-from ap2serve.scores import Floats, Scores, concatenate, family
+from ap2serve.errors import Ap2Error, BundleError
+from ap2serve.format.bundle import AnyManifest, Bundle
+from ap2serve.format.graphs import CHECK_INPUT_VARIANCE, CHECK_SAMPLES, CHECK_SEED, STEM, Graph
+from ap2serve.inference.sampling import Sampler, chunk_rows
+from ap2serve.inference.task import TASKS, AnyScores, Columns, Floats, Task, joined
 
-__all__ = ["Cancelled", "Runtime"]
-
-# The stored checks are made with these settings, so they are part of the bundle format.
-CHECK_SAMPLES, CHECK_SEED, CHECK_INPUT_VARIANCE = 2, 0, 0.01
 CHECK_TOLERANCE = 2e-3
 
 # Values in one pass's largest tensor. Larger batches are split: on a CPU they only fall out of cache.
 _PASS_VALUES = {"cpu": 1 << 20, "cuda": 1 << 27}
 
 
-class Runtime:
-    """Thread-safe. A graph is used only after it has reproduced the bundle's stored outputs on this device.
+class Runtime(Generic[AnyManifest, AnyScores]):
+    """Thread-safe. A graph is used only after it has reproduced the bundle's stored outputs on this device."""
 
-    The usual graphs load at once. Those for input noise and for uncalibrated AP2 load at their first use.
-    """
-
-    def __init__(self, bundle: Bundle, device: Device, *, native: bool = True) -> None:
+    def __init__(self, bundle: Bundle[AnyManifest], device: Device, *, native: bool = True) -> None:
         self.manifest = bundle.manifest
+        self.task: Task[AnyManifest, AnyScores] = TASKS[self.manifest.task](self.manifest)
         self.device = device
         self._bundle, self._native = bundle, native
-        self._engines: dict[str, Session | Sampler] = {}
+        self._loaded: dict[Graph, Session | Sampler] = {}
         self._loading = threading.Lock()
         self._pass_size = max(_PASS_VALUES[device.name] // self.manifest.largest_activation, 1)
-        self._quantiles = self.manifest.calibration.novelty_quantiles
-        usual = ["ap2", "ap1", "mc"] if self.manifest.capabilities.dropout else ["ap2-noise", "ap1"]
-        engines = [self._engine(graph) for graph in usual]
-        self.kernels: str = next(engine.kernels for engine in engines if isinstance(engine, Session))
+        usual = [self.load(graph) for graph in self.task.usual_graphs]
+        self.kernels: str = next(runner.kernels for runner in usual if isinstance(runner, Session))
 
     def run(
         self,
-        inputs: Floats,
+        inputs: NDArray[Any],
         method: str,
         *,
         calibration: str = "full",
         input_variance: float = 0.0,
         seed: int = 0,
         cancelled: Callable[[], bool] | None = None,
-    ) -> Scores:
-        """Scores preprocessed float32 images by `ap1`, `ap2` or `mc-N`."""
-        kind = family(method)
-        engine = self._engine(self._graph_for(kind, calibration, input_variance))
-        temperature = self.manifest.calibration.temperatures.get(kind, 1.0) if calibration == "full" else 1.0
-        if isinstance(engine, Sampler):
-            samples = int(method.removeprefix("mc-"))
-            return engine.scores(inputs, samples, seed, temperature, input_variance, cancelled)
-        if len(inputs) <= self._pass_size:
-            return self._one_pass(engine, inputs, temperature, input_variance)
-        starts = range(0, len(inputs), self._pass_size)
-        parts = (inputs[start : start + self._pass_size] for start in starts)
-        return concatenate([self._one_pass(engine, part, temperature, input_variance) for part in parts])
+    ) -> AnyScores:
+        """Scores a batch of the task's inputs by `ap1`, `ap2` or `mc-N`."""
+        task = self.task
+        runner = self.load(task.graph(method, calibration, input_variance))
+        tensor, temperature = task.network_input(inputs), task.temperature(method, calibration)
+        outputs = self._outputs(runner, tensor, method, temperature, input_variance, seed, cancelled)
+        return task.scores(outputs, method, calibration)
 
-    def novelty(self, inputs: Floats) -> Floats | None:
-        """The novelty that comes with a default `ap2` pass, for requests that make no such pass."""
-        return self.run(inputs, "ap2").novelty if self.manifest.capabilities.novelty else None
-
-    def _graph_for(self, kind: str, calibration: str, input_variance: float) -> str:
-        name, offers = self.manifest.name, self.manifest.capabilities
-        if input_variance and not offers.input_noise:
-            raise OptionError(f"{name} cannot propagate input noise. Leave input_variance at 0.")
-        if kind == "ap1":
-            return kind
-        if not input_variance and not offers.dropout:
-            raise OptionError(
-                f"{name} has no dropout, so all its variances would be zero. Set input_variance, or use ap1."
-            )
-        raw = kind == "ap2" and calibration == "none"
-        return kind + "-noise" * bool(input_variance) + "-raw" * raw
-
-    def _one_pass(
-        self, session: Session, inputs: Floats, temperature: float, input_variance: float
-    ) -> Scores:
-        feeds = {"input": inputs, "temperature": np.array([temperature], np.float32)}
-        if "input_variance" in session.input_names:
-            feeds["input_variance"] = np.array([input_variance], np.float32)
-        outputs: dict[str, Any] = dict(zip(session.output_names, session.run(feeds), strict=True))
-        distances = outputs.pop("distance", None)
-        if distances is not None and self._quantiles:
-            outputs["novelty"] = np.array([_share_below(one, self._quantiles) for one in distances.tolist()])
-        return Scores(**outputs)
-
-    def _engine(self, graph: str) -> Session | Sampler:
-        if graph not in self._engines:
+    def load(self, graph: Graph) -> Session | Sampler:
+        if graph not in self._loaded:
             with self._loading:
-                if graph not in self._engines:
-                    self._engines[graph] = self._load(graph)
-        return self._engines[graph]
+                if graph not in self._loaded:
+                    self._loaded[graph] = self._open(graph)
+        return self._loaded[graph]
 
-    def _load(self, graph: str) -> Session | Sampler:
+    def _outputs(
+        self,
+        runner: Session | Sampler,
+        tensor: Floats,
+        method: str,
+        temperature: float,
+        input_variance: float,
+        seed: int,
+        cancelled: Callable[[], bool] | None = None,
+    ) -> Columns:
+        if isinstance(runner, Sampler):
+            samples = int(method.removeprefix("mc-"))
+            return runner.tallied(
+                self.task.tally, tensor, samples, seed, temperature, input_variance, cancelled
+            )
+        settings = {"temperature": temperature, "input_variance": input_variance}
+        feeds = {
+            name: np.array([settings[name]], np.float32) for name in runner.input_names if name in settings
+        }
+        parts = (tensor[start : start + self._pass_size] for start in range(0, len(tensor), self._pass_size))
+        return joined(
+            [
+                dict(zip(runner.output_names, runner.run({"input": part, **feeds}), strict=True))
+                for part in parts
+            ]
+        )
+
+    def _open(self, graph: Graph) -> Session | Sampler:
         def session(name: str) -> Session:
             return Session(self._bundle.graph(name), self.device, native=self._native)
 
         try:
-            engine: Session | Sampler = session(graph)
-            if isinstance(engine, Session) and family(graph) == "mc":
+            runner: Session | Sampler = session(graph.name)
+            if isinstance(runner, Session) and graph.family == "mc":
                 rows = chunk_rows(self.manifest.largest_activation, self.device.name)
-                engine = Sampler(session("mc-stem") if graph == "mc" else None, engine, rows)
-            self._check(graph, engine)
+                runner = Sampler(None if graph.input_noise else session(STEM), runner, rows)
+            self._check(graph, runner)
         except Ap2Error:
             raise
         except Exception as error:  # onnxruntime's errors share no base class
-            raise BundleError(f"{self._bundle.path / graph}.onnx does not run: {error}") from error
-        return engine
+            raise BundleError(f"{self._bundle.path / graph.name}.onnx does not run: {error}") from error
+        return runner
 
-    def _check(self, graph: str, engine: Session | Sampler) -> None:
-        stored = self._bundle.checks()
-        inputs = self.manifest.preprocessing.normalise(stored["pixels"])
-        if isinstance(engine, Sampler):
-            scores = engine.scores(inputs, CHECK_SAMPLES, CHECK_SEED, 1.0, CHECK_INPUT_VARIANCE)
-        else:
-            scores = self._one_pass(engine, inputs, 1.0, CHECK_INPUT_VARIANCE)
-        where = f"{self._bundle.path / graph}.onnx"
-        if scores.probabilities.shape[1] != len(self.manifest.classes):
-            raise BundleError(f"{where} has {scores.probabilities.shape[1]} classes, unlike its manifest.")
-        for field, found in vars(scores).items():
-            if found is None or field == "novelty":
-                continue
-            error = relative_error(found, stored[f"{graph}/{field}"])
+    def _check(self, graph: Graph, runner: Session | Sampler) -> None:
+        task, stored, where = self.task, self._bundle.checks(), f"{self._bundle.path / graph.name}.onnx"
+        tensor = task.network_input(stored[task.checked_on])
+        outputs = self._outputs(runner, tensor, f"mc-{CHECK_SAMPLES}", 1.0, CHECK_INPUT_VARIANCE, CHECK_SEED)
+        if (width := next(iter(outputs.values())).shape[1]) != len(task.output_names):
+            raise BundleError(f"{where} has {width} {task.outputs_are}, unlike its manifest.")
+        outputs.pop("distance", None)  # stored as a novelty, which depends on the manifest's quantiles
+        for field, found in outputs.items():
+            error = relative_error(found, stored[f"{graph.name}/{field}"])
             if not error <= CHECK_TOLERANCE:
                 raise BundleError(
                     f"{where} gives {field} that are off by {error:.2g} from its stored check on "
                     f"{self.device.name}. Its manifest was edited, or this hardware computes it wrongly."
                 )
-
-
-def _share_below(distance: float, quantiles: list[float]) -> float:
-    """Interpolates as `np.interp` does, at a third of its fixed cost. A NaN, from an overflow, gives 1."""
-    passed = bisect_right(quantiles, distance)
-    if passed in (0, len(quantiles)):
-        return float(passed > 0)
-    low, high = quantiles[passed - 1], quantiles[passed]
-    return (passed - 1 + (distance - low) / (high - low)) / (len(quantiles) - 1)
 
 
 def relative_error(found: Floats, expected: Floats) -> float:

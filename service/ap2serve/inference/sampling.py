@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ap2serve.backend.sessions import Session
-from ap2serve.scores import Floats, Scores, concatenate
+from ap2serve.inference.task import Columns, Floats, Tally, joined
 
 # Values in a chunk's largest tensor: on a CPU they should stay in cache, on a GPU fill it with work.
 _CHUNK_VALUES = {"cpu": 1 << 18, "cuda": 1 << 25}
@@ -41,22 +41,24 @@ class Sampler:
     def __init__(self, stem: Session | None, body: Session, rows: int) -> None:
         self._stem, self._body, self._rows = stem, body, rows
 
-    def scores(
+    @np.errstate(invalid="ignore")  # an overflow is refused later, by its row
+    def tallied(
         self,
+        new_tally: Callable[[], Tally],
         inputs: Floats,
         samples: int,
         seed: int,
         temperature: float = 1.0,
         input_variance: float = 0.0,
         cancelled: Callable[[], bool] | None = None,
-    ) -> Scores:
+    ) -> Columns:
         parts = []
         for group in self._groups(inputs, samples):
-            tally = Tally()
+            tally = new_tally()
             for logits in self._blocks(group, samples, seed, input_variance, cancelled):
                 tally.add(logits.astype(np.float64) / temperature)
-            parts.append(tally.scores())
-        return concatenate(parts)
+            parts.append(tally.outputs())
+        return joined(parts)
 
     def logits(
         self,
@@ -70,19 +72,6 @@ class Sampler:
         groups = zip(*(self._groups(values, samples) for values in (inputs, *stem_outputs)), strict=True)
         blocks = (self._blocks(group, samples, seed, input_variance, None, known) for group, *known in groups)
         return np.concatenate([np.concatenate(list(of_group), 1) for of_group in blocks])
-
-    def moments(
-        self, inputs: Floats, samples: int, seed: int, cancelled: Callable[[], bool] | None = None
-    ) -> tuple[Floats, Floats]:
-        """For regression: the outputs' mean (1/T)·Σŷ and variance (1/T)·Σŷ² − mean² over T samples."""
-        parts = []
-        for group in self._groups(inputs, samples):
-            blocks = (
-                block.astype(np.float64) for block in self._blocks(group, samples, seed, 0.0, cancelled)
-            )
-            parts.append(sum(np.stack([block.sum(1), (block**2).sum(1)]) for block in blocks))
-        mean, square = np.concatenate(parts, 1) / samples
-        return mean, np.maximum(square - mean**2, 0)
 
     def _groups(self, inputs: Floats, samples: int) -> Iterator[Floats]:
         size = max(self._rows // samples, 1)
@@ -117,31 +106,17 @@ class Sampler:
             yield np.concatenate(logits).reshape(*keys.shape, -1)
 
 
-class Tally:
-    """Running sums over sampled logits, which arrive as (images, samples, classes) in float64."""
+class Means:
+    """What a `Tally` builds on: the running mean of each term over its second axis, the samples."""
 
     def __init__(self) -> None:
         self._count = 0
         self._sums: list[Floats] = []
 
-    def add(self, logits: Floats) -> None:
-        shifted = logits - logits.max(2, keepdims=True)
-        weights = np.exp(shifted)
-        totals = weights.sum(2, keepdims=True)
-        probabilities = weights / totals
-        entropies = np.log(totals[..., 0]) - (probabilities * shifted).sum(2)
-        sums = [term.sum(1) for term in (logits, logits**2, probabilities, probabilities**2, entropies)]
+    def count(self, *terms: Floats) -> None:
+        sums = [term.sum(1) for term in terms]
         self._sums = [old + new for old, new in zip(self._sums, sums, strict=True)] if self._count else sums
-        self._count += logits.shape[1]
+        self._count += terms[0].shape[1]
 
-    def scores(self) -> Scores:
-        logits, logit_squares, probabilities, squares, sample_entropy = (s / self._count for s in self._sums)
-        entropy = np.abs((probabilities * np.log(np.maximum(probabilities, 1e-300))).sum(1))
-        return Scores(
-            probabilities=probabilities,
-            logit_means=logits,
-            entropy=entropy,
-            variances=np.maximum(squares - probabilities**2, 0),
-            logit_variances=np.maximum(logit_squares - logits**2, 0),
-            mutual_information=np.maximum(entropy - sample_entropy, 0),
-        )
+    def means(self) -> list[Floats]:
+        return [total / self._count for total in self._sums]

@@ -12,11 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ap2serve.inference.answers import Answers, answer
-from ap2serve.inference.model import AnyModel, RegressionModel
+from ap2serve.format.graphs import family
+from ap2serve.inference.model import Answers, Model
 from ap2serve.inference.options import Options
-from ap2serve.regression.answers import answer_rows
-from ap2serve.scores import family
 from ap2serve.serving.metrics import Metrics
 
 Inputs = NDArray[np.uint8] | NDArray[np.float32]  # pixels, a normalised tensor, or a regression's rows
@@ -24,7 +22,7 @@ Inputs = NDArray[np.uint8] | NDArray[np.float32]  # pixels, a normalised tensor,
 
 @dataclass(slots=True, eq=False)
 class _Job:
-    model: AnyModel
+    model: Model
     options: Options
     inputs: Inputs
     key: Hashable  # jobs with equal keys may share a batch
@@ -44,7 +42,7 @@ class Batcher:
         self._thread = threading.Thread(target=self._work, name=name, daemon=True)
         self._thread.start()
 
-    async def submit(self, model: AnyModel, options: Options, inputs: Inputs) -> Answers:
+    async def submit(self, model: Model, options: Options, inputs: Inputs) -> Answers:
         future: asyncio.Future[Answers] = asyncio.get_running_loop().create_future()
         # Sampling fills its own batches, and runs alone so that it can be stopped alone.
         shared = (
@@ -109,7 +107,7 @@ class Batcher:
         model, options = batch[0].model, batch[0].options
         try:
             inputs: NDArray[Any] = np.concatenate([job.inputs for job in batch])
-            answers = _answer(model, inputs, options, cancelled)
+            answers = model.answer(inputs, options, cancelled)
         except Exception as error:
             if len(batch) == 1:
                 return [error]
@@ -126,16 +124,6 @@ class Batcher:
             outcomes.append(answers.rows(start, start + len(job.inputs)))
             start += len(job.inputs)
         return outcomes
-
-
-def _answer(
-    model: AnyModel, inputs: NDArray[Any], options: Options, cancelled: Callable[[], bool]
-) -> Answers:
-    if isinstance(model, RegressionModel):
-        return answer_rows(model.runtime, inputs, options, cancelled)
-    if inputs.dtype == np.uint8:
-        inputs = model.manifest.preprocessing.normalise(inputs)
-    return answer(model, inputs, options, cancelled)
 
 
 def _deliver(batch: list[_Job], outcomes: list[Answers | Exception]) -> None:

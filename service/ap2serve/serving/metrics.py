@@ -9,10 +9,10 @@ from pathlib import Path
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, multiprocess
 
-from ap2serve.inference.answers import Answers, Columns
-from ap2serve.inference.model import AnyModel
+from ap2serve.format.graphs import family
+from ap2serve.inference.model import Answers, Model
 from ap2serve.inference.options import Options
-from ap2serve.scores import family
+from ap2serve.inference.task import Columns
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
@@ -66,7 +66,7 @@ class Metrics:
         for code in ("overloaded", "deadline_exceeded", "internal_error"):
             self.errors(code)
 
-    def set_models(self, models: Iterable[AnyModel]) -> None:
+    def set_models(self, models: Iterable[Model]) -> None:
         now: set[tuple[object, ...]] = set()
         for model in models:
             device = model.runtime.device

@@ -8,17 +8,15 @@ from contextlib import contextmanager
 import numpy as np
 from numpy.typing import NDArray
 
-from ap2serve.errors import Ap2Error, ImageError, LimitError, OptionError
-from ap2serve.format.bundle import takes_rows
+from ap2serve.errors import Ap2Error, ImageError, LimitError, OptionError, counted_as
 from ap2serve.format.preprocessing import Preprocessing
-from ap2serve.inference.answers import Answers, check_options
-from ap2serve.inference.model import AnyModel, RegressionModel
+from ap2serve.inference.model import Answers, Model
 from ap2serve.inference.options import Options
-from ap2serve.regression.answers import check_regression_options
 from ap2serve.serving.batching import Batcher, Inputs
 from ap2serve.serving.decoding import Decoder, Upload
 from ap2serve.serving.metrics import Metrics
 from ap2serve.serving.settings import Settings
+from ap2serve.tasks.image_task import ImageTask
 
 # A sampling request goes to the back of its queue after about so many samples, so long ones take turns.
 _SAMPLES_A_TURN = 1000
@@ -64,17 +62,14 @@ class Pipeline:
 
     async def answer(
         self,
-        model: AnyModel,
+        model: Model,
         options: Options,
         images: Sequence[Upload] | NDArray[np.float32],
         preprocessing: Preprocessing | None = None,
     ) -> Answers:
         """`images` are encoded files, a tensor that is already preprocessed, or a regression's rows."""
         self._check_request(len(images), options)
-        if isinstance(model, RegressionModel):
-            check_regression_options(model.manifest, options)
-        else:
-            check_options(model.manifest, options)
+        model.task.check_options(options)
         batcher, step = self._one_pass, self._settings.max_batch
         if options.samples:
             batcher, step = self._sampling, min(step, max(1, _SAMPLES_A_TURN // options.samples))
@@ -84,16 +79,15 @@ class Pipeline:
             for start in range(0, len(images), step):
                 began = time.perf_counter()
                 inputs: Inputs
+                span = range(len(images))[start : start + step]
                 if isinstance(images, np.ndarray):
                     inputs = images[start : start + step]
-                elif isinstance(model, RegressionModel):
-                    raise takes_rows(model.name)
                 else:
-                    preprocessing = preprocessing or model.manifest.preprocessing
-                    span = range(len(images))[start : start + step]
+                    preprocessing = preprocessing or model.task.expect(ImageTask).manifest.preprocessing
                     inputs = await self.decoder.pixels(images, span, preprocessing)
                 decode_s += time.perf_counter() - began
-                parts.append(await batcher.submit(model, options, inputs))
+                with counted_as(span):
+                    parts.append(await batcher.submit(model, options, inputs))
         self._metrics.decode_seconds(model.name).observe(decode_s)
         return Answers.joined(parts)
 

@@ -7,14 +7,18 @@ from pathlib import Path
 
 from ap2serve.backend.devices import Device
 from ap2serve.errors import Ap2Error, BundleError, OptionError
-from ap2serve.format.bundle import DEFAULT_MODEL, find_bundles, resolve, takes_rows
-from ap2serve.inference.model import AnyModel, Model, RegressionModel, load_any_model
+from ap2serve.format.bundle import DEFAULT_MODEL, find_bundles, resolve
+from ap2serve.inference.model import Model
 from ap2serve.serving.logs import log, logger
 from ap2serve.serving.metrics import Metrics
 from ap2serve.serving.settings import Settings
+from ap2serve.tasks import open_bundle
+from ap2serve.tasks.image_task import ImageTask
 from ap2serve.text import encodable, quoted
 
 _Fingerprint = tuple[tuple[str, int, int, int], ...]
+
+_SMALL_ACTIVATION = 65_536
 
 
 class UnknownModelError(Ap2Error):
@@ -29,7 +33,7 @@ class _Entry:
     """A version folder as last seen. It has both a model and a refusal if its new files are bad."""
 
     fingerprint: _Fingerprint
-    model: AnyModel | None
+    model: Model | None
     refusal: str | None = None
     missing: bool = False
 
@@ -45,7 +49,7 @@ class Registry:
         self._spare_a_core = settings.threads is None
         self._metrics = metrics
         self._entries: dict[Path, _Entry] = {}
-        self.models: dict[str, dict[int, AnyModel]] = {}  # by name, then by ascending version
+        self.models: dict[str, dict[int, Model]] = {}  # by name, then by ascending version
         self.refused: dict[str, str] = {}  # bundle -> cause
         self.refresh()
         if not self.models:
@@ -57,7 +61,7 @@ class Registry:
     def default(self) -> str | None:
         return self._default if self._default in self.models else None
 
-    def find(self, name: str | None, version: int | None = None) -> AnyModel:
+    def find(self, name: str | None, version: int | None = None) -> Model:
         models = self.models
         name = name or self._default or self._only_name()
         if name is None:
@@ -77,8 +81,7 @@ class Registry:
 
     def classifier(self, name: str | None, version: int | None = None) -> Model:
         model = self.find(name, version)
-        if isinstance(model, RegressionModel):
-            raise takes_rows(model.name)
+        model.task.expect(ImageTask)
         return model
 
     def watch(self, interval_s: float, stop: threading.Event) -> None:
@@ -111,9 +114,7 @@ class Registry:
         if known and known.fingerprint == fingerprint:
             return replace(known, missing=False)
         try:
-            model = load_any_model(
-                path, self._device, self._name_from_folder(path), spare_a_core=self._spare_a_core
-            )
+            model = self._load(path)
         except Exception as error:  # whatever is wrong with one bundle, the others must go on
             cause = encodable(
                 str(error) if isinstance(error, Ap2Error) else f"{path} does not load: {error!r}"
@@ -129,6 +130,13 @@ class Registry:
             threads=model.runtime.device.threads,
         )
         return _Entry(fingerprint, model)
+
+    def _load(self, path: Path) -> Model:
+        bundle, device = open_bundle(path), self._device
+        # A small model leaves one core to the event loop, which has as much to do as it has.
+        if self._spare_a_core and bundle.manifest.largest_activation <= _SMALL_ACTIVATION:
+            device = replace(device, threads=max(1, device.threads - 1))
+        return Model(bundle, device, self._name_from_folder(path))
 
     def _name_from_folder(self, path: Path) -> str | None:
         """In a folder of models each goes by its folder's name, so two can never collide."""

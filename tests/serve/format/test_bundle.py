@@ -5,8 +5,9 @@ import pytest
 
 from ap2serve.backend.devices import choose_device
 from ap2serve.errors import BundleError
-from ap2serve.format.bundle import Bundle, find_bundles, resolve
+from ap2serve.format.bundle import find_bundles, resolve
 from ap2serve.inference.runtime import Runtime
+from ap2serve.tasks import open_bundle
 
 BUILT_IN = resolve("fashion-mnist")
 
@@ -33,7 +34,7 @@ def test_versions_sort_as_numbers_and_take_their_folders_name(copy, tmp_path):
         shutil.copytree(copy, copy.parent / name)
     for folder in (tmp_path, copy.parent):
         assert [path.name for path in find_bundles(folder)] == ["1", "9", "10"]
-        assert Bundle.open(resolve(folder)).manifest.version == 10
+        assert open_bundle(resolve(folder)).manifest.version == 10
     assert resolve(copy) == resolve(copy.parent, 1) == copy
     with pytest.raises(BundleError, match="no version 2, only 1, 9, 10"):
         resolve(copy.parent, 2)
@@ -47,13 +48,13 @@ def test_a_half_copied_version_is_not_passed_over(copy):
     assert resolve(copy.parent) == copy
     (copy.parent / "2").mkdir()
     with pytest.raises(BundleError, match=r"2/manifest\.json cannot be read"):
-        Bundle.open(resolve(copy.parent))
+        open_bundle(resolve(copy.parent))
 
 
 def test_a_manifest_saved_by_a_windows_editor_opens(copy):
     text = (copy / "manifest.json").read_text()
     (copy / "manifest.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
-    assert Bundle.open(copy).manifest == Bundle.open(BUILT_IN).manifest
+    assert open_bundle(copy).manifest == open_bundle(BUILT_IN).manifest
 
 
 @pytest.mark.parametrize(
@@ -83,4 +84,4 @@ def test_a_manifest_saved_by_a_windows_editor_opens(copy):
 def test_a_bad_bundle_is_refused_with_its_cause(copy, damage, message):
     damage(copy)
     with pytest.raises(BundleError, match=message):
-        Runtime(Bundle.open(copy), choose_device("cpu", 1))
+        Runtime(open_bundle(copy), choose_device("cpu", 1))

@@ -134,3 +134,14 @@ def test_bad_framing(server, binary, declared, header_length):
     header = json.dumps({"inputs": [tensor]}).encode()
     headers = {"Inference-Header-Content-Length": header_length or str(len(header))}
     assert_error(server.post(INFER, content=header + binary, headers=headers), 400, "invalid_request", "byte")
+
+
+@pytest.mark.parametrize("method", ["ap1", "ap2", "mc-2"])
+def test_an_overflow_names_its_image_whichever_batch_it_ran_in(server, method):
+    data = np.zeros((40, 784))
+    data[35] = 3e38
+    tensor = {"name": "input", "datatype": "FP32", "shape": [40, 1, 28, 28], "data": data.tolist()}
+    body = {"inputs": [tensor], "parameters": {"method": method}}
+    response = server.post("/v2/models/fashion-mnist/infer", json=body)
+    assert_error(response, 400, "invalid_input", "overflows")
+    assert response.json()["index"] == 35

@@ -8,12 +8,16 @@ from scipy import special, stats
 
 from ap2serve.backend.devices import choose_device
 from ap2serve.backend.sessions import Session
-from ap2serve.format.bundle import Bundle, resolve
+from ap2serve.format.bundle import resolve
 from ap2serve.images import load_pixels
 from ap2serve.inference import sampling
-from ap2serve.inference.runtime import Cancelled, Runtime
+from ap2serve.inference.runtime import Runtime
+from ap2serve.inference.sampling import Cancelled
+from ap2serve.tasks import open_bundle
+from ap2serve.tasks.classification import SoftmaxTally
+from ap2serve.tasks.scores import Scores
 
-BUNDLE = Bundle.open(resolve("fashion-mnist"))
+BUNDLE = open_bundle(resolve("fashion-mnist"))
 PREPROCESSING = BUNDLE.manifest.preprocessing
 INPUTS = PREPROCESSING.normalise(
     np.stack([load_pixels(png, PREPROCESSING) for png in BUNDLE.samples().values()])
@@ -74,10 +78,10 @@ def test_the_temperature_divides_the_logits(runtime, method):
 
 def test_the_tally_equals_the_statistics_of_all_samples():
     logits = np.random.default_rng(0).normal(0, 3, (2, 30, 4))
-    tally = sampling.Tally()
+    tally = SoftmaxTally()
     for block in np.split(logits, [7, 20], axis=1):
         tally.add(block)
-    scores, samples = tally.scores(), special.softmax(logits, 2)
+    scores, samples = Scores(**tally.outputs()), special.softmax(logits, 2)
     np.testing.assert_allclose([scores.variances, scores.logit_variances], [samples.var(1), logits.var(1)])
     information = stats.entropy(samples.mean(1), axis=1) - stats.entropy(samples, axis=2).mean(1)
     np.testing.assert_allclose(scores.mutual_information, information)
@@ -87,9 +91,9 @@ def test_blank_inverted_and_noise_images_are_unfamiliar(runtime):
     shirt = load_pixels(BUNDLE.samples()["sample-0.png"], PREPROCESSING)
     noise = np.random.default_rng(0).integers(256, size=shirt.shape, dtype=np.uint8)
     strange = np.stack([0 * shirt, 0 * shirt + 128, 0 * shirt + 255, 255 - shirt, noise])
-    assert runtime.novelty(PREPROCESSING.normalise(strange)).min() > 0.99
-    assert runtime.novelty(INPUTS[:1] * 1e20) == 1
-    assert np.median(runtime.novelty(INPUTS)) < 0.9
+    assert runtime.run(PREPROCESSING.normalise(strange), "ap2").novelty.min() > 0.99
+    assert runtime.run(INPUTS[:1] * 1e20, "ap2").novelty == 1
+    assert np.median(runtime.run(INPUTS, "ap2").novelty) < 0.9
 
 
 def test_novelty_interpolates_between_the_familiar_distances(runtime):
@@ -97,7 +101,7 @@ def test_novelty_interpolates_between_the_familiar_distances(runtime):
     distances = graph.run({"input": INPUTS, "temperature": np.ones(1, np.float32)})[-1]
     quantiles = BUNDLE.manifest.calibration.novelty_quantiles
     expected = np.interp(distances, quantiles, np.linspace(0, 1, len(quantiles)))
-    np.testing.assert_allclose(runtime.novelty(INPUTS), expected, atol=1e-9)
+    np.testing.assert_allclose(runtime.run(INPUTS, "ap2").novelty, expected, atol=1e-9)
 
 
 def test_a_sampler_given_the_stems_outputs_does_not_run_the_stem(runtime, monkeypatch):

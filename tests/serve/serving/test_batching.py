@@ -6,11 +6,11 @@ import pytest
 
 from ap2serve.backend.devices import choose_device
 from ap2serve.errors import ImageError
-from ap2serve.inference.answers import answer
-from ap2serve.inference.model import load_model
+from ap2serve.inference.model import Model
 from ap2serve.inference.options import parse_options
 from ap2serve.serving.batching import Batcher
 from ap2serve.serving.metrics import Metrics
+from ap2serve.tasks import open_bundle
 from tests.serve.helpers import BUNDLE
 
 AP2, AP1 = parse_options([]), parse_options([("compare", "ap1")])
@@ -19,7 +19,7 @@ INPUTS = np.random.default_rng(0).normal(size=(8, 1, 1, 28, 28)).astype(np.float
 
 @pytest.fixture(scope="module")
 def model():
-    return load_model(BUNDLE, choose_device("cpu", 1))
+    return Model(open_bundle(BUNDLE), choose_device("cpu", 1))
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def test_waiting_jobs_share_passes_and_get_their_own_answers(model, run_behind_a
     outcomes, sizes = run_behind_a_pass(jobs)
     assert sizes == [4, 2, 2]
     for (options, inputs), outcome in zip(jobs, outcomes, strict=True):
-        for method, columns in answer(model, inputs, options).columns.items():
+        for method, columns in model.answer(inputs, options).columns.items():
             np.testing.assert_allclose(
                 outcome.columns[method]["probabilities"], columns["probabilities"], atol=1e-5
             )

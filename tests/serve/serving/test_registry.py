@@ -16,7 +16,7 @@ from tests.serve.helpers import copy_bundle
 def open_registry(tmp_path, monkeypatch):
     # Bundles are read and verified, but no sessions are built: test_operation.py reloads real ones.
     def runtime(bundle, device):
-        return SimpleNamespace(manifest=bundle.manifest, device=device, kernels="none")
+        return SimpleNamespace(task=None, manifest=bundle.manifest, device=device, kernels="none")
 
     monkeypatch.setattr(models, "Runtime", runtime)
 

@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
 
-from ap2serve.conformal import class_scores, prediction_sets
 from ap2serve.errors import OptionError
-from ap2serve.format.bundle import Bundle, resolve
-from ap2serve.format.manifest import Calibration
+from ap2serve.format.bundle import resolve
+from ap2serve.tasks import open_bundle
+from ap2serve.tasks.classification import class_scores, prediction_sets
+from ap2serve.tasks.image_task import Calibration
 
-MANIFEST = Bundle.open(resolve("fashion-mnist")).manifest
+MANIFEST = open_bundle(resolve("fashion-mnist")).manifest
 
 
 def fitted_to(scores):

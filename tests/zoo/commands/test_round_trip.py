@@ -11,8 +11,8 @@ import torch
 
 from ap2serve import Predictor
 from ap2serve.backend.devices import choose_device
-from ap2serve.format.bundle import Bundle
 from ap2serve.inference.runtime import Runtime
+from ap2serve.tasks import open_bundle
 from ap2zoo.data.images import Pixels
 from ap2zoo.evaluation.fidelity import Yardstick
 from ap2zoo.evaluation.scoring import score
@@ -46,7 +46,7 @@ def test_the_server_gives_the_trained_models_answer(trained):
 
 
 def test_calibration_brings_ap2_closer_to_sampling(trained):
-    runtime = Runtime(Bundle.open(trained / "1"), choose_device("cpu", 1))
+    runtime = Runtime(open_bundle(trained / "1"), choose_device("cpu", 1))
     data = Pixels(bars(40, seed=8)[0][:, None], None)
     yardstick = Yardstick(runtime, data, 300)
     raw, fitted = (
@@ -63,7 +63,7 @@ def test_every_graph_is_valid_and_runs_on_stock_onnxruntime(trained):
         onnx.checker.check_model(path, full_check=True)
     ops = {node.op_type for node in onnx.load(trained / "1/ap2.onnx").graph.node if node.domain == "ai.ap2"}
     assert ops == {"FirstDropout", "Relu", "MaxPool2x2", "GaussianSoftmax", "NearestClass"}
-    runtime = Runtime(Bundle.open(trained / "1"), choose_device("cpu", 1))
+    runtime = Runtime(open_bundle(trained / "1"), choose_device("cpu", 1))
     stock = onnxruntime.InferenceSession(trained / "1/ap2.onnx")
     for batch in (1, 5):
         inputs = runtime.manifest.preprocessing.normalise(bars(batch, seed=9)[0][:, None])
@@ -82,7 +82,7 @@ def test_calibrate_adds_a_version_and_leaves_the_old_one(ap2, trained, tmp_path)
     assert result.exit_code == 0, result.output
     assert "broken.png" in result.stderr
     assert contents(model / "1") == before
-    old, new = Bundle.open(model / "1"), Bundle.open(model / "2")
+    old, new = open_bundle(model / "1"), open_bundle(model / "2")
     assert len(new.manifest.calibration.conformal_scores["ap2"]) == 36
     assert new.samples() == old.samples() != {}
     torch.testing.assert_close(read_network(new).weights, read_network(old).weights, rtol=0, atol=0)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from ap2serve.errors import OptionError
-from ap2serve.format.bundle import Bundle
+from ap2serve.tasks import open_bundle
 from tests.zoo.models import (
     Around,
     assert_ap1_is_the_model,
@@ -58,7 +58,7 @@ def test_its_files_run_on_stock_onnxruntime_and_name_no_source_file(version):
     feeds = {"input": images(3).numpy(), "temperature": np.ones(1, np.float32)}
     (found,) = onnxruntime.InferenceSession(version / "ap2.onnx").run(["variances"], feeds)
     np.testing.assert_allclose(found, runtime_of(version).run(feeds["input"], "ap2").variances, atol=1e-5)
-    assert not any(b".py" in content for content in Bundle.open(version).files.values())
+    assert not any(b".py" in content for content in open_bundle(version).files.values())
 
 
 def test_it_is_recalibrated_from_the_bundle_alone(ap2, version, tmp_path):

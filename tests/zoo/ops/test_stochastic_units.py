@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ap2serve.format.bundle import Bundle
+from ap2serve.tasks import open_bundle
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.pytorch.draws import NoiseOff
 from ap2zoo.frontends.pytorch.trace import trace
@@ -235,4 +235,4 @@ def test_a_bundle_keeps_the_paper_setting(tmp_path):
     served = runtime_of(version).run(x.numpy(), "ap2", calibration="none").logit_variances
     np.testing.assert_allclose(served, printed, rtol=2e-3)
     assert not np.allclose(served, default, rtol=0.02, atol=0)
-    assert read_network(Bundle.open(version)).paper
+    assert read_network(open_bundle(version)).paper

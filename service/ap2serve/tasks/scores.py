@@ -1,12 +1,8 @@
 """What one method gives for a batch of images."""
 
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-Floats = NDArray[np.floating[Any]]
+from ap2serve.inference.task import Floats, joined
 
 UNFAMILIAR_ABOVE = 0.99
 
@@ -25,12 +21,5 @@ class Scores:
 
 
 def concatenate(parts: list[Scores]) -> Scores:
-    if len(parts) == 1:
-        return parts[0]
-    present = [name for name, values in vars(parts[0]).items() if values is not None]
-    return Scores(**{name: np.concatenate([getattr(part, name) for part in parts]) for name in present})
-
-
-def family(method: str) -> str:
-    """`ap1`, `ap2` or `mc`: what a temperature belongs to."""
-    return method.partition("-")[0]
+    present = [{name: values for name, values in vars(part).items() if values is not None} for part in parts]
+    return Scores(**joined(present))

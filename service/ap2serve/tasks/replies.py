@@ -1,6 +1,13 @@
 """The reply of `POST /predict` and of `Predictor.predict`."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from pydantic import BaseModel, Field
+
+from ap2serve.inference.model import Answers, Model
+from ap2serve.inference.options import Options
+from ap2serve.tasks.image_task import ImageTask
 
 
 class Estimate(BaseModel):
@@ -47,3 +54,30 @@ class Reply(BaseModel):
     timings_ms: dict[str, float] = Field(
         description="Each method's time from the input tensor to its numbers, for the batch it ran in."
     )
+
+
+_NULLS = dict.fromkeys(Estimate.model_fields)
+
+
+def reply_fields(model: Model, names: Sequence[str], answers: Answers, options: Options) -> dict[str, Any]:
+    """A `Reply` as plain values, which the server can write out without validating them."""
+    task = model.task.expect(ImageTask)
+    estimates = {
+        method: [
+            {**_NULLS, "name": name, "method": method, **fields}
+            for name, fields in zip(names, task.estimates(columns), strict=True)
+        ]
+        for method, columns in answers.columns.items()
+    }
+    predictions = [
+        {**estimate, "comparisons": {method: estimates[method][i] for method in options.compare}}
+        for i, estimate in enumerate(estimates[options.method])
+    ]
+    return {
+        "model": model.name,
+        "version": str(model.version),
+        "classes": task.output_names,
+        "predictions": predictions,
+        "options": options.used(),
+        "timings_ms": {method: round(ms, 3) for method, ms in answers.timings_ms.items()},
+    }

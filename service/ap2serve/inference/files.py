@@ -1,0 +1,51 @@
+"""The one loop that reads pictures into batches."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ap2serve.errors import Ap2Error
+from ap2serve.format.preprocessing import Preprocessing
+from ap2serve.images import DEFAULT_MAX_MEGAPIXELS, ImageSource, load_pixels
+from ap2serve.text import encodable
+
+BATCH_SIZE = 32
+
+
+class Batch(NamedTuple):
+    indices: tuple[int, ...]  # each picture's place among the sources
+    names: tuple[str, ...]
+    pixels: NDArray[np.uint8]
+
+
+def read_batches(
+    sources: Iterable[ImageSource],
+    preprocessing: Preprocessing,
+    max_megapixels: float = DEFAULT_MAX_MEGAPIXELS,
+    unreadable: Callable[[str, Ap2Error], None] | None = None,
+) -> Iterator[Batch]:
+    """`unreadable` gets the name and the error of each bad picture, and the loop goes on. Without it, it raises."""
+
+    def pictures() -> Iterator[tuple[int, str, NDArray[np.uint8]]]:
+        for index, source in enumerate(sources):
+            name = encodable(os.fspath(source)) if isinstance(source, str | os.PathLike) else f"image-{index}"
+            try:
+                yield (
+                    index,
+                    name,
+                    load_pixels(source, preprocessing, name=name, max_megapixels=max_megapixels),
+                )
+            except Ap2Error as error:
+                error.index = index
+                if unreadable is None:
+                    raise
+                unreadable(name, error)
+
+    readable = pictures()
+    while batch := list(islice(readable, BATCH_SIZE)):
+        indices, names, pixels = zip(*batch, strict=True)
+        yield Batch(indices, names, np.stack(pixels))

@@ -1,0 +1,146 @@
+"""One class for each image, from a softmax, with a set of classes that holds the true one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ap2serve.inference.options import Options
+from ap2serve.inference.sampling import Means
+from ap2serve.inference.task import Columns, Floats, TensorMetadata, refuse_overflow, tensors_of
+from ap2serve.tasks.conformal import score_limits
+from ap2serve.tasks.image_task import ImageManifest, ImageTask
+from ap2serve.tasks.scores import UNFAMILIAR_ABOVE, Scores
+
+_RANKING = "ranking"  # a column that is no field: the classes, likeliest first, to put a set in order
+_PER_IMAGE = {
+    "label": "BYTES",
+    "class_index": "INT64",
+    "confidence": "FP32",
+    "entropy": "FP32",
+    "mutual_information": "FP32",
+    "novelty": "FP32",
+    "unfamiliar": "BOOL",
+}
+_PER_CLASS = ("probabilities", "variances", "logit_means", "logit_variances")
+
+
+class Classification(ImageTask, name="classification"):
+    def output_tensors(self) -> list[TensorMetadata]:
+        per_class = dict.fromkeys(_PER_CLASS, "FP32") | {"prediction_set": "BOOL"}
+        return tensors_of(_PER_IMAGE) + tensors_of(per_class, len(self.manifest.classes))
+
+    def check_options(self, options: Options) -> None:
+        if options.coverage is not None:
+            for method in options.methods:
+                _set_limit(
+                    self.manifest, method, options.coverage, options.calibration, options.input_variance
+                )
+
+    def tally(self) -> "SoftmaxTally":
+        return SoftmaxTally()
+
+    def columns(self, scores: Scores, method: str, options: Options) -> Columns:
+        probabilities, novelty = scores.probabilities, scores.novelty
+        lists: Columns = {
+            field: values for field in _PER_CLASS if (values := getattr(scores, field)) is not None
+        }
+        refuse_overflow(lists.values())
+        ranking = np.argsort(-probabilities, axis=1, kind="stable")
+        if options.top_k is not None:
+            likeliest = ranking[:, : options.top_k]
+            lists = {field: np.take_along_axis(values, likeliest, axis=1) for field, values in lists.items()}
+            lists["class_indices"] = likeliest
+        members = prediction_sets(
+            self.manifest,
+            method,
+            probabilities,
+            coverage=options.coverage,
+            calibration=options.calibration,
+            input_variance=options.input_variance,
+        )
+        columns = {
+            "class_index": probabilities.argmax(axis=1),
+            "confidence": probabilities.max(axis=1),
+            **lists,
+            "entropy": scores.entropy,
+            "mutual_information": scores.mutual_information,
+            "prediction_set": members,
+            "novelty": novelty,
+            "unfamiliar": None if novelty is None else novelty > UNFAMILIAR_ABOVE,
+            _RANKING: None if members is None else ranking,
+        }
+        return {field: values for field, values in columns.items() if values is not None}
+
+    def estimates(self, columns: Columns) -> Sequence[dict[str, Any]]:
+        classes = self.manifest.classes
+        rows = zip(*(values.tolist() for values in columns.values()), strict=True)
+        estimates = [dict(zip(columns, row, strict=True)) for row in rows]
+        for estimate in estimates:
+            estimate["label"] = classes[estimate["class_index"]]
+            if (members := estimate.get("prediction_set")) is not None:
+                estimate["prediction_set"] = [classes[k] for k in estimate.pop(_RANKING) if members[k]]
+        return estimates
+
+    def tensors(self, columns: Columns) -> dict[str, NDArray[Any] | list[str]]:
+        labels = [self.manifest.classes[k] for k in columns["class_index"].tolist()]
+        return {"label": labels, **{field: values for field, values in columns.items() if field != _RANKING}}
+
+
+class SoftmaxTally(Means):
+    def add(self, logits: Floats) -> None:
+        shifted = logits - logits.max(2, keepdims=True)
+        weights = np.exp(shifted)
+        totals = weights.sum(2, keepdims=True)
+        probabilities = weights / totals
+        entropies = np.log(totals[..., 0]) - (probabilities * shifted).sum(2)
+        self.count(logits, logits**2, probabilities, probabilities**2, entropies)
+
+    def outputs(self) -> Columns:
+        logits, logit_squares, probabilities, squares, sample_entropy = self.means()
+        entropy = np.abs((probabilities * np.log(np.maximum(probabilities, 1e-300))).sum(1))
+        return {
+            "probabilities": probabilities,
+            "logit_means": logits,
+            "entropy": entropy,
+            "variances": np.maximum(squares - probabilities**2, 0),
+            "logit_variances": np.maximum(logit_squares - logits**2, 0),
+            "mutual_information": np.maximum(entropy - sample_entropy, 0),
+        }
+
+
+def class_scores(probabilities: Floats) -> Floats:
+    """A class's conformal score is 1 − its probability, or 0 for the likeliest, so that no set is empty."""
+    scores = 1 - probabilities.astype(np.float64)
+    scores[np.arange(len(scores)), probabilities.argmax(1)] = 0
+    return scores
+
+
+def prediction_sets(
+    manifest: ImageManifest,
+    method: str,
+    probabilities: Floats,
+    *,
+    coverage: float | None = None,
+    calibration: str = "full",
+    input_variance: float = 0.0,
+) -> NDArray[np.bool_] | None:
+    """Which classes are in each image's set, or None where the promise was not fitted."""
+    limit = _set_limit(manifest, method, coverage, calibration, input_variance)
+    return None if limit is None else class_scores(probabilities) <= limit
+
+
+def _set_limit(
+    manifest: ImageManifest, method: str, coverage: float | None, calibration: str, input_variance: float
+) -> float | None:
+    fitted = {name: [scores] for name, scores in manifest.calibration.conformal_scores.items() if scores}
+    obstacle = None
+    if not fitted:
+        obstacle = f"{manifest.name} has no prediction sets. Run `ap2 calibrate` on labelled images"
+    elif calibration != "full" or input_variance:
+        obstacle = "Prediction sets are fitted for calibration=full with no input noise"
+    limits = score_limits(
+        fitted, method, coverage, promises="Prediction sets", examples="images", obstacle=obstacle
+    )
+    return limits[0] if limits else None

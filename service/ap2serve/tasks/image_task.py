@@ -1,0 +1,141 @@
+"""What all tasks that give classes to images share."""
+
+from abc import abstractmethod
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, FiniteFloat, field_validator
+
+from ap2serve.errors import OptionError
+from ap2serve.format.graphs import AP1, AP2, MC, Graph, family, graph_for
+from ap2serve.format.manifest import Manifest, Positive, Record, require_distinct
+from ap2serve.format.preprocessing import Preprocessing
+from ap2serve.inference.options import Options
+from ap2serve.inference.task import Columns, Info, Signature, Task, TensorMetadata, tensors_of
+from ap2serve.tasks.scores import Scores
+
+
+class Calibration(Record):
+    """What was fitted outside the graphs. The keys are the method families `ap1`, `ap2` and `mc`."""
+
+    temperatures: dict[str, Positive] = Field(default_factory=dict)
+    conformal_scores: dict[str, list[FiniteFloat]] = Field(default_factory=dict)  # ascending; one an image
+    # Of familiar images' distances, at evenly spaced levels.
+    novelty_quantiles: list[FiniteFloat] = Field(default_factory=list)
+    images: dict[str, int] = Field(default_factory=dict)  # how many images each stage used
+
+
+class Capabilities(Record):
+    dropout: bool  # the network has noise of its own, of any kind
+    input_noise: bool
+    novelty: bool
+
+
+class ImageManifest(Manifest):
+    task: str = "classification"
+    classes: list[str] = Field(min_length=2)
+    preprocessing: Preprocessing
+    capabilities: Capabilities
+    calibration: Calibration = Calibration()
+
+    @field_validator("classes")
+    @classmethod
+    def _are_distinct(cls, classes: list[str]) -> list[str]:
+        require_distinct(classes, "class")
+        return classes
+
+
+class ModelInfo(Info):
+    classes: list[str]
+    preprocessing: Preprocessing
+    capabilities: Capabilities
+
+
+class ImageTask(Task[ImageManifest, Scores]):
+    """Its inputs are uint8 pixels, or a float32 tensor that is already normalised."""
+
+    manifest_type, info_type = ImageManifest, ModelInfo
+    usage = "classifies images. Use ap2serve.Predictor."
+    outputs_are, checked_on = "classes", "pixels"
+
+    @abstractmethod
+    def output_tensors(self) -> list[TensorMetadata]: ...
+
+    @abstractmethod
+    def estimates(self, columns: Columns) -> Sequence[dict[str, Any]]:
+        """Each image's fields of an `Estimate`, as plain values."""
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self.manifest.preprocessing.input_shape
+
+    @property
+    def output_names(self) -> list[str]:
+        return self.manifest.classes
+
+    @property
+    def usual_graphs(self) -> list[Graph]:
+        return (
+            [AP2, AP1, MC]
+            if self.manifest.capabilities.dropout
+            else [graph_for("ap2", input_noise=True), AP1]
+        )
+
+    def info(self) -> dict[str, Any]:
+        return {name: getattr(self.manifest, name) for name in ("classes", "preprocessing", "capabilities")}
+
+    def signature(self) -> Signature:
+        inputs = tensors_of({"image": "BYTES"}) + tensors_of({"input": "FP32"}, *self.input_shape)
+        return Signature(inputs, self.output_tensors())
+
+    def made_up_inputs(self, count: int) -> NDArray[Any]:
+        pixels = np.random.default_rng(0).integers(256, size=(count, *self.input_shape), dtype=np.uint8)
+        return self.network_input(pixels)
+
+    def plain_options(self, method: str) -> Options:
+        needs_noise = not self.manifest.capabilities.dropout and method != "ap1"
+        return Options.model_validate({"method": method, "input_variance": 0.01 * needs_noise})
+
+    def network_input(self, inputs: NDArray[Any]) -> NDArray[np.float32]:
+        return self.manifest.preprocessing.normalise(inputs) if inputs.dtype == np.uint8 else inputs
+
+    def graph(self, method: str, calibration: str, input_variance: float) -> Graph:
+        name, offers = self.manifest.name, self.manifest.capabilities
+        if input_variance and not offers.input_noise:
+            raise OptionError(f"{name} cannot propagate input noise. Leave input_variance at 0.")
+        if method != "ap1" and not input_variance and not offers.dropout:
+            raise OptionError(
+                f"{name} has no dropout, so all its variances would be zero. Set input_variance, or use ap1."
+            )
+        return graph_for(method, input_noise=bool(input_variance), raw=calibration == "none")
+
+    def temperature(self, method: str, calibration: str) -> float:
+        return (
+            self.manifest.calibration.temperatures.get(family(method), 1.0) if calibration == "full" else 1.0
+        )
+
+    def scores(self, outputs: Columns, method: str, calibration: str) -> Scores:
+        distances, quantiles = outputs.pop("distance", None), self.manifest.calibration.novelty_quantiles
+        if distances is not None and quantiles:
+            outputs["novelty"] = np.array([_share_below(one, quantiles) for one in distances.tolist()])
+        return Scores(**outputs)
+
+    def complete(self, scores: dict[str, Scores], run: Callable[[str], Scores]) -> dict[str, Scores]:
+        """Novelty comes with a default ap2 pass, which is made here if the request had none."""
+        novelty = next((s.novelty for s in scores.values() if s.novelty is not None), None)
+        if novelty is None and self.manifest.capabilities.novelty:
+            novelty = run("ap2").novelty
+        return {m: s if s.novelty is novelty else replace(s, novelty=novelty) for m, s in scores.items()}
+
+
+def _share_below(distance: float, quantiles: list[float]) -> float:
+    """Interpolates as `np.interp` does, at a third of its fixed cost. A NaN, from an overflow, gives 1."""
+    passed = bisect_right(quantiles, distance)
+    if passed in (0, len(quantiles)):
+        return float(passed > 0)
+    low, high = quantiles[passed - 1], quantiles[passed]
+    return (passed - 1 + (distance - low) / (high - low)) / (len(quantiles) - 1)

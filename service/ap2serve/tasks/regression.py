@@ -1,0 +1,191 @@
+"""Rows of numbers in; for each target a mean, a variance and an interval out.
+
+A row's conformal score is |y − mean| over the predicted deviation. `ap1` predicts no deviation, so its
+intervals all have one width.
+"""
+
+from collections.abc import Sequence, Sized
+from typing import Annotated, Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, FiniteFloat, model_validator
+
+from ap2serve.errors import OptionError
+from ap2serve.format.graphs import AP1, AP2, MC, Graph, graph_for
+from ap2serve.format.manifest import Manifest, Positive, Record, require_distinct
+from ap2serve.inference.options import Options
+from ap2serve.inference.sampling import Means
+from ap2serve.inference.task import Columns, Floats, Info, Signature, Task, refuse_overflow, tensors_of
+from ap2serve.tasks.conformal import score_limits
+
+_NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class Column(Record):
+    """The network works on (value − mean) / std."""
+
+    name: str = Field(min_length=1)
+    mean: FiniteFloat = 0.0
+    std: Positive = 1.0
+
+
+def means_and_stds(columns: Sequence[Column]) -> tuple[Floats, Floats]:
+    return np.array([column.mean for column in columns]), np.array([column.std for column in columns])
+
+
+def standardise(values: Floats, columns: Sequence[Column]) -> NDArray[np.float32]:
+    """Training and serving both go through here."""
+    mean, std = means_and_stds(columns)
+    with np.errstate(over="ignore"):
+        return np.asarray((values - mean) / std, np.float32)
+
+
+class Noise(Record):
+    """What labels say about the variance: a value for each target, in the network's units."""
+
+    dropout_scale: list[_NonNegative]
+    inverse_tau: list[Positive]
+
+    def predictive_variance(self, dropout_variance: Floats) -> Floats:
+        """Var(y*) = s·Var(ŷ) + 1/τ. With s = 1 it is Gal and Ghahramani's formula."""
+        return np.asarray(dropout_variance * self.dropout_scale + self.inverse_tau)
+
+
+class RegressionCalibration(Record):
+    variance_match: list[Positive]  # for each target, sampling's variance over AP2's
+    noise: Noise
+    conformal_scores: dict[str, list[list[_NonNegative]]]  # by method, then by target; ascending
+
+
+class RegressionManifest(Manifest):
+    task: str = "regression"
+    inputs: list[Column] = Field(min_length=1)
+    targets: list[Column] = Field(min_length=1)
+    calibration: RegressionCalibration
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        require_distinct((column.name for column in (*self.inputs, *self.targets)), "column")
+        fitted, noise = self.calibration, self.calibration.noise
+        lists: tuple[Sized, ...] = (
+            fitted.variance_match,
+            noise.dropout_scale,
+            noise.inverse_tau,
+            *fitted.conformal_scores.values(),
+        )
+        if any(len(values) != len(self.targets) for values in lists):
+            raise ValueError("the calibration needs one entry for each target")
+        if any(len(set(map(len, scores))) > 1 for scores in fitted.conformal_scores.values()):
+            raise ValueError("each target needs the same number of conformal scores")
+        return self
+
+
+class RegressionInfo(Info):
+    inputs: list[str] = Field(description="The columns of `input`, in order.")
+    targets: list[str] = Field(description="The columns of the outputs, in order.")
+
+
+class Normal(NamedTuple):
+    """Each is (rows, targets), in the user's units. `ap1` has no variance."""
+
+    mean: Floats
+    variance: Floats | None = None
+
+    @property
+    def deviation(self) -> Floats | float:
+        return 1.0 if self.variance is None else np.sqrt(self.variance)
+
+    def conformal_scores(self, targets: Floats) -> Floats:
+        return np.asarray(np.abs(targets - self.mean) / self.deviation)
+
+
+class MomentTally(Means):
+    """The outputs' mean (1/T)·Σŷ and variance (1/T)·Σŷ² − mean² over T samples."""
+
+    def add(self, samples: Floats) -> None:
+        self.count(samples, samples**2)
+
+    def outputs(self) -> Columns:
+        mean, square = self.means()
+        return {"mean": mean, "variance": np.maximum(square - mean**2, 0)}
+
+
+class Regression(Task[RegressionManifest, Normal], name="regression"):
+    manifest_type, info_type = RegressionManifest, RegressionInfo
+    usage = (
+        "is a regression model, which takes rows of numbers and no images. "
+        "Send them as `input` to /v2/models/{name}/infer, or use ap2serve.Regressor in Python."
+    )
+    outputs_are, checked_on = "targets", "rows"
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return (len(self.manifest.inputs),)
+
+    @property
+    def output_names(self) -> list[str]:
+        return [column.name for column in self.manifest.targets]
+
+    @property
+    def usual_graphs(self) -> list[Graph]:
+        return [AP2, AP1, MC]
+
+    def info(self) -> dict[str, Any]:
+        return {"inputs": [column.name for column in self.manifest.inputs], "targets": self.output_names}
+
+    def signature(self) -> Signature:
+        targets = len(self.manifest.targets)
+        moments = tensors_of({"mean": "FP32", "variance": "FP32"}, targets)
+        inputs = tensors_of({"input": "FP32"}, *self.input_shape)
+        return Signature(inputs, moments + tensors_of({"interval": "FP32"}, targets, 2))
+
+    def made_up_inputs(self, count: int) -> NDArray[Any]:
+        return np.random.default_rng(0).normal(
+            *means_and_stds(self.manifest.inputs), (count, *self.input_shape)
+        )
+
+    def check_options(self, options: Options) -> None:
+        for name in ("input_variance", "top_k"):
+            if getattr(options, name):
+                raise OptionError(
+                    f"{self.manifest.name} is a regression model, which has no {name}. Leave it out."
+                )
+        for method in options.methods:
+            self._score_limits(method, options)
+
+    def network_input(self, inputs: NDArray[Any]) -> NDArray[np.float32]:
+        return standardise(inputs, self.manifest.inputs)
+
+    def graph(self, method: str, calibration: str, input_variance: float) -> Graph:
+        return graph_for(method)  # its calibration lies outside the graphs
+
+    def tally(self) -> MomentTally:
+        return MomentTally()
+
+    def scores(self, outputs: Columns, method: str, calibration: str) -> Normal:
+        fitted, (centre, unit) = self.manifest.calibration, means_and_stds(self.manifest.targets)
+        with np.errstate(over="ignore", invalid="ignore"):
+            if (variance := outputs.get("variance")) is not None:
+                if method == "ap2" and calibration != "none":
+                    variance = variance * np.array(fitted.variance_match)
+                if calibration == "full":
+                    variance = fitted.noise.predictive_variance(variance)
+                variance = variance * unit**2
+            normal = Normal(outputs["mean"] * unit + centre, variance)
+            refuse_overflow([values.astype(np.float32) for values in normal if values is not None])
+        return normal
+
+    def columns(self, scores: Normal, method: str, options: Options) -> Columns:
+        columns = {field: values for field, values in scores._asdict().items() if values is not None}
+        if limits := self._score_limits(method, options):
+            reach = np.array(limits) * scores.deviation
+            columns["interval"] = np.stack([scores.mean - reach, scores.mean + reach], axis=2)
+        return columns
+
+    def _score_limits(self, method: str, options: Options) -> list[float] | None:
+        obstacle = None if options.calibration == "full" else "Intervals are fitted for calibration=full"
+        fitted = self.manifest.calibration.conformal_scores
+        return score_limits(
+            fitted, method, options.coverage, promises="Intervals", examples="rows", obstacle=obstacle
+        )

@@ -2,6 +2,7 @@
 #include <cuda_runtime.h>
 
 #include "ops.h"
+#include "planes_cuda.h"
 #include "readouts_cuda.h"
 
 namespace ap2 {
@@ -52,6 +53,11 @@ struct Cuda {
     check_fits(job);
     launch<Job>(call, read_out, parts, threads_per_image, job);
   }
+
+  template <class Job>
+  void each_plane(const Call& call, int64_t planes, const Job& job) const {
+    launch<Job>(call, work_on_plane, planes, threads_per_plane, job);
+  }
 };
 
 }  // namespace
@@ -60,5 +66,5 @@ struct Cuda {
 AP2_EXPORT const char* ap2_kernels() { return "cuda"; }
 
 AP2_EXPORT ort::Status* RegisterCustomOps(ort::SessionOptions* options, const ort::ApiBase* base) {
-  return ap2::register_all<ap2::Cuda>(options, base);
+  return ap2::register_all<ap2::Cuda, ap2::PlaneReluOp, ap2::PlaneFirstDropoutOp>(options, base);
 }

@@ -25,7 +25,9 @@ def on_the_provider(model):
     options = onnxruntime.SessionOptions()
     options.register_custom_ops_library(str(cuda_library().path))
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CUDAExecutionProvider"])
+    return onnxruntime.InferenceSession(
+        model.SerializeToString(), options, ["CUDAExecutionProvider"], enable_fallback=False
+    )
 
 
 @pytest.fixture(params=["forwards", "backwards"])
@@ -49,3 +51,18 @@ def test_the_kernels_run_on_the_stream_of_the_provider():
     (launch,) = calls.launches
     assert launch.stream != 0
     assert launch.stream in {call.stream for call in calls.of("synchronise")}
+
+
+@pytest.mark.parametrize(
+    ("shape", "taps", "changes", "cause"),
+    [
+        ((1, 2, 65, 64), (2, 1, 3, 3), {}, "4096 pixels"),
+        ((1, 2, 2, 5), (2, 1, 3, 3), {"pad": 0}, "smaller than the window"),
+        ((1, 2, 5, 5), (2, 1, 1, 3), {}, "shapes"),
+        ((1, 2, 5, 5), (2, 1, 3, 3), {"stride": -1}, "stride"),
+    ],
+)
+def test_the_plane_kernels_refuse_what_they_would_read_out_of_bounds(run, shape, taps, changes, cause):
+    attributes = {"rate": 0.1, "channels": 2, "stride": 1, "pad": 1} | changes
+    with pytest.raises(Exception, match=cause):
+        run("PlaneFirstDropout", np.ones(shape, "f"), np.ones(taps, "f"), **attributes)

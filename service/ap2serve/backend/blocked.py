@@ -9,14 +9,13 @@ from dataclasses import dataclass
 
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
 
-from ap2serve.format.op_definitions import DOMAIN
+from ap2serve.format.custom_op import Layout
+from ap2serve.format.op_definitions import custom_op
 
 NCHWC = "com.microsoft.nchwc"
 
-_ELEMENTWISE = {
-    *((DOMAIN, op) for op in ("Relu", "Dropout", "FirstDropout", "Max")),
-    *(("", op) for op in ("Add", "Mul", "Relu", "LeakyRelu")),
-}
+# Of ONNX's own ops. Ours declare their layout where they are defined.
+_ELEMENTWISE = {("", op) for op in ("Add", "Mul", "Relu", "LeakyRelu")}
 _POOLS = {("", op) for op in ("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")}
 
 
@@ -77,8 +76,11 @@ class _Rewriter:
             return False
         twins = [self._twins[name] for name in images]
         channels = twins[0].channels
-        if kind in ((DOMAIN, "MaxPool2x2"), (DOMAIN, "SampleDropout")):
-            node.attribute.append(helper.make_attribute("block", self._block))
+        if op := custom_op(node):
+            if op.layout is Layout.PLAIN:
+                return False
+            if op.layout is Layout.GIVEN_BLOCK:
+                node.attribute.append(helper.make_attribute("block", self._block))
         elif kind in _POOLS and len(node.output) == 1:
             node.domain = NCHWC
         elif kind == ("", "Concat") and _attribute(node, "axis") == 1:
@@ -88,7 +90,7 @@ class _Rewriter:
         elif kind == ("", "Gather") and _attribute(node, "axis") == 0:
             if len(self._shapes.get(node.output[0], ())) != 3:
                 return False
-        elif kind not in _ELEMENTWISE or (node.domain == "" and not self._same_shape(images)):
+        elif kind not in _ELEMENTWISE or not self._same_shape(images):
             return False
 
         node.input[:] = [self._twins[name].name if name in images else name for name in node.input]
@@ -114,7 +116,9 @@ class _Rewriter:
             )
 
     def _image_inputs(self, node: NodeProto) -> list[str]:
-        if node.op_type in ("SampleDropout", "Gather"):
+        if op := custom_op(node):
+            return node.input[: op.images]
+        if node.op_type == "Gather":
             return [node.input[0]]
         return [name for name in node.input if self._constants.get(name) not in ((), (1,))]
 

@@ -9,7 +9,7 @@ from collections import defaultdict
 from onnx import GraphProto, NodeProto, TypeProto, helper
 
 from ap2serve.backend.blocked import NCHWC
-from ap2serve.format.op_definitions import DOMAIN
+from ap2serve.format.op_definitions import DOMAIN, custom_op
 
 _BLOCKS = (8, 16)
 
@@ -20,24 +20,21 @@ def fuse_filters(graph: GraphProto, block: int) -> None:
         return
     types = {value.name: value.type for value in graph.value_info}
     constants = {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
-    readers = defaultdict(list)
-    for node in graph.node:
-        for name in node.input:
-            readers[name].append(node)
+    readers = readers_in(graph)
     absorbed = set()
     for node in graph.node:
         variance = node.output[-1]
-        if node.domain != DOMAIN or node.op_type not in ("Relu", "FirstDropout") or variance not in types:
+        if not (op := custom_op(node)) or not op.filters or variance not in types:
             continue
         conv, *others = readers[variance] or [node]
-        if others or not (window := _window(conv, constants)):
+        if others or conv.domain != NCHWC or not (window := depthwise_window(conv, constants)):
             continue
         stride, pad = window
         node.input.append(conv.input[1])
         node.output[-1] = conv.output[0]
         absorbed.add(conv.output[0])
         graph.value_info.append(helper.make_value_info(conv.output[0], _filtered(types[variance], *window)))
-        if node.op_type == "Relu":
+        if len(node.output) == 2:  # it makes the means too
             pools = (one.output[0] for one in readers[node.output[0]] if one.op_type == "GlobalAveragePool")
             node.output.append(next(pools, f"{node.output[0]}/pooled"))
             absorbed.add(node.output[-1])
@@ -49,14 +46,22 @@ def fuse_filters(graph: GraphProto, block: int) -> None:
     graph.node.extend(kept)
 
 
-def _window(conv: NodeProto, constants: dict[str, tuple[int, ...]]) -> tuple[int, int] | None:
+def readers_in(graph: GraphProto) -> defaultdict[str, list[NodeProto]]:
+    readers = defaultdict(list)
+    for node in graph.node:
+        for name in node.input:
+            readers[name].append(node)
+    return readers
+
+
+def depthwise_window(conv: NodeProto, shapes: dict[str, tuple[int, ...]]) -> tuple[int, int] | None:
     """The stride and padding of a bare 3×3 depthwise convolution, if they are the same on both axes."""
-    if (conv.domain, conv.op_type, len(conv.input)) != (NCHWC, "Conv", 2):
+    if (conv.op_type, len(conv.input)) != ("Conv", 2):
         return None
     given = {attribute.name: helper.get_attribute_value(attribute) for attribute in conv.attribute}
     strides, pads = set(given.get("strides", [1])), set(given.get("pads", [0]))
     suits = (
-        constants.get(conv.input[1]) == (given.get("group"), 1, 3, 3)
+        shapes.get(conv.input[1]) == (given.get("group"), 1, 3, 3)
         and "activation" not in given
         and given.get("auto_pad", b"NOTSET") == b"NOTSET"
         and set(given.get("dilations", [1])) == {1}

@@ -9,6 +9,7 @@ from itertools import combinations
 from onnx import ModelProto
 
 from ap2serve.backend.buckets import Buckets
+from ap2serve.backend.cuda_fusing import fused_for_cuda
 from ap2serve.backend.devices import Device
 from ap2serve.backend.gpu import gpu_at
 from ap2serve.backend.load_check import CHECK_SIZE, made_up_feeds
@@ -71,6 +72,7 @@ def loss_between(best: Setup, taken: Setup) -> str:
 def _open(
     model: ModelProto, device: Device, library: Library | None, steps: tuple[str, ...], max_rows: int
 ) -> Runner:
+    model = fused_for_cuda(model) if library else model
     gpu = gpu_at(device.index)
     gpu.holds_captures |= "graphs" in steps
     settings = gpu.provider_settings | {

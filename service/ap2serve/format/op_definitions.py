@@ -4,8 +4,9 @@ The bodies keep to operators that the CUDA provider implements. It has no shifts
 is made of unsigned multiplication, addition and division.
 """
 
-from onnx import FunctionProto, parser
+from onnx import FunctionProto, NodeProto, parser
 
+from ap2serve.format.custom_op import CustomOp, Layout
 from ap2serve.format.readout_definitions import READOUTS
 
 DOMAIN = "ai.ap2"
@@ -117,112 +118,145 @@ _SLICE_BOUNDS = """
 """
 
 _DEFINITIONS = [
-    f"""Relu <alpha, dropout> (gap, spread) => (mean, variance) {{
-        {_RECTIFY}
-        one = Constant <value_float = 1.0> ()
-        slope = Constant <value_float: float = @alpha> ()
-        bend = Sub (one, slope)
-        slope_squared = Mul (slope, slope)
-        bend_squared = Mul (bend, bend)
-        slope_range = Sub (one, slope_squared)
-        plain = LeakyRelu <alpha: float = @alpha> (gap)
-        bent_lift = Mul (lift, bend)
-        mean = Add (plain, bent_lift)
-        passed = Mul (positive, slope_range)
-        bound = Add (passed, slope_squared)
-        bent_shrink = Mul (shrink, bend_squared)
-        rounded_gain = Sub (bound, bent_shrink)
-        gain = Relu (rounded_gain)
-        undropped = Mul (floored, gain)
-        variance = {DOMAIN}.Dropout <rate: float = @dropout> (mean, undropped)
-    }}""",
-    """Dropout <rate> (mean, variance) => (dropped) {
-        one = Constant <value_float = 1.0> ()
-        p = Constant <value_float: float = @rate> ()
-        kept = Sub (one, p)
-        scaled = Mul (mean, p)
-        added = Mul (scaled, mean)
-        total = Add (variance, added)
-        dropped = Div (total, kept)
-    }""",
-    """FirstDropout <rate> (mean) => (variance) {
-        one = Constant <value_float = 1.0> ()
-        p = Constant <value_float: float = @rate> ()
-        kept = Sub (one, p)
-        odds = Div (p, kept)
-        scaled = Mul (mean, odds)
-        variance = Mul (scaled, mean)
-    }""",
-    f"""Max (mean1, variance1, mean2, variance2) => (mean, variance) {{
-        gap = Sub (mean1, mean2)
-        spread = Add (variance1, variance2)
-        {_RECTIFY}
-        plain = Max (mean1, mean2)
-        mean = Add (plain, lift)
-        negative = Sub (half, half_erf)
-        share1 = Mul (variance1, positive)
-        share2 = Mul (variance2, negative)
-        bound = Add (share1, share2)
-        excess = Mul (floored, shrink)
-        rounded = Sub (bound, excess)
-        variance = Relu (rounded)
-    }}""",
-    f"""MaxPool2x2 (mean, variance) => (pooled_mean, pooled_variance) {{
-        {_SLICE_BOUNDS}
-        top_mean = Slice (mean, first, before_last, two, two)
-        top_variance = Slice (variance, first, before_last, two, two)
-        bottom_mean = Slice (mean, second, end, two, two)
-        bottom_variance = Slice (variance, second, end, two, two)
-        row_mean, row_variance = {DOMAIN}.Max (top_mean, top_variance, bottom_mean, bottom_variance)
-        left_mean = Slice (row_mean, first, before_last, three, two)
-        left_variance = Slice (row_variance, first, before_last, three, two)
-        right_mean = Slice (row_mean, second, end, three, two)
-        right_variance = Slice (row_variance, second, end, three, two)
-        pooled_mean, pooled_variance = {DOMAIN}.Max (left_mean, left_variance, right_mean, right_variance)
-    }}""",
-    f"""SampleDropout <rate, site> (x, keys) => (y) {{
-        {_STREAM}
-        {_draw("draw", "index")}
-        one = Constant <value_float = 1.0> ()
-        nothing = Constant <value_float = 0.0> ()
-        levels = Constant <value_float = 16777216.0> ()
-        p = Constant <value_float: float = @rate> ()
-        threshold = Mul (p, levels)
-        kept = Sub (one, p)
-        scale = Reciprocal (kept)
-        shaped_draw = Reshape (draw, shape)
-        dropped = Less (shaped_draw, threshold)
-        scaled = Mul (x, scale)
-        y = Where (dropped, nothing, scaled)
-    }}""",
+    CustomOp(
+        f"""Relu <alpha, dropout> (gap, spread) => (mean, variance) {{
+            {_RECTIFY}
+            one = Constant <value_float = 1.0> ()
+            slope = Constant <value_float: float = @alpha> ()
+            bend = Sub (one, slope)
+            slope_squared = Mul (slope, slope)
+            bend_squared = Mul (bend, bend)
+            slope_range = Sub (one, slope_squared)
+            plain = LeakyRelu <alpha: float = @alpha> (gap)
+            bent_lift = Mul (lift, bend)
+            mean = Add (plain, bent_lift)
+            passed = Mul (positive, slope_range)
+            bound = Add (passed, slope_squared)
+            bent_shrink = Mul (shrink, bend_squared)
+            rounded_gain = Sub (bound, bent_shrink)
+            gain = Relu (rounded_gain)
+            undropped = Mul (floored, gain)
+            variance = {DOMAIN}.Dropout <rate: float = @dropout> (mean, undropped)
+        }}""",
+        Layout.ELEMENTWISE,
+        filters=True,
+    ),
+    CustomOp(
+        """Dropout <rate> (mean, variance) => (dropped) {
+            one = Constant <value_float = 1.0> ()
+            p = Constant <value_float: float = @rate> ()
+            kept = Sub (one, p)
+            scaled = Mul (mean, p)
+            added = Mul (scaled, mean)
+            total = Add (variance, added)
+            dropped = Div (total, kept)
+        }""",
+        Layout.ELEMENTWISE,
+    ),
+    CustomOp(
+        """FirstDropout <rate> (mean) => (variance) {
+            one = Constant <value_float = 1.0> ()
+            p = Constant <value_float: float = @rate> ()
+            kept = Sub (one, p)
+            odds = Div (p, kept)
+            scaled = Mul (mean, odds)
+            variance = Mul (scaled, mean)
+        }""",
+        Layout.ELEMENTWISE,
+        filters=True,
+    ),
+    CustomOp(
+        f"""Max (mean1, variance1, mean2, variance2) => (mean, variance) {{
+            gap = Sub (mean1, mean2)
+            spread = Add (variance1, variance2)
+            {_RECTIFY}
+            plain = Max (mean1, mean2)
+            mean = Add (plain, lift)
+            negative = Sub (half, half_erf)
+            share1 = Mul (variance1, positive)
+            share2 = Mul (variance2, negative)
+            bound = Add (share1, share2)
+            excess = Mul (floored, shrink)
+            rounded = Sub (bound, excess)
+            variance = Relu (rounded)
+        }}""",
+        Layout.ELEMENTWISE,
+    ),
+    CustomOp(
+        f"""MaxPool2x2 (mean, variance) => (pooled_mean, pooled_variance) {{
+            {_SLICE_BOUNDS}
+            top_mean = Slice (mean, first, before_last, two, two)
+            top_variance = Slice (variance, first, before_last, two, two)
+            bottom_mean = Slice (mean, second, end, two, two)
+            bottom_variance = Slice (variance, second, end, two, two)
+            row_mean, row_variance = {DOMAIN}.Max (top_mean, top_variance, bottom_mean, bottom_variance)
+            left_mean = Slice (row_mean, first, before_last, three, two)
+            left_variance = Slice (row_variance, first, before_last, three, two)
+            right_mean = Slice (row_mean, second, end, three, two)
+            right_variance = Slice (row_variance, second, end, three, two)
+            pooled_mean, pooled_variance = {DOMAIN}.Max (left_mean, left_variance, right_mean, right_variance)
+        }}""",
+        Layout.GIVEN_BLOCK,
+    ),
+    CustomOp(
+        f"""SampleDropout <rate, site> (x, keys) => (y) {{
+            {_STREAM}
+            {_draw("draw", "index")}
+            one = Constant <value_float = 1.0> ()
+            nothing = Constant <value_float = 0.0> ()
+            levels = Constant <value_float = 16777216.0> ()
+            p = Constant <value_float: float = @rate> ()
+            threshold = Mul (p, levels)
+            kept = Sub (one, p)
+            scale = Reciprocal (kept)
+            shaped_draw = Reshape (draw, shape)
+            dropped = Less (shaped_draw, threshold)
+            scaled = Mul (x, scale)
+            y = Where (dropped, nothing, scaled)
+        }}""",
+        Layout.GIVEN_BLOCK,
+        images=1,
+    ),
     # Box and Muller's transform of draws 2i and 2i + 1.
-    f"""SampleNormal <site> (x, keys) => (noise) {{
-        {_STREAM}
-        next = Constant <value = uint32 {{1}}> ()
-        even = Add (index, index)
-        odd = Add (even, next)
-        {_draw("height", "even")}
-        {_draw("turn", "odd")}
-        one = Constant <value_float = 1.0> ()
-        minus_two = Constant <value_float = -2.0> ()
-        unit = Constant <value_float = 5.9604644775390625e-08> ()
-        radians = Constant <value_float = 3.7450702829239286e-07> ()
-        above_zero = Add (height, one)
-        uniform = Mul (above_zero, unit)
-        log_uniform = Log (uniform)
-        rounded = Mul (log_uniform, minus_two)
-        radius_squared = Relu (rounded)
-        radius = Sqrt (radius_squared)
-        angle = Mul (turn, radians)
-        cosine = Cos (angle)
-        flat = Mul (radius, cosine)
-        noise = Reshape (flat, shape)
-    }}""",
+    CustomOp(
+        f"""SampleNormal <site> (x, keys) => (noise) {{
+            {_STREAM}
+            next = Constant <value = uint32 {{1}}> ()
+            even = Add (index, index)
+            odd = Add (even, next)
+            {_draw("height", "even")}
+            {_draw("turn", "odd")}
+            one = Constant <value_float = 1.0> ()
+            minus_two = Constant <value_float = -2.0> ()
+            unit = Constant <value_float = 5.9604644775390625e-08> ()
+            radians = Constant <value_float = 3.7450702829239286e-07> ()
+            above_zero = Add (height, one)
+            uniform = Mul (above_zero, unit)
+            log_uniform = Log (uniform)
+            rounded = Mul (log_uniform, minus_two)
+            radius_squared = Relu (rounded)
+            radius = Sqrt (radius_squared)
+            angle = Mul (turn, radians)
+            cosine = Cos (angle)
+            flat = Mul (radius, cosine)
+            noise = Reshape (flat, shape)
+        }}""",
+        Layout.PLAIN,
+    ),
     *READOUTS,
 ]
+OPS = {op.name: op for op in _DEFINITIONS}
 
 
 def functions() -> list[FunctionProto]:
     """Every op of the domain. Some call others, so a model carries them all."""
+    return [parse(op.text) for op in OPS.values()]
+
+
+def parse(text: str) -> FunctionProto:
     header = f'<domain: "{DOMAIN}", opset_import: ["" : {OPSET}, "{DOMAIN}" : {DOMAIN_VERSION}]>'
-    return [parser.parse_function(f"{header}\n{definition}") for definition in _DEFINITIONS]
+    return parser.parse_function(f"{header}\n{text}")
+
+
+def custom_op(node: NodeProto) -> CustomOp | None:
+    return OPS.get(node.op_type) if node.domain == DOMAIN else None

@@ -1,6 +1,6 @@
-// Takes the place of CUDA's header, so that g++ compiles service/kernels/cuda.cu and its kernels run on the CPU.
-// Each thread of a block is a fibre, which runs until it has to wait for the others. A missing barrier shows
-// only if one of the two fixed orders exposes it, so this is no race checker.
+// Takes the place of CUDA's header, so that g++ compiles service/kernels/cuda.cu and its kernels run on the
+// CPU. Each thread of a block is a fibre, which runs until it has to wait for the others. A missing barrier
+// shows only if one of the two fixed orders exposes it, so this is no race checker.
 #pragma once
 
 #include <setjmp.h>
@@ -114,8 +114,8 @@ Number __shfl_xor_sync(unsigned, Number x, int flipped_bits) {
 }
 
 template <class Job>
-cudaError_t cudaLaunchKernel(void (*function)(Job), unsigned blocks, unsigned threads, void** arguments, size_t,
-                             cudaStream_t stream) {
+cudaError_t cudaLaunchKernel(void (*function)(Job), unsigned blocks, unsigned threads, void** arguments,
+                             size_t, cudaStream_t stream) {
   using namespace stand_in;
   static_assert(sizeof(Job) <= 4096, "a kernel's arguments are limited to 4 KB");
   if (blocks == 0 || threads == 0 || threads > most_threads) return cudaErrorInvalidConfiguration;

@@ -58,7 +58,8 @@ int cudnnBackendSetAttribute(intptr_t, int attribute, int, int64_t, const int* v
 
 // There is always one engine. It has no knobs, and needs no workspace.
 int cudnnBackendGetAttribute(intptr_t, int attribute, int type, int64_t room, int64_t* count, void* value) {
-  const bool single = attribute == heuristic_results || type == boolean || type == int64 || type == descriptor;
+  const bool single =
+      attribute == heuristic_results || type == boolean || type == int64 || type == descriptor;
   if (count) *count = single && attribute != knobs && attribute != knob_choices;
   if (value && room && type == int64) zero(static_cast<int64_t*>(value));
   if (value && type == int32) zero(static_cast<int32_t*>(value));

@@ -139,7 +139,8 @@ int cudaMalloc(void** address, size_t bytes) {
   const bool fits = state.in_use + bytes <= size_t(settings.memory);
   note("allocate", fits ? "device" : "refused", bytes);
   if (!fits) return out_of_memory;
-  *address = mmap(nullptr, bytes + 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  *address =
+      mmap(nullptr, bytes + 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   state.in_use += state.allocations[*address] = bytes;
   return success;
 }
@@ -160,12 +161,16 @@ int cudaFreeHost(void* address) {
   free(address);
   return noted("free", "pinned");
 }
-int cudaMemcpy(void* to, const void* from, size_t bytes, int way) { return copy(to, from, bytes, way, nullptr); }
+int cudaMemcpy(void* to, const void* from, size_t bytes, int way) {
+  return copy(to, from, bytes, way, nullptr);
+}
 int cudaMemcpyAsync(void* to, const void* from, size_t bytes, int way, void* stream) {
   return copy(to, from, bytes, way, stream);
 }
 int cudaMemset(void* to, int value, size_t bytes) { return fill(to, value, bytes, nullptr); }
-int cudaMemsetAsync(void* to, int value, size_t bytes, void* stream) { return fill(to, value, bytes, stream); }
+int cudaMemsetAsync(void* to, int value, size_t bytes, void* stream) {
+  return fill(to, value, bytes, stream);
+}
 
 // Streams and graphs.
 int cudaStreamCreate(void** stream) { return give(stream, malloc(1)); }

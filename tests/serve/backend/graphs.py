@@ -3,17 +3,19 @@
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
+from ap2serve.backend.cuda_fusing import plane_functions
 from ap2serve.backend.ort import open_session, session_options
 from ap2serve.format.op_definitions import DOMAIN, DOMAIN_VERSION, OPSET, functions
 
-OUTPUT_COUNTS = {"Relu": 2, "Max": 2, "MaxPool2x2": 2, "GaussianSoftmax": 6, "FilteredRelu": 3}
+FUNCTIONS = [*functions(), *plane_functions()]
+OUTPUT_COUNTS = {function.name: len(function.output) for function in FUNCTIONS} | {"FilteredRelu": 3}
 OUTPUT_RANKS = {"GaussianSoftmax": [2, 2, 1, 1, 2, 2], "NearestClass": [1]}
 
 
-def model_of(nodes, inputs, outputs, initializers=()):
+def model_of(nodes, inputs, outputs, initializers=(), definitions=None):
     graph = helper.make_graph(nodes, "test", inputs, outputs, list(initializers))
     opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid(DOMAIN, DOMAIN_VERSION)]
-    return helper.make_model(graph, opset_imports=opsets, functions=functions(), ir_version=9)
+    return helper.make_model(graph, opset_imports=opsets, functions=definitions or functions(), ir_version=9)
 
 
 def one_op(op, arrays, **attributes):
@@ -30,7 +32,7 @@ def one_op(op, arrays, **attributes):
         for name, rank in zip(names, ranks, strict=True)
     ]
     node = helper.make_node(op, list(feeds), names, domain=DOMAIN, **attributes)
-    return model_of([node], inputs, outputs), feeds
+    return model_of([node], inputs, outputs, definitions=FUNCTIONS if op.startswith("Plane") else None), feeds
 
 
 def run_kernel(cpu, library, op, arrays, **attributes):

@@ -6,7 +6,7 @@ import pytest
 
 from ap2serve.backend.load_check import made_up_feeds
 from ap2serve.backend.sessions import Session
-from ap2serve.format.bundle import open_bundle
+from ap2serve.tasks import open_bundle
 from tests.cuda_stand_in.serving import unchecked
 from tests.cuda_stand_in.stand_in import recording
 from tests.serve.backend.zoo import BUNDLES, graphs_like

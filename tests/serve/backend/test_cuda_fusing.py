@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from ap2serve.backend.cuda_fusing import fused_for_cuda
 from ap2serve.backend.load_check import made_up_feeds
 from ap2serve.backend.ort import ONE_CORE, open_session, session_options
-from ap2serve.format.bundle import open_bundle
+from ap2serve.tasks import open_bundle
 from tests.serve.backend.graphs import Network
 from tests.serve.backend.zoo import BUNDLES, graphs_like
 

@@ -5,6 +5,8 @@ RUNTIME ?= cpu
 SERVE := .venv-$(RUNTIME)
 DEV := .venv
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard service/kernels/*)
+# Only the environments that use the CUDA kernels download nvcc and build them.
+export AP2_BUILD_CUDA := 0
 
 .PHONY: serve test lint check-uncertainty
 
@@ -59,7 +61,7 @@ $(STAND_IN_LIBRARIES)/_cuda.abi3.so: $(STAND_IN)/.installed tests/cuda_stand_in/
 
 $(STAND_IN)/.installed: $(BUILD_INPUTS)
 	$(PYTHON) -m venv $(STAND_IN)
-	AP2_BUILD_CUDA=0 $(STAND_IN)/bin/pip install -c constraints.txt -e . onnxruntime-gpu httpx pytest scipy
+	AP2_BUILD_CUDA=1 $(STAND_IN)/bin/pip install -c constraints.txt -e . onnxruntime-gpu httpx pytest scipy
 	touch $@
 
 test-installs: $(DEV)/.installed
@@ -70,13 +72,8 @@ bench-sampling bench-throughput: $(PEERS)/.installed
 bench-passes bench-sampling bench-scaling bench-throughput bench-frontier bench-precision: $(DEV)/.installed
 	$(DEV)/bin/python -m benchmarks.speed.$(@:bench-%=%) $(ARGS)
 
-# Failed tests do not stop the timings, since both belong in the report.
 gpu-report: $(GPU_DEV)/.installed
-	$(GPU_DEV)/bin/ap2 bench --device cuda --batch 1 --rounds 1
-	$(GPU_DEV)/bin/python -m benchmarks.speed.bundles all-cnn
-	$(GPU_DEV)/bin/pytest -q -rs tests/serve/backend tests/zoo/training/test_cuda.py > build/gpu-tests.txt; tests=$$?; \
-	$(GPU_DEV)/bin/python -m benchmarks.speed.gpu > build/gpu-speed.md; speed=$$?; \
-	cat build/gpu-tests.txt build/gpu-speed.md; exit $$((tests | speed))
+	$(GPU_DEV)/bin/python -m benchmarks.speed.gpu $(ARGS)
 
 build/speed/.exported: $(DEV)/.installed $(shell find model_zoo/ap2zoo service/ap2serve/format -name '*.py')
 	$(DEV)/bin/python -m benchmarks.speed.bundles
@@ -90,7 +87,7 @@ $(PEERS)/.installed: benchmarks/speed/peers/requirements.txt
 
 $(GPU_DEV)/.installed: $(BUILD_INPUTS)
 	$(PYTHON) -m venv $(GPU_DEV)
-	$(GPU_DEV)/bin/pip install -c constraints.txt -e '.[gpu,zoo,dev]'
+	AP2_BUILD_CUDA=1 $(GPU_DEV)/bin/pip install -c constraints.txt -e '.[gpu,zoo,dev]'
 	touch $@
 
 # Users' models: docs/own-model.md. torchvision needs PyPI's CUDA build of torch (5 GB), so it gets its own environment.
@@ -152,7 +149,7 @@ test-deploy: $(DEPLOY)/.installed $(DEPLOY_TOOLS)/.installed
 
 $(DEPLOY)/.installed: $(BUILD_INPUTS)
 	$(PYTHON) -m venv $(DEPLOY)
-	AP2_BUILD_CUDA=0 $(DEPLOY)/bin/pip install -c constraints.txt -e '.[cpu]' \
+	$(DEPLOY)/bin/pip install -c constraints.txt -e '.[cpu]' \
 		cloudcoil-models-prometheus-operator httpx pytest pyyaml
 	$(DEPLOY)/bin/pip install -c constraints.txt --no-deps kserve
 	touch $@

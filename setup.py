@@ -1,8 +1,10 @@
 """What pyproject.toml cannot say: packages under several roots, and the native op libraries."""
 
 import os
+import platform
 import shutil
 import subprocess
+from importlib.util import find_spec
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
@@ -19,6 +21,28 @@ CUDA_FLAGS = [
     *["-std=c++17", "-O3", "-shared", "-Xcompiler=-fPIC,-fvisibility=hidden"],
     *["-gencode=arch=compute_75,code=[compute_75,sm_80,sm_90]"],
 ]
+
+# A build cannot see which extra was asked for, nor whether the machine that will serve has a GPU. So the CUDA
+# kernels are built wherever NVIDIA's pip packages run. Their 13.0 is what every driver for CUDA 13 can load.
+BUILD_CUDA = (
+    os.environ.get("AP2_BUILD_CUDA") != "0"
+    and platform.libc_ver()[0] == "glibc"
+    and platform.machine() in ("x86_64", "aarch64")
+)
+NVCC_PACKAGES = [
+    f"nvidia-{name}==13.0.*" for name in ("cuda-nvcc", "cuda-cccl", "cuda-crt", "cuda-runtime", "nvvm")
+]
+
+
+def nvcc():
+    """The one among the build's requirements or, where they were not installed, the one on PATH."""
+    packages = find_spec("nvidia")
+    for folder in packages.submodule_search_locations if packages else ():
+        if (program := Path(folder, "cu13/bin/nvcc")).exists():
+            return [program, f"-L{program.parents[1]}/lib"]
+    if not shutil.which("nvcc"):
+        raise CompileError("there is no nvcc")
+    return ["nvcc"]
 
 
 def library(name, source, flags):
@@ -41,7 +65,7 @@ class BuildLibraries(build_ext):
             return
         target = Path(self.get_ext_fullpath(extension.name))
         target.parent.mkdir(parents=True, exist_ok=True)
-        if subprocess.call(["nvcc", *extension.extra_compile_args, *extension.sources, "-o", target]):
+        if subprocess.call([*nvcc(), *extension.extra_compile_args, *extension.sources, "-o", target]):
             raise CompileError("nvcc failed")
 
     def copy_file(self, source, target, *args, **kwargs):
@@ -53,7 +77,7 @@ class BuildLibraries(build_ext):
 
 
 libraries = [library("_cpu", "cpu.cc", CPU_FLAGS)]
-if shutil.which("nvcc") and os.environ.get("AP2_BUILD_CUDA") != "0":
+if BUILD_CUDA:
     libraries.append(library("_cuda", "cuda.cu", CUDA_FLAGS))
 
 setup(
@@ -70,6 +94,7 @@ setup(
         "ap2models": ["*/README.md", "*/[0-9]*/*"],
     },
     ext_modules=libraries,
+    setup_requires=NVCC_PACKAGES if BUILD_CUDA else [],
     cmdclass={"build_ext": BuildLibraries},
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    options={"build_ext": {"parallel": 2}, "bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -29,7 +29,7 @@ RUN --mount=type=secret,id=pip.conf,target=/etc/pip.conf \
     ./install-dependencies.sh cpu \
  && pip install setuptools
 COPY . .
-RUN pip wheel --no-deps --no-build-isolation . \
+RUN AP2_BUILD_CUDA=0 pip wheel --no-deps --no-build-isolation . \
  && pip --python /opt/ap2/bin/python install --no-deps --no-warn-script-location --root /staged ap2serve-*.whl \
  && test -f /staged/opt/ap2/lib/python3*/site-packages/ap2serve/backend/_cpu.abi3.so
 
@@ -40,8 +40,7 @@ RUN --mount=type=secret,id=pip.conf,target=/etc/pip.conf \
     ./install-dependencies.sh gpu \
  && pip install setuptools nvidia-cuda-nvcc nvidia-cuda-cccl
 COPY . .
-RUN cuda=$(echo /opt/tools/lib/python3*/site-packages/nvidia/cu13) \
- && PATH=$cuda/bin:$PATH LIBRARY_PATH=$cuda/lib pip wheel --no-deps --no-build-isolation . \
+RUN pip wheel --no-deps --no-build-isolation . \
  && pip --python /opt/ap2/bin/python install --no-deps --no-warn-script-location --root /staged ap2serve-*.whl \
  && test -f /staged/opt/ap2/lib/python3*/site-packages/ap2serve/backend/_cpu.abi3.so \
  && test -f /staged/opt/ap2/lib/python3*/site-packages/ap2serve/backend/_cuda.abi3.so

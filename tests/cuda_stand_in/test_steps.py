@@ -4,8 +4,10 @@ The graph here has only our own op, whose kernel does compute on the stand-ins.
 """
 
 import shutil
+from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 from numpy.testing import assert_allclose
 from onnx import TensorProto
@@ -118,6 +120,13 @@ def test_plans_come_from_the_quick_heuristic(gpu):
         Session(moment_network(4), gpu, max_rows=1)
     mode_a = 3  # the default, mode B, is slower
     assert {call.amount for call in calls.of("setting", "cudnn-heuristic-mode")} == {mode_a}
+
+
+def test_installing_built_the_real_kernels_with_the_nvcc_that_it_fetched():
+    """They cannot run here, but they load and register."""
+    path = Path(native.__file__).with_name("_cuda.abi3.so")
+    assert b"sm_90" in path.read_bytes()
+    onnxruntime.SessionOptions().register_custom_ops_library(str(path))
 
 
 def test_missing_kernels_are_logged_with_their_cost(gpu, monkeypatch, caplog, tmp_path):

@@ -4,10 +4,11 @@ import logging
 from contextlib import contextmanager
 
 from ap2serve.backend.devices import import_onnxruntime, usable_cores
-from ap2serve.inference.bench import processor_name
 
 
 def print_hardware():
+    from ap2serve.inference.bench import processor_name  # needs pydantic, which the GPU report may lack
+
     print(f"{processor_name()}, {usable_cores()} cores, onnxruntime {import_onnxruntime().__version__}\n")
 
 

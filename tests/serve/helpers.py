@@ -94,9 +94,12 @@ class Server:
         except httpx.TransportError:
             return False
 
-    def events(self, message):
+    def log(self):
         lines = self._log_file.read_text().split("\n")[:-1]
-        return [e for line in lines if line.startswith("{") and (e := json.loads(line))["message"] == message]
+        return [json.loads(line) for line in lines if line.startswith("{")]
+
+    def events(self, message):
+        return [event for event in self.log() if event["message"] == message]
 
     def predict(self, image=SAMPLES[0], **options):
         response = self.post("/predict", content=image, params=options)

@@ -23,7 +23,8 @@ tests:
       - {series: 'ap2_requests_total{job="ap2serve", route="/v2/models/{model}/infer"}', values: 0+400x40}
       - {series: 'ap2_requests_total{job="ap2serve", route="/readyz"}', values: 0+9000x40}
       - {series: 'ap2_errors_total{job="ap2serve", code="invalid_image"}', values: 0+300x40}
-      - {series: 'ap2_errors_total{job="ap2serve", code="internal_error"}', values: 0+5x40}
+      - {series: 'ap2_errors_total{job="ap2serve", code="internal_error"}', values: 0+3x40}
+      - {series: 'ap2_errors_total{job="ap2serve", code="gpu_out_of_memory"}', values: 0+2x40}
       - {series: 'ap2_errors_total{job="ap2serve", code="deadline_exceeded"}', values: 0x20 15+15x19}
       - {series: 'ap2_errors_total{job="ap2serve", code="overloaded"}', values: 0+5x20 150+50x19}
     alert_rule_test:
@@ -82,6 +83,8 @@ tests:
         values: 1x20
       - series: 'ap2_model_info{job="ap2serve", instance="d", model="d", device="cpu", kernels="avx2"}'
         values: 1x20
+      - series: 'ap2_model_info{job="ap2serve", instance="e", model="e", expected_device="cuda", device="cuda", kernels="cuda"}'
+        values: 1x20
     alert_rule_test:
       - eval_time: 8m
         alertname: Ap2WrongDevice
@@ -93,6 +96,12 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, model: a}
             exp_annotations: {summary: a runs on the slower ONNX functions.}
+      - {eval_time: 4m, alertname: Ap2NoGpuKernels}
+      - eval_time: 8m
+        alertname: Ap2NoGpuKernels
+        exp_alerts:
+          - exp_labels: {severity: warning, model: b}
+            exp_annotations: {summary: "b has no CUDA kernels, so ap2 launches 10 or more times as many kernels as a plain pass."}
       - {eval_time: 12m, alertname: Ap2WrongDevice}
       - {eval_time: 12m, alertname: Ap2NoNativeKernels}
 

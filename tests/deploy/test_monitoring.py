@@ -120,7 +120,7 @@ def test_real_faults_raise_their_alerts(prometheus):
     def raised():
         return {alert["labels"]["alertname"] for alert in prometheus("alerts")["alerts"]}
 
-    wanted = {rule["alert"] for rule in RULES} - {"Ap2Down", "Ap2Slow"}
+    wanted = {rule["alert"] for rule in RULES} - {"Ap2Down", "Ap2Slow", "Ap2NoGpuKernels"}
     eventually(lambda: wanted <= raised(), timeout_s=10)
     assert "Ap2Down" not in raised()
     (slow,) = (rule["expr"] for rule in RULES if rule["alert"] == "Ap2Slow")

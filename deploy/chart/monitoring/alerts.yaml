@@ -12,7 +12,7 @@ groups:
 
       - alert: Ap2Errors
         expr: |-
-          sum(rate(ap2_errors_total{job="ap2serve", code=~"internal_error|deadline_exceeded"}[5m]))
+          sum(rate(ap2_errors_total{job="ap2serve", code=~"internal_error|deadline_exceeded|gpu_out_of_memory"}[5m]))
           / sum(rate(ap2_requests_total{job="ap2serve", route=~"/predict|/v2/models/.+/infer"}[5m]))
           > 0.01
         for: 5m
@@ -58,6 +58,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.model }} runs on the slower ONNX functions."
+
+      - alert: Ap2NoGpuKernels
+        expr: max by (model) (ap2_model_info{job="ap2serve", device="cuda", kernels="onnx-functions"} == 1)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} has no CUDA kernels, so ap2 launches 10 or more times as many kernels as a plain pass."
 
       # A bundle is refused for as long as it is being copied.
       - alert: Ap2BundleRefused

@@ -51,7 +51,12 @@ def _choice(*words: str) -> click.Choice[str]:
 @_option("--device", DeviceName(), DEVICE_HELP)
 @_option("--threads", _COUNT, "Threads for each worker's passes. Default: its share of the CPU quota.")
 @_option("--workers", _COUNT, "Server processes.")
-@_option("--max-batch", _COUNT, "Images or rows in one pass.")
+@_option(
+    "--gpu-memory-mb",
+    click.FloatRange(min=1),
+    "For all models and workers together. Default: 80% of the GPU.",
+)
+@_option("--max-batch", _COUNT, "Images or rows in one pass. Default: 32, or 128 on a GPU.")
 @_option("--max-queue", _COUNT, "Requests that a worker holds; beyond it, 503.")
 @_option("--max-body-mb", _AMOUNT, "The size of a request's body.")
 @_option("--max-megapixels", _AMOUNT, "The size of an image.")

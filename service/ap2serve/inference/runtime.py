@@ -87,22 +87,24 @@ class Runtime(Generic[AnyManifest, AnyScores]):
         )
 
     def _open(self, graph: Graph) -> Session | Sampler:
-        def session(name: str) -> Session:
-            return Session(self._bundle.graph(name), self.device, native=self._native)
+        def session(name: str, max_rows: int) -> Session:
+            return Session(self._bundle.graph(name), self.device, native=self._native, max_rows=max_rows)
 
+        images = min(self._pass_size, self.device.batch_size)
+        rows = chunk_rows(self.manifest.largest_activation, self.device.name)
         try:
-            runner: Session | Sampler = session(graph.name)
-            if isinstance(runner, Session) and graph.family == "mc":
-                rows = chunk_rows(self.manifest.largest_activation, self.device.name)
-                runner = Sampler(None if graph.input_noise else session(STEM), runner, rows)
-            self._check(graph, runner)
+            body = session(graph.name, rows if graph.family == "mc" else images)
+            runner: Session | Sampler = body
+            if graph.family == "mc":
+                runner = Sampler(None if graph.input_noise else session(STEM, images), body, rows)
+            self._check(graph, runner, CHECK_TOLERANCE * body.tolerance_factor)
         except Ap2Error:
             raise
         except Exception as error:  # onnxruntime's errors share no base class
             raise BundleError(f"{self._bundle.path / graph.name}.onnx does not run: {error}") from error
         return runner
 
-    def _check(self, graph: Graph, runner: Session | Sampler) -> None:
+    def _check(self, graph: Graph, runner: Session | Sampler, tolerance: float) -> None:
         task, stored, where = self.task, self._bundle.checks(), f"{self._bundle.path / graph.name}.onnx"
         tensor = task.network_input(stored[task.checked_on])
         outputs = self._outputs(runner, tensor, f"mc-{CHECK_SAMPLES}", 1.0, CHECK_INPUT_VARIANCE, CHECK_SEED)
@@ -111,7 +113,7 @@ class Runtime(Generic[AnyManifest, AnyScores]):
         outputs.pop("distance", None)  # stored as a novelty, which depends on the manifest's quantiles
         for field, found in outputs.items():
             error = relative_error(found, stored[f"{graph.name}/{field}"])
-            if not error <= CHECK_TOLERANCE:
+            if not error <= tolerance:
                 raise BundleError(
                     f"{where} gives {field} that are off by {error:.2g} from its stored check on "
                     f"{self.device.name}. Its manifest was edited, or this hardware computes it wrongly."

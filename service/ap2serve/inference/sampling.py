@@ -20,7 +20,8 @@ class Cancelled(Exception):
 
 
 def chunk_rows(largest_activation: int, device: str) -> int:
-    return min(max(_CHUNK_VALUES[device] // largest_activation, 1), _MAX_CHUNK_ROWS)
+    rows = min(max(_CHUNK_VALUES[device] // largest_activation, 1), _MAX_CHUNK_ROWS)
+    return 1 << (rows.bit_length() - 1) if device == "cuda" else rows  # a GPU pads to powers of two
 
 
 def sample_keys(inputs: Floats, seed: int, samples: range) -> NDArray[np.int64]:

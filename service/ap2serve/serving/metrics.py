@@ -63,7 +63,7 @@ class Metrics:
         self._set_size = histogram("ap2_prediction_set_size", "Classes in each set.", _SET_SIZES, "model")
         self._in_service: set[tuple[object, ...]] = set()
         # Series that alerts take rates of start at zero, or their first event would not count.
-        for code in ("overloaded", "deadline_exceeded", "internal_error"):
+        for code in ("overloaded", "deadline_exceeded", "internal_error", "gpu_out_of_memory"):
             self.errors(code)
 
     def set_models(self, models: Iterable[Model]) -> None:

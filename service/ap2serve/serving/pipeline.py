@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 from numpy.typing import NDArray
 
+from ap2serve.backend.devices import Device
 from ap2serve.errors import Ap2Error, ImageError, LimitError, OptionError, counted_as
 from ap2serve.format.preprocessing import Preprocessing
 from ap2serve.inference.model import Answers, Model
@@ -36,13 +37,14 @@ def queue_full() -> OverloadError:
 class Pipeline:
     """Used from the event loop only."""
 
-    def __init__(self, settings: Settings, threads: int, metrics: Metrics) -> None:
-        self.decoder = Decoder(threads, settings.max_megapixels)
+    def __init__(self, settings: Settings, device: Device, metrics: Metrics) -> None:
+        self.decoder = Decoder(device.threads, settings.max_megapixels)
         self._settings = settings
         self._metrics = metrics
+        self._max_batch = settings.max_batch or device.batch_size
         # Sampling has its own thread and only part of the queue, so it cannot shut one-pass requests out.
-        self._one_pass = Batcher("ap2-one-pass", settings.max_batch, metrics)
-        self._sampling = Batcher("ap2-sampling", settings.max_batch, metrics)
+        self._one_pass = Batcher("ap2-one-pass", self._max_batch, metrics)
+        self._sampling = Batcher("ap2-sampling", self._max_batch, metrics)
         self._max_sampling_depth = max(1, settings.max_queue // 2)
         self._depth = self._sampling_depth = self._expected = 0
         metrics.queue_capacity.set(settings.max_queue)
@@ -70,7 +72,7 @@ class Pipeline:
         """`images` are encoded files, a tensor that is already preprocessed, or a regression's rows."""
         self._check_request(len(images), options)
         model.task.check_options(options)
-        batcher, step = self._one_pass, self._settings.max_batch
+        batcher, step = self._one_pass, self._max_batch
         if options.samples:
             batcher, step = self._sampling, min(step, max(1, _SAMPLES_A_TURN // options.samples))
         parts, decode_s = [], 0.0

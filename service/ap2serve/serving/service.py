@@ -19,20 +19,23 @@ class Service:
 
     def __init__(self, settings: Settings) -> None:
         device = choose_device(
-            settings.device, settings.threads or max(1, usable_cores() // settings.workers)
+            settings.device,
+            settings.threads or max(1, usable_cores() // settings.workers),
+            gpu_memory_mb=settings.gpu_memory_mb,
+            processes=settings.workers,
         )
         log(
             logging.INFO,
             "device chosen",
             pid=os.getpid(),
-            device=device.name,
+            device=f"{device.name}:{device.index}" if device.index else device.name,
             threads=device.threads,
             reason=device.reason,
         )
         self.settings = settings
         self.metrics = Metrics()
         self.registry = Registry(settings, device, self.metrics)
-        self.pipeline = Pipeline(settings, device.threads, self.metrics)
+        self.pipeline = Pipeline(settings, device, self.metrics)
         self.draining = False
         self.held_body_bytes = 0
         self._stop = threading.Event()

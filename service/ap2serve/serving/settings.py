@@ -19,8 +19,9 @@ class Settings:
     device: str = "auto"
     threads: int | None = None
     workers: int = 1
+    gpu_memory_mb: float | None = None
 
-    max_batch: int = 32
+    max_batch: int | None = None
     max_queue: int = 256
     max_body_mb: float = 128.0
     max_megapixels: float = DEFAULT_MAX_MEGAPIXELS

@@ -2,8 +2,6 @@
 
 import itertools
 from contextlib import ExitStack, contextmanager
-from importlib.resources import files
-from pathlib import Path
 from unittest.mock import patch
 
 from ap2serve.backend.devices import choose_device
@@ -11,13 +9,7 @@ from ap2serve.backend.load_check import LoadCheck
 from ap2serve.inference.runtime import Runtime
 from tests.cuda_stand_in.stand_in import configured
 
-VERSIONS = sorted(path.parent for path in Path(str(files("ap2models"))).glob("*/*/manifest.json"))
-
 _unused_numbers = itertools.count(1)
-
-
-def label(version):
-    return f"{version.parent.name}/{version.name}"
 
 
 @contextmanager

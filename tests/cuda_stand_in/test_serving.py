@@ -13,11 +13,12 @@ from ap2serve.http.app import create_app
 from ap2serve.inference.runtime import Runtime
 from ap2serve.serving.settings import Settings
 from ap2serve.tasks import open_bundle
-from tests.cuda_stand_in.serving import VERSIONS, label, own_gpu, unchecked, unused_gpu
+from tests.cuda_stand_in.serving import own_gpu, unchecked, unused_gpu
 from tests.cuda_stand_in.stand_in import configured, memory_in_use, recording
+from tests.serve.backend.zoo import BUNDLES
 from tests.serve.helpers import BUNDLE, SAMPLES, assert_error
 
-each_version = pytest.mark.parametrize("version", VERSIONS, ids=label)
+each_version = pytest.mark.parametrize("version", BUNDLES.values(), ids=BUNDLES)
 
 
 @pytest.fixture(autouse=True)
@@ -131,7 +132,7 @@ def test_the_models_share_their_memory_and_stay_within_its_limit(caplog):
     before = memory_in_use()
     with own_gpu(memory_mb=600) as gpu:
         runtimes = []
-        for version in VERSIONS * 2:
+        for version in [*BUNDLES.values()] * 2:
             runtimes.append(runtime := Runtime(open_bundle(version), gpu))
             for method, count in (("ap2", 128), ("mc-100", 13)):
                 runtime.run(blank(runtime, count), method)

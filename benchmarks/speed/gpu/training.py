@@ -21,7 +21,9 @@ ROWS = np.arange(128)
 
 
 def noise_images(folder):
-    for index, pixels in enumerate(np.random.default_rng(0).integers(256, size=(400, 32, 32, 3), dtype=np.uint8)):
+    for index, pixels in enumerate(
+        np.random.default_rng(0).integers(256, size=(400, 32, 32, 3), dtype=np.uint8)
+    ):
         (folder / str(index % 10)).mkdir(exist_ok=True)
         Image.fromarray(pixels).save(folder / f"{index % 10}/{index}.png")
     return open_data(folder)
@@ -43,7 +45,8 @@ def main():
     for steps in (1, 1 if device == "cpu" else 20):  # the first round only warms
         start = time.perf_counter()
         float(sum(learner.step(0, ROWS, 0.0) for _ in range(steps)))  # reading the loss waits for the GPU
-    print(f"A step of {len(ROWS)} images with analytic dropout takes {1000 * (time.perf_counter() - start) / steps:.1f} ms.")
+    step_ms = 1000 * (time.perf_counter() - start) / steps
+    print(f"A step of {len(ROWS)} images with analytic dropout takes {step_ms:.1f} ms.")
     return not error < 0.01
 
 

@@ -96,7 +96,9 @@ def main():
     if unknown := set(arguments.checks).difference(CHECKS):
         parser.error(f"There is no check {unknown.pop()}. Choose among {', '.join(CHECKS)}.")
     name, _, index = arguments.device.lower().partition(":")
-    os.environ |= {"AP2_DEVICE": name, "PYTHONUNBUFFERED": "1"} | ({"CUDA_VISIBLE_DEVICES": index} if index else {})
+    os.environ |= {"AP2_DEVICE": name, "PYTHONUNBUFFERED": "1"} | (
+        {"CUDA_VISIBLE_DEVICES": index} if index else {}
+    )
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
     with arguments.out.open("w", encoding="utf-8") as file:
         report = Report(file, 60 * arguments.minutes)
@@ -106,7 +108,9 @@ def main():
         report.run("machine", [sys.executable, "-m", f"{HERE}.machine"], 20)
         has_provider = name == "cpu" or succeeds(HAS_PROVIDER)
         if not has_provider:
-            report.write("\nonnxruntime-gpu is not installed, so only our kernels alone and training are checked.")
+            report.write(
+                "\nonnxruntime-gpu is not installed, so only our kernels alone and training are checked."
+            )
         has_gpu = name == "cpu" or report.outcomes["machine"].startswith("passed")
         for check in arguments.checks or CHECKS:
             seconds, needs_provider, module = CHECKS[check]

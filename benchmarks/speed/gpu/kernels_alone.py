@@ -63,7 +63,9 @@ def main(batches, repeats):
                 for batch, error, launches in check(carrier, onnx.load(path), batches):
                     passed &= (met := bool(launches) and error <= TOLERANCE)
                     total = f"{1e6 * sum(map(sum, launches.values())):.0f}"
-                    each = ", ".join(f"{len(times)} {op} {1e6 * sum(times):.0f}" for op, times in launches.items())
+                    each = ", ".join(
+                        f"{len(times)} {op} {1e6 * sum(times):.0f}" for op, times in launches.items()
+                    )
                     print_row(name, path.stem, batch, f"{error:.1e}", verdict(met), total, each)
     sys.exit(not passed)
 

@@ -34,7 +34,9 @@ def difference(found, expected):
 def cuda_runtime():
     """The system's, or that of NVIDIA's pip package or of the toolkit. Later libraries see its functions."""
     packages = find_spec("nvidia")
-    folders = [Path(folder, "cu13/lib") for folder in (packages.submodule_search_locations if packages else ())]
+    folders = [
+        Path(folder, "cu13/lib") for folder in (packages.submodule_search_locations if packages else ())
+    ]
     for folder in ("", *folders, "/usr/local/cuda/lib64"):
         with suppress(OSError):
             return ctypes.CDLL(str(Path(folder, "libcudart.so.13")), ctypes.RTLD_GLOBAL)

@@ -7,7 +7,9 @@ import ap2zoo
 
 
 def convolution(inputs, outputs, size, stride=1):
-    return nn.Sequential(nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs))
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs)
+    )
 
 
 class Bottleneck(nn.Module):
@@ -28,9 +30,17 @@ def exported(folder):
         for place in range(count):
             layers.append(Bottleneck(inputs, width, 1 if place else stride))
             inputs = 4 * width
-    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(0.2), nn.Linear(inputs, 1000))
+    model = nn.Sequential(
+        *layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(0.2), nn.Linear(inputs, 1000)
+    )
     torch.optim.swa_utils.update_bn([torch.randn(2, 3, 224, 224)], model)  # for a trained network's scale
     classes = [str(index) for index in range(1000)]
     return ap2zoo.export(
-        model.eval(), folder, input_shape=(3, 224, 224), classes=classes, mean=0.5, std=0.29, input_noise=False
+        model.eval(),
+        folder,
+        input_shape=(3, 224, 224),
+        classes=classes,
+        mean=0.5,
+        std=0.29,
+        input_noise=False,
     )

@@ -12,6 +12,7 @@ from ap2zoo.ir.network import INPUT
 from ap2zoo.ir.run import TorchSampler, Tuning, run_moments, run_plain
 from ap2zoo.moments.base import Moments
 from ap2zoo.moments.softmax import log_softmax
+from ap2zoo.tasks.classification import SOFTMAX
 from ap2zoo.training.freezing import fast_layout
 from ap2zoo.training.recipe import Recipe
 from benchmarks.papers.runs import RESULTS, Run
@@ -71,7 +72,7 @@ def _one_pass(run, layers):
         return torch.cat([run_plain(network, {INPUT: batch})[output] for batch in batches])
 
     seen = ap1(run.inputs(run.validation).split(_BATCH)).cpu()
-    temperature = fit_temperature([(seen[..., None], torch.from_numpy(run.validation.labels))])
+    temperature = fit_temperature([(seen[..., None], torch.from_numpy(run.validation.labels))], SOFTMAX)
     logits = ap1(test)
     found = {"AP1": logits.softmax(1), "AP1 with a temperature": (logits / temperature).softmax(1)}
     for key, diagnosis in layers.items():

@@ -18,9 +18,9 @@ from torch import nn
 from ap2serve.backend.devices import choose_device
 from ap2serve.inference.runtime import Runtime
 from ap2serve.tasks.regression import Normal
-from ap2zoo.regression.bundles import calibrated_bundle
-from ap2zoo.regression.rows import Columns, Rows
-from ap2zoo.regression.training import fit, perceptron
+from ap2zoo.data.rows import Columns, Rows
+from ap2zoo.tasks.perceptron import fit, perceptron
+from ap2zoo.tasks.regression import calibrated_bundle
 from benchmarks.papers.runs import save_figure
 from benchmarks.speed.report import print_header, print_row
 

@@ -8,6 +8,7 @@ import torch
 
 from ap2zoo.commands.common import torch_device
 from ap2zoo.data.sources import open_data
+from ap2zoo.tasks.classification import SOFTMAX
 from ap2zoo.training import loop
 from ap2zoo.training.preparation import prepare
 
@@ -36,7 +37,9 @@ class Run:
                 print(json.dumps(progress._asdict()), file=file)
 
         compiled = self.device == "cuda"
-        self.network = loop.train(prepared, recipe, folder, self.device, compiled=compiled, report=record)
+        self.network = loop.train(
+            prepared, recipe, SOFTMAX, folder, self.device, compiled=compiled, report=record
+        )
         # A later run's entry replaces an earlier one's.
         entries = {entry["epoch"]: entry for entry in map(json.loads, history.read_text().splitlines())}
         self.history = [entries[epoch] for epoch in sorted(entries) if epoch <= recipe.all_epochs]

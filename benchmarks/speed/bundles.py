@@ -44,12 +44,13 @@ def untrained_module(architecture, shape, classes):
 def export(name):
     """A short calibration on noise, so that the graph has every part that a real one has."""
     from ap2zoo.calibration.parts import divide
-    from ap2zoo.calibration.pipeline import calibrate
     from ap2zoo.data.images import Pixels
     from ap2zoo.frontends.pytorch.trace import trace
     from ap2zoo.passes.simplify import simplify
     from ap2zoo.publish.assembly import assemble
+    from ap2zoo.publish.task import Settings
     from ap2zoo.publish.writing import write_bundle
+    from ap2zoo.tasks.classification import Classification
 
     architecture, shape, count, exact = UNTRAINED[name]
     network = simplify(trace(untrained_module(architecture, shape, count), shape))
@@ -57,11 +58,12 @@ def export(name):
     classes = [str(index) for index in range(count)]
     noise = np.random.default_rng(0).integers(256, size=(_IMAGES, *shape), dtype=np.uint8)
     parts = divide(Pixels(noise, None), classes)
-    fits = calibrate(network, preprocessing, parts, input_noise=False, exact=exact, effort=1e-3)
+    task = Classification(network, preprocessing, classes, input_noise=False)
+    task = task.calibrated(parts, Settings(exact, effort=1e-3))
     shutil.rmtree(FOLDER / name, ignore_errors=True)
     (FOLDER / name).mkdir(parents=True)
-    bundle = assemble(FOLDER / name, network, preprocessing, classes, fits, input_noise=False)
-    print(write_bundle(bundle, FOLDER / name), "factorised:", list(fits.own_noise.tuning.factorised))
+    bundle = assemble(task, FOLDER / name)
+    print(write_bundle(bundle, FOLDER / name), "factorised:", list(task.fits.own_noise.tuning.factorised))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from torch import nn
 
 from ap2serve.errors import OptionError, first_problem
-from ap2serve.format.preprocessing import Interpolation, Preprocessing
+from ap2serve.internal import Interpolation, Preprocessing
 from ap2zoo.calibration.parts import divide
 from ap2zoo.data.images import listed
 from ap2zoo.data.sources import open_data
@@ -23,9 +23,10 @@ from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.ir import anatomy
 from ap2zoo.ir.network import Network
 from ap2zoo.passes.simplify import simplify
-from ap2zoo.publish.assembly import made_up_pictures
-from ap2zoo.publish.publishing import Model, Settings, publish
+from ap2zoo.publish.task import Settings
 from ap2zoo.publish.writing import check_writable
+from ap2zoo.tasks.classification import Classification
+from ap2zoo.tasks.image_task import made_up_pictures
 from ap2zoo.terminal import printing
 
 log = logging.getLogger(__name__)
@@ -81,8 +82,8 @@ def export(
         check_writable(folder)
         offers_noise = input_noise is not False and not anatomy.has_opaque_stem(network)
         provenance = {"model": type(model).__name__, "difference_from_model": gap}
-        described = Model(network, preprocessing, names, offers_noise, provenance=provenance)
-        return publish(described, folder, parts, Settings(exact, effort, seed))
+        task = Classification(network, preprocessing, names, offers_noise, provenance=provenance)
+        return task.publish(folder, parts, Settings(exact, effort, seed))
 
 
 def _preprocessing(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ap2serve.tasks.image_task import Calibration
+from ap2serve.internal import Calibration
 from ap2zoo.calibration.head import Head
 from ap2zoo.calibration.novelty import Novelty
 from ap2zoo.ir.run import UNTUNED, Tuning

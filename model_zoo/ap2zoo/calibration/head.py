@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ap2zoo.ir.anatomy import feature_maps
 from ap2zoo.ir.network import Network
-from ap2zoo.moments.base import Moments, fused
-from ap2zoo.moments.softmax import POINTS, normal_points, softmax_moments
+from ap2zoo.moments.base import Moments
+from ap2zoo.moments.softmax import POINTS, normal_points
 
 _HIDDEN = 64
 _MAX_RANK = 12
@@ -61,17 +61,10 @@ def head_inputs(network: Network, values: Mapping[str, Moments]) -> HeadInputs:
 
 def spread_logits(inputs: HeadInputs, head: Head | None) -> tuple[Tensor, Tensor]:
     """Means (images, classes) and deviations (images, classes, points). With no head, logits are independent."""
-    return _amended(inputs.mean, inputs.variance, *_amendments(inputs, head))
+    return amended(inputs.mean, inputs.variance, *amendments_for(inputs, head))
 
 
-def class_moments(inputs: HeadInputs, head: Head | None, temperature: Tensor) -> dict[str, Tensor]:
-    """The moments of the probabilities and the logits, under the names that replies give them."""
-    fields = ("probabilities", "variances", "entropy", "mutual_information", "logit_means", "logit_variances")
-    values = _gaussian_softmax(inputs.mean, inputs.variance, *_amendments(inputs, head), temperature)
-    return dict(zip(fields, values, strict=True))
-
-
-def _amendments(inputs: HeadInputs, head: Head | None) -> tuple[Tensor, Tensor, Tensor]:
+def amendments_for(inputs: HeadInputs, head: Head | None) -> tuple[Tensor, Tensor, Tensor]:
     """Each logit's shift, log scale and mixing as (images, classes, 2 + rank); the basis; and the points."""
     classes = inputs.mean.shape[1]
     if head is None:
@@ -94,21 +87,12 @@ def _amendments(inputs: HeadInputs, head: Head | None) -> tuple[Tensor, Tensor, 
     return amendments.reshape(-1, classes, 2 + head.basis.shape[0]), head.basis, head.points
 
 
-def _amended(
+def amended(
     mean: Tensor, variance: Tensor, amendments: Tensor, basis: Tensor, points: Tensor
 ) -> tuple[Tensor, Tensor]:
     shift, log_scale, mixing = amendments[:, :, 0], amendments[:, :, 1], amendments[:, :, 2:]
     std = (variance + _VARIANCE_FLOOR).sqrt()
     return mean + std * shift, (std * log_scale.exp()).unsqueeze(2) * (mixing @ basis + points)
-
-
-@fused("GaussianSoftmax")
-def _gaussian_softmax(
-    mean: Tensor, variance: Tensor, amendments: Tensor, basis: Tensor, points: Tensor, temperature: Tensor
-) -> tuple[Tensor, ...]:
-    mean, deviations = _amended(mean, variance, amendments, basis, points)
-    logit_variances = deviations.square().mean(2) / temperature.square()
-    return *softmax_moments(mean, deviations, temperature), mean / temperature, logit_variances
 
 
 def initial_head(inputs: HeadInputs, samples: Tensor) -> Head:

@@ -16,10 +16,11 @@ from tqdm import tqdm
 from ap2zoo.calibration.factorising import factorisable
 from ap2zoo.calibration.fits import Match
 from ap2zoo.calibration.head import Head, HeadInputs, head_inputs, initial_head, spread_logits
-from ap2zoo.calibration.mismatch import Targets, mismatch, targets_of
+from ap2zoo.calibration.mismatch import mismatch, targets_of
 from ap2zoo.ir.network import Network
 from ap2zoo.ir.op import OPS
 from ap2zoo.ir.run import UNTUNED, Tuning, bind, run_moments
+from ap2zoo.likelihood import Likelihood
 from ap2zoo.moments.affine import Correction
 from ap2zoo.moments.base import Moments
 
@@ -55,10 +56,10 @@ class Problem:
         return HeadInputs(*map(torch.cat, zip(*parts, strict=True)))
 
 
-def match_sampling(problem: Problem, steps: Steps, *, exact: bool = False) -> Match:
+def match_sampling(problem: Problem, likelihood: Likelihood, steps: Steps, *, exact: bool = False) -> Match:
     """Uses torch's global generator. The images must come in random order."""
     rows = torch.arange(len(problem.samples))
-    targets = targets_of(problem.samples)
+    targets = targets_of(problem.samples, likelihood)
     with torch.no_grad():
         example = problem.run(rows[: steps.body_batch], UNTUNED)
     corrections = _Corrections(problem.network, example)
@@ -69,9 +70,12 @@ def match_sampling(problem: Problem, steps: Steps, *, exact: bool = False) -> Ma
     head = initial_head(problem.head_inputs(first, UNTUNED, steps.body_batch), problem.samples[first])
     held_out, fitting = rows.tensor_split([math.ceil(_HELD_OUT_SHARE * len(rows))])
 
+    def loss_of(inputs: HeadInputs, batch: Tensor) -> Tensor:
+        return mismatch(*spread_logits(inputs, head), targets.take(batch), likelihood)
+
     def joint_loss(batch: Tensor) -> Tensor:
         values = problem.run(batch, Tuning(corrections.current(), factorised))
-        return mismatch(*spread_logits(head_inputs(problem.network, values), head), targets.take(batch))
+        return loss_of(head_inputs(problem.network, values), batch)
 
     # The head's weights wait for the second stage: these few images would not pin them down.
     biases = [weight for weight in head.fitted() if weight.ndim == 1]
@@ -81,18 +85,17 @@ def match_sampling(problem: Problem, steps: Steps, *, exact: bool = False) -> Ma
     with torch.no_grad():
         tuning = Tuning(corrections.current(), factorised)
     inputs = problem.head_inputs(rows, tuning, steps.body_batch)
-    return Match(tuning, _fit_head(head, inputs, targets, fitting, held_out, steps))
+
+    def head_loss(batch: Tensor) -> Tensor:
+        return loss_of(HeadInputs(*(part[batch] for part in inputs)), batch)
+
+    return Match(tuning, _fit_head(head, head_loss, fitting, held_out, steps))
 
 
 def _fit_head(
-    head: Head, inputs: HeadInputs, targets: Targets, fitting: Tensor, held_out: Tensor, steps: Steps
+    head: Head, loss: Callable[[Tensor], Tensor], fitting: Tensor, held_out: Tensor, steps: Steps
 ) -> Head:
     """Returns the head that did best on the held-out images, so that few images cannot overfit it."""
-
-    def loss(batch: Tensor) -> Tensor:
-        return mismatch(
-            *spread_logits(HeadInputs(*(part[batch] for part in inputs)), head), targets.take(batch)
-        )
 
     @torch.no_grad()
     def scored() -> tuple[float, Head]:

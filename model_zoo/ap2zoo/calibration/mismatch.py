@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
+
+from ap2zoo.likelihood import Likelihood
 
 _TINY = 1e-12
 
@@ -13,7 +14,7 @@ class Targets(NamedTuple):
 
     logit_means: Tensor
     logit_stds: Tensor
-    margin_stds: Tensor  # of each logit less that of the likeliest class
+    margin_stds: Tensor
     probabilities: Tensor
     probability_stds: Tensor
 
@@ -21,26 +22,24 @@ class Targets(NamedTuple):
         return Targets(*(part[rows] for part in self))
 
 
-def targets_of(samples: Tensor) -> Targets:
+def targets_of(samples: Tensor, likelihood: Likelihood) -> Targets:
     """From logits shaped (images, samples, classes)."""
-    probabilities = samples.softmax(2)
-    margins = _margins(samples.transpose(1, 2), probabilities.mean(1))
+    probabilities = likelihood.probabilities(samples.flatten(0, 1)).view_as(samples)
+    margins = likelihood.margins(samples.transpose(1, 2), probabilities.mean(1))
     return Targets(
         samples.mean(1), samples.std(1), margins.std(2), probabilities.mean(1), probabilities.std(1)
     )
 
 
-def mismatch(mean: Tensor, deviations: Tensor, targets: Targets) -> Tensor:
+def mismatch(mean: Tensor, deviations: Tensor, targets: Targets, likelihood: Likelihood) -> Tensor:
     """The probabilities and their spread are the aim; the logits' terms let confident images teach too.
 
     Each term is scaled so that it is of the order of 1/N for the estimate from N samples.
     """
-    samples = (mean[..., None] + deviations).softmax(1)
+    samples = likelihood.probabilities(mean[..., None] + deviations)
     probabilities = samples.mean(2)
     stds = _root_mean_square(samples - probabilities[..., None])
-    divergence = (
-        targets.probabilities * ((targets.probabilities + _TINY) / (probabilities + _TINY)).log()
-    ).sum(1)
+    divergence = likelihood.divergence(targets.probabilities, probabilities)
     spread = (
         (stds - targets.probability_stds).square() / (stds.detach() + targets.probability_stds + 0.01)
     ).sum(1)
@@ -49,13 +48,9 @@ def mismatch(mean: Tensor, deviations: Tensor, targets: Targets) -> Tensor:
     logit_stds = (
         ((_root_mean_square(deviations) + floor) / (targets.logit_stds + floor)).log().square().mean(1)
     )
-    margins = _root_mean_square(_margins(deviations, targets.probabilities))
+    margins = _root_mean_square(likelihood.margins(deviations, targets.probabilities))
     margin_stds = ((margins + floor) / (targets.margin_stds + floor)).log().square().mean(1)
     return (10 * divergence + 10 * spread + means + logit_stds + 2 * margin_stds).mean()
-
-
-def _margins(logits: Tensor, probabilities: Tensor) -> Tensor:
-    return logits - logits[torch.arange(len(logits)), probabilities.argmax(1)][:, None]
 
 
 def _root_mean_square(deviations: Tensor) -> Tensor:

@@ -6,18 +6,19 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from ap2zoo.likelihood import Likelihood
+
 _GRID = torch.logspace(-2, 2, 41, base=2)  # from 1/4 to 4, with 1 in the middle
 # A parameter that means nothing still gains half a nat on the data that it was fitted to.
 _LEAST_GAIN_NATS = 1.0
 
 
-def fit_temperature(batches: Iterable[tuple[Tensor, Tensor]]) -> float:
+def fit_temperature(batches: Iterable[tuple[Tensor, Tensor]], likelihood: Likelihood) -> float:
     """Minimises the NLL over batches of logits (images, classes, samples) and labels."""
     losses = torch.zeros(len(_GRID), dtype=torch.float64)
     for logits, labels in batches:
         for index, temperature in enumerate(_GRID):
-            of_label = (logits / temperature).log_softmax(1)[torch.arange(len(labels)), labels]
-            losses[index] -= of_label.logsumexp(1).sum()
+            losses[index] += likelihood.sampled_nll(logits / temperature, labels).sum()
     best = int(losses.argmin())
     if losses[len(_GRID) // 2] - losses[best] < _LEAST_GAIN_NATS:
         return 1.0

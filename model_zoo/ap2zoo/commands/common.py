@@ -7,10 +7,11 @@ from typing import Any
 
 import click
 import torch
+from click.core import ParameterSource
 
-from ap2serve.backend.devices import choose_device, parse_device
-from ap2serve.errors import DeviceError
-from ap2serve.images.formats import DEFAULT_MAX_MEGAPIXELS, align_pillow_limit
+from ap2serve.errors import DeviceError, OptionError
+from ap2serve.internal import DEFAULT_MAX_MEGAPIXELS, align_pillow_limit, choose_device, parse_device
+from ap2zoo.publish.task import Task
 from ap2zoo.terminal import printing
 
 Command = Callable[..., None]
@@ -68,3 +69,20 @@ def torch_device(requested: str) -> str:
         raise DeviceError(f"There is no cuda:{index}. The last GPU that torch finds is cuda:{count - 1}.")
     torch.cuda.set_device(index)
     return "cuda"
+
+
+def given_flags() -> dict[str, str]:
+    """The options that the user set on the running command: name -> flag."""
+    context = click.get_current_context()
+    return {
+        option.name: option.opts[0]
+        for option in context.command.params
+        if option.name and context.get_parameter_source(option.name) is not ParameterSource.DEFAULT
+    }
+
+
+def refuse_other_options(task: type[Task], command: str) -> None:
+    if command in task.only_options:
+        allowed = {"model", "data", "out", "threads", *task.only_options[command]}
+        if refused := [flag for name, flag in given_flags().items() if name not in allowed]:
+            raise OptionError(f"{refused[0]} is for classifiers, and this is a {task.name}. Leave it out.")

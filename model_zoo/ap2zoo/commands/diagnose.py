@@ -7,12 +7,8 @@ import click
 import numpy as np
 import torch
 
-from ap2serve.cli.device_option import device_option
 from ap2serve.errors import OptionError
-from ap2serve.format.bundle import DEFAULT_MODEL, resolve
-from ap2serve.inference.options import parse_options
-from ap2serve.tasks import open_bundle
-from ap2serve.tasks.image_task import ImageTask
+from ap2serve.internal import DEFAULT_MODEL, ImageTask, device_option, open_bundle, parse_options, resolve
 from ap2zoo.commands.common import DATA_HELP, torch_device, zoo_command
 from ap2zoo.data.images import Images
 from ap2zoo.data.sources import open_data

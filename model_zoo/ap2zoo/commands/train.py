@@ -8,23 +8,26 @@ from typing import Any, get_args
 import click
 from pydantic import ValidationError
 
-from ap2serve.cli.device_option import device_option
 from ap2serve.errors import OptionError, first_problem
+from ap2serve.internal import device_option
 from ap2zoo.architectures import ARCHITECTURES
 from ap2zoo.calibration.parts import divide
 from ap2zoo.commands.common import (
     DATA_HELP,
     Command,
     calibration_options,
+    given_flags,
     torch_device,
     zoo_command,
 )
+from ap2zoo.commands.train_table import table_options, train_table
 from ap2zoo.data.sources import open_data
 from ap2zoo.ir.anatomy import has_opaque_stem
 from ap2zoo.passes.simplify import simplify
-from ap2zoo.publish.publishing import Model, Settings, publish, sample_pictures
+from ap2zoo.publish.task import Settings
 from ap2zoo.publish.writing import check_writable
-from ap2zoo.regression.commands import given_flags, table_options, train_table
+from ap2zoo.tasks.classification import Classification
+from ap2zoo.tasks.image_task import sample_pictures
 from ap2zoo.training import loop
 from ap2zoo.training.preparation import prepare
 from ap2zoo.training.recipe import (
@@ -132,8 +135,10 @@ def train(
     parts = divide(validation, data_set.classes, recipe.seed)
     test = data_set.test.load(preprocessing, data_set.classes) if data_set.test else None
     log.info("Training on %d images, with %d for validation, on %s", len(training), len(validation), device)
-    network = loop.train(prepared, recipe, out / ".checkpoints", device, compiled=compiled)
-    model = Model(
+    network = loop.train(
+        prepared, recipe, Classification.likelihood, out / ".checkpoints", device, compiled=compiled
+    )
+    task = Classification(
         simplify(network),
         preprocessing,
         data_set.classes,
@@ -141,7 +146,7 @@ def train(
         samples=sample_pictures(validation, samples),
         provenance={"recipe": recipe.model_dump(), "training_images": len(training)},
     )
-    click.echo(publish(model, out, parts, Settings(exact, effort, recipe.seed), test))
+    click.echo(task.publish(out, parts, Settings(exact, effort, recipe.seed), test))
 
 
 def _recipe(choices: dict[str, Any], images: int) -> Recipe:

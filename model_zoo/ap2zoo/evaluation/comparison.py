@@ -1,23 +1,19 @@
 """The methods side by side on labelled images."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ap2serve.inference.bench import interleaved_medians
-from ap2serve.inference.runtime import Runtime
-from ap2serve.tasks.classification import prediction_sets
-from ap2serve.tasks.scores import UNFAMILIAR_ABOVE, Scores
+from ap2serve.internal import UNFAMILIAR_ABOVE, Runtime, Scores, interleaved_medians
 from ap2zoo.data.images import Pixels
 from ap2zoo.evaluation import metrics
 from ap2zoo.evaluation.corruptions import CORRUPTIONS
 from ap2zoo.evaluation.fidelity import Distance, Yardstick
-from ap2zoo.evaluation.scoring import score
+from ap2zoo.evaluation.scoring import ImageRuntime, Quality, score
 
-ANSWERED_SHARES = (0.8, 0.9)
 _TIMED_BATCH, _TIMED_ROUNDS = 32, 3
 
 
@@ -27,6 +23,22 @@ class Variant(NamedTuple):
 
     def __str__(self) -> str:
         return self.method if self.calibration == "full" else f"{self.method}:{self.calibration}"
+
+    def is_conformal(self, runtime: Runtime) -> bool:
+        """Only a variant that has sets or intervals at all is held to the coverage that was asked for."""
+        return self.calibration == "full" and self.method in runtime.manifest.calibration.conformal_scores
+
+
+class Request(NamedTuple):
+    """The options of `ap2 evaluate`."""
+
+    variants: list[Variant] | None  # None: the task's usual ones
+    coverage: float | None
+    form: str
+    limit: int | None
+    reference_images: int
+    reference_samples: int
+    corrupted_images: int
 
 
 @dataclass
@@ -43,7 +55,10 @@ class Comparison:
 
 
 def compare(
-    runtime: Runtime, data: Pixels, variants: Sequence[Variant], coverage: float | None
+    runtime: ImageRuntime,
+    data: Pixels,
+    variants: Sequence[Variant],
+    measure: Callable[[Variant, Scores], dict[str, Any]],
 ) -> Comparison:
     comparison = Comparison(np.asarray(data.labels))
     inputs = next(data.inputs(runtime.manifest.preprocessing, _TIMED_BATCH))
@@ -55,39 +70,13 @@ def compare(
             runtime, data, variant.method, calibration=variant.calibration
         )
         comparison.quality[name] = {
-            **metrics.quality(scores.probabilities, comparison.labels),
-            **_selective(scores, comparison.labels),
-            **_sets(runtime, variant, scores, comparison.labels, coverage),
+            **measure(variant, scores),
             "ms_per_image": 1000 * seconds[name] / len(inputs),
         }
     return comparison
 
 
-def _selective(scores: Scores, labels: metrics.Labels) -> dict[str, float]:
-    risks = metrics.risk_curve(scores.probabilities, labels)
-    at = {
-        f"risk_at_{share:.0%}"[:-1]: float(risks[round(share * len(risks)) - 1]) for share in ANSWERED_SHARES
-    }
-    return {"mean_risk": float(risks.mean()), **at}
-
-
-def _sets(
-    runtime: Runtime, variant: Variant, scores: Scores, labels: metrics.Labels, coverage: float | None
-) -> dict[str, float | None]:
-    # Only a variant that has sets at all is held to the coverage that was asked for.
-    fitted = variant.calibration == "full" and variant.method in runtime.manifest.calibration.conformal_scores
-    sets = None
-    if fitted:
-        sets = prediction_sets(runtime.manifest, variant.method, scores.probabilities, coverage=coverage)
-    if sets is None:
-        return {"set_coverage": None, "set_size": None}
-    return {
-        "set_coverage": float(sets[np.arange(len(labels)), labels].mean()),
-        "set_size": float(sets.sum(1).mean()),
-    }
-
-
-def add_distances(comparison: Comparison, runtime: Runtime, data: Pixels, samples: int) -> None:
+def add_distances(comparison: Comparison, runtime: ImageRuntime, data: Pixels, samples: int) -> None:
     """Temperatures are left out: they move a method away from sampling on purpose."""
     yardstick = Yardstick(runtime, data, samples)
     comparison.reference = yardstick.reference
@@ -98,14 +87,18 @@ def add_distances(comparison: Comparison, runtime: Runtime, data: Pixels, sample
 
 
 def add_corruptions(
-    comparison: Comparison, runtime: Runtime, data: Pixels, variants: Sequence[Variant]
+    comparison: Comparison,
+    runtime: ImageRuntime,
+    data: Pixels,
+    variants: Sequence[Variant],
+    quality_of: Quality,
 ) -> None:
     def rows(level: float, damaged: Pixels) -> list[dict[str, Any]]:
         found = []
         for variant in variants:
             scores = score(runtime, damaged, variant.method, calibration=variant.calibration)
             flagged = None if scores.novelty is None else float(np.mean(scores.novelty > UNFAMILIAR_ABOVE))
-            quality = metrics.quality(scores.probabilities, np.asarray(data.labels))
+            quality = quality_of(scores.probabilities, np.asarray(data.labels))
             found.append({"variant": str(variant), "level": level, **quality, "unfamiliar": flagged})
         return found
 

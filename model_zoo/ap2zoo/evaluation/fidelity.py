@@ -5,11 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ap2serve.inference.runtime import Runtime
-from ap2serve.inference.task import Floats
-from ap2serve.tasks.scores import Scores
+from ap2serve.internal import Floats, Scores
 from ap2zoo.data.images import Pixels
-from ap2zoo.evaluation.scoring import score
+from ap2zoo.evaluation.scoring import ImageRuntime, score
 
 _LADDER = (3, 10, 30, 100, 300)
 _TINY = 1e-30
@@ -51,7 +49,7 @@ class Yardstick:
     """A reference of many samples, and how far independent runs of fewer samples fall from it."""
 
     def __init__(
-        self, runtime: Runtime, data: Pixels, samples: int = 1000, input_variance: float = 0.0
+        self, runtime: ImageRuntime, data: Pixels, samples: int = 1000, input_variance: float = 0.0
     ) -> None:
         def sampled(count: int, seed: int) -> Scores:
             options = {"calibration": "none", "input_variance": input_variance, "seed": seed}

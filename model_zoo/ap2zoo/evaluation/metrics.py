@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ap2serve.inference.task import Floats
+from ap2serve.internal import Floats
 
 Labels = NDArray[np.int64]
 

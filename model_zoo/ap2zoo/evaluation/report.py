@@ -1,8 +1,10 @@
-"""One self-contained HTML page for a comparison."""
+"""A comparison as JSON, and as one self-contained HTML page."""
 
 import base64
 import io
+import json
 from collections.abc import Sequence
+from dataclasses import asdict
 from html import escape
 
 from matplotlib.figure import Figure
@@ -22,6 +24,22 @@ _LEGEND = (
     "A bare method is fully calibrated. With :none it is as the paper has it, and with :variance it is matched "
     "to sampling but has no temperature. Risk at 90% is the error rate among the 90% most confident images."
 )
+
+
+def json_report(model: str, comparison: Comparison, coverage: float) -> str:
+    distances = {
+        name: {key: asdict(distance) for key, distance in found.items()}
+        for name, found in comparison.distances.items()
+    }
+    fields = {
+        "model": model,
+        "images": len(comparison.labels),
+        "coverage": coverage,
+        "methods": comparison.quality,
+        "distance_from_sampling": distances,
+        "corruptions": comparison.corruptions,
+    }
+    return json.dumps(fields, indent=2)
 
 
 def html_report(title: str, comparison: Comparison, tables: Sequence[Table]) -> str:

@@ -1,20 +1,14 @@
 """A comparison as rows of text, for the terminal and the report."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from tabulate import tabulate
 
 from ap2zoo.evaluation.comparison import Comparison
 
-_QUALITY = {
-    "accuracy": ("accuracy", ".2%"),
-    "nll": ("NLL", ".4f"),
-    "brier": ("Brier", ".4f"),
-    "ece": ("ECE", ".4f"),
-    "risk_at_90": ("risk at 90%", ".2%"),
-    "risk_at_80": ("risk at 80%", ".2%"),
-    "set_coverage": ("set coverage", ".2%"),
-    "set_size": ("set size", ".3f"),
-    "ms_per_image": ("ms/image", ".3f"),
-}
+Measures = Mapping[str, tuple[str, str]]  # key -> its heading and its format
+
 _DISTANCES = {"kl": "KL divergence", "std": "standard deviations", "mutual_information": "mutual information"}
 
 
@@ -23,18 +17,25 @@ class Table(NamedTuple):
     rows: list[list[str]]  # the first is the header
 
     def __str__(self) -> str:
-        widths = [max(map(len, column)) for column in zip(*self.rows, strict=True)]
-        lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in self.rows)
-        return "\n".join([self.title, *lines])
+        return f"{self.title}\n{tabulate(self.rows, tablefmt='plain', disable_numparse=True)}"
 
 
-def tables(comparison: Comparison, coverage: float, reference_samples: int) -> list[Table]:
-    rows = [["method", *(heading for heading, _ in _QUALITY.values())]]
-    for name, found in comparison.quality.items():
-        cells = (
-            "-" if found[key] is None else format(found[key], style) for key, (_, style) in _QUALITY.items()
-        )
-        rows.append([name, *cells])
+def headings(measures: Measures) -> list[str]:
+    return [heading for heading, _ in measures.values()]
+
+
+def cells(measures: Measures, found: Mapping[str, Any]) -> list[str]:
+    return [
+        "-" if found.get(key) is None else format(found[key], form) for key, (_, form) in measures.items()
+    ]
+
+
+def tables(
+    comparison: Comparison, measures: Measures, coverage: float, reference_samples: int
+) -> list[Table]:
+    measures = {**measures, "ms_per_image": ("ms/image", ".3f")}
+    rows = [["method", *headings(measures)]]
+    rows += [[name, *cells(measures, found)] for name, found in comparison.quality.items()]
     result = [Table(f"Quality on {len(comparison.labels)} images, with sets at coverage {coverage}", rows)]
     if comparison.reference is not None:
         rows = [["method", *_DISTANCES.values()]]

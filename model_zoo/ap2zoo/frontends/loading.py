@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ap2serve.errors import Ap2Error, DataError
-from ap2serve.text import printable
+from ap2serve.internal import printable
 from ap2zoo.data.images import listed
 from ap2zoo.data.text import read_text
 from ap2zoo.errors import ModelError

@@ -1,95 +1,78 @@
-"""Puts a bundle together in memory."""
+"""Puts a bundle of any task together in memory, and refuses it if it disagrees with torch."""
 
 import hashlib
 import io
 import json
-from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
-from PIL import Image
 from safetensors.torch import save
-from torch import Tensor
 
-from ap2serve.format.bundle import CHECKS, WEIGHTS, Bundle
-from ap2serve.format.preprocessing import Preprocessing
-from ap2serve.tasks.image_task import Capabilities, ImageManifest
-from ap2zoo.calibration.fits import Fits, Match
+from ap2serve.internal import CHECKS, TASKS, WEIGHTS, Bundle, Runtime
+from ap2zoo.errors import ModelError
 from ap2zoo.ir import anatomy
-from ap2zoo.ir.network import Network
 from ap2zoo.ir.storage import NETWORK, WEIGHT_PREFIX, network_json
 from ap2zoo.lowering.graphs import Graphs
-from ap2zoo.publish.reference import expected_outputs
+from ap2zoo.publish.reference import expected_outputs, verify
+from ap2zoo.publish.task import Task
 
-_CHECK_IMAGES = 2
+VERIFIED_INPUTS = 3
+_RETRIES = 3
 
 
-def assemble(
-    path: Path,
-    network: Network,
-    preprocessing: Preprocessing,
-    classes: Sequence[str],
-    fits: Fits,
-    *,
-    input_noise: bool = True,
-    extra_files: Mapping[str, bytes] | None = None,
-    pictures_seed: int = 0,
-) -> Bundle:
-    """`path` is the model's folder, which gives the bundle its name."""
-    capabilities = Capabilities(
-        dropout=bool(anatomy.noise_sources(network)),
-        input_noise=input_noise,
-        novelty=fits.novelty is not None,
-    )
-    graphs = Graphs(network, preprocessing)
-    models = [graphs.ap1()]
-    if capabilities.dropout:
-        models += [graphs.ap2("ap2", fits.own_noise, fits.novelty), graphs.ap2("ap2-raw", Match())]
-        models += [graphs.mc_stem(), graphs.mc()]
-    if input_noise:
-        models += [graphs.ap2("ap2-noise", fits.input_noise), graphs.ap2("ap2-noise-raw", Match())]
-        models += [graphs.mc_noise()]
-    pixels = made_up_pictures(preprocessing, _CHECK_IMAGES, pictures_seed)
-    expected = expected_outputs(network, preprocessing, fits, capabilities, pixels)
-    files = bundle_files(network, models, graphs.stored, {"pixels": pixels, **expected}) | dict(
-        extra_files or {}
-    )
-    manifest = ImageManifest(
-        name=path.resolve().name,
+def verified(
+    task: Task, out: Path, inputs: NDArray[Any] | None = None, attempt: int = 0
+) -> tuple[Bundle, Runtime]:
+    """A network with steps is tried on other inputs too: a fault shows on all, and rounding on few."""
+    bundle = assemble(task, out, attempt)
+    if inputs is None:
+        inputs = task.made_up_inputs(VERIFIED_INPUTS, attempt)
+    try:
+        return bundle, verify(bundle, task, inputs)
+    except ModelError:
+        if attempt == _RETRIES or not anatomy.has_steps(task.network):
+            raise
+    return verified(task, out, None, attempt + 1)
+
+
+def assemble(task: Task, out: Path, seed: int = 0) -> Bundle:
+    """`out` is the model's folder, which gives the bundle its name. `seed` picks the stored checks' inputs."""
+    manifest = task.manifest(
+        task=task.name,
+        name=out.resolve().name,
         version=1,
-        classes=list(classes),
-        preprocessing=preprocessing,
-        capabilities=capabilities,
-        calibration=fits.calibration,
-        largest_activation=anatomy.largest_activation(network),
-        checksums=checksums(files),
+        largest_activation=anatomy.largest_activation(task.network),
+        provenance=dict(task.provenance),
     )
-    return Bundle(path, manifest, files)
+    files = _graph_files(task)
+    inputs, checks = task.made_up_inputs(task.checked_inputs, seed), io.BytesIO()
+    arrays = {TASKS[task.name].checked_on: inputs, **expected_outputs(task, manifest, inputs)}
+    np.savez_compressed(checks, allow_pickle=False, **arrays)
+    files |= {NETWORK: network_json(task.network), CHECKS: checks.getvalue(), **task.samples}
+    checksums = {name: hashlib.sha256(content).hexdigest() for name, content in sorted(files.items())}
+    return Bundle(out, manifest.model_copy(update={"checksums": checksums}), files)
 
 
-def bundle_files(
-    network: Network,
-    models: Sequence[onnx.ModelProto],
-    stored: Mapping[str, Tensor],
-    checks: Mapping[str, NDArray[Any]],
-) -> dict[str, bytes]:
-    """What every bundle holds besides its manifest. `stored` are the tensors that the graphs refer to."""
-    tensors = {**stored, **{WEIGHT_PREFIX + key: value for key, value in network.weights.items()}}
-    weights = save({key: value.detach().contiguous().clone() for key, value in tensors.items()})
-    arrays = io.BytesIO()
-    np.savez_compressed(arrays, allow_pickle=False, **checks)
-    files = {WEIGHTS: weights, NETWORK: network_json(network), CHECKS: arrays.getvalue()}
+def _graph_files(task: Task) -> dict[str, bytes]:
+    """The graphs, and the weights that they share."""
+    graphs, models = Graphs(task.network), []
+    for graph in task.graphs:
+        if graph.family != "mc":
+            models.append(graphs.one_pass(graph.name, partial(task.outputs, graph)))
+        elif graph.input_noise:
+            models.append(graphs.mc_noise(task.input_precision))
+        else:
+            models += [graphs.mc_stem(), graphs.mc()]
+    tensors = graphs.stored | {WEIGHT_PREFIX + key: value for key, value in task.network.weights.items()}
+    files = {WEIGHTS: save({key: value.detach().contiguous().clone() for key, value in tensors.items()})}
     for model in models:
         onnx.checker.check_model(model, full_check=True)
-        files[f"{model.graph.name}.onnx"] = _with_external_weights(model, weights)
+        files[f"{model.graph.name}.onnx"] = _with_external_weights(model, files[WEIGHTS])
     return files
-
-
-def checksums(files: Mapping[str, bytes]) -> dict[str, str]:
-    return {name: hashlib.sha256(content).hexdigest() for name, content in sorted(files.items())}
 
 
 def _with_external_weights(model: onnx.ModelProto, weights: bytes) -> bytes:
@@ -102,9 +85,3 @@ def _with_external_weights(model: onnx.ModelProto, weights: bytes) -> bytes:
             onnx.external_data_helper.set_external_data(tensor, WEIGHTS, data_start + start, end - start)
             tensor.ClearField("raw_data")
     return bytes(model.SerializeToString())
-
-
-def made_up_pictures(preprocessing: Preprocessing, count: int, seed: int = 0) -> NDArray[np.uint8]:
-    """Smooth random pictures: a bundle must not carry its owner's images unasked."""
-    coarse = np.random.default_rng(seed).integers(256, size=(count, 5, 5, 3), dtype=np.uint8)
-    return np.stack([preprocessing.pixels(Image.fromarray(picture)) for picture in coarse])

@@ -4,12 +4,10 @@ import logging
 from dataclasses import asdict
 from typing import Any
 
-from ap2serve.inference import bench
-from ap2serve.inference.runtime import Runtime
+from ap2serve.internal import Runtime, bench
 from ap2zoo.data.images import Pixels
-from ap2zoo.evaluation import metrics
 from ap2zoo.evaluation.fidelity import Yardstick
-from ap2zoo.evaluation.scoring import score
+from ap2zoo.evaluation.scoring import ImageRuntime, Quality, score
 
 log = logging.getLogger(__name__)
 
@@ -18,13 +16,15 @@ _WORK = 1.5e9  # multiply-adds of one sample of all the images
 _POOR_BELOW_SAMPLES = 10
 
 
-def measure(runtime: Runtime, data: Pixels, kind: str, cost: float) -> dict[str, Any]:
+def measure(
+    runtime: ImageRuntime, data: Pixels, kind: str, cost: float, quality_of: Quality
+) -> dict[str, Any]:
     """`data` is in random order, and is called `kind`. `cost` is that of one sample, divided by the effort."""
     found: dict[str, Any] = {"data": kind, "images": len(data)}
     has_noise = runtime.manifest.capabilities.dropout
     if data.labels is not None:
         for method in ["ap1", "ap2"] if has_noise else ["ap1"]:
-            found[method] = quality = metrics.quality(score(runtime, data, method).probabilities, data.labels)
+            found[method] = quality = quality_of(score(runtime, data, method).probabilities, data.labels)
             summary = (
                 f"accuracy {quality['accuracy']:.2%}, NLL {quality['nll']:.4f}, ECE {quality['ece']:.4f}"
             )
@@ -43,7 +43,7 @@ def report_cost(runtime: Runtime) -> None:
     log.info("Cost of one image here: ap1 %.2f ms, %s", plain.median_ms, ratios)
 
 
-def _fidelity(runtime: Runtime, data: Pixels) -> dict[str, Any]:
+def _fidelity(runtime: ImageRuntime, data: Pixels) -> dict[str, Any]:
     yardstick = Yardstick(runtime, data, _REFERENCE_SAMPLES)
     distances = yardstick.measure(score(runtime, data, "ap2", calibration="variance"))
     log.info(

@@ -8,104 +8,78 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ap2serve.backend.devices import choose_device
-from ap2serve.backend.sessions import Session
 from ap2serve.errors import BundleError
-from ap2serve.format.bundle import Bundle
-from ap2serve.format.graphs import CHECK_INPUT_VARIANCE, CHECK_SAMPLES, CHECK_SEED
-from ap2serve.format.preprocessing import Preprocessing
-from ap2serve.inference.runtime import Runtime, relative_error
-from ap2serve.inference.sampling import sample_keys
-from ap2serve.tasks.classification import SoftmaxTally
-from ap2serve.tasks.image_task import Capabilities
-from ap2zoo.calibration.fits import Fits, Match
+from ap2serve.internal import (
+    CHECK_INPUT_VARIANCE,
+    CHECK_SAMPLES,
+    CHECK_SEED,
+    TASKS,
+    Bundle,
+    Graph,
+    Manifest,
+    Runtime,
+    Session,
+    choose_device,
+    relative_error,
+    sample_keys,
+)
 from ap2zoo.errors import ModelError
-from ap2zoo.ir.network import INPUT, Network
+from ap2zoo.ir.network import INPUT
 from ap2zoo.ir.run import run_plain
 from ap2zoo.ir.symbols import Recorder
-from ap2zoo.lowering.graphs import INPUT_NOISE_SITE, KeyedSampler, ap1_outputs, ap2_outputs, noisy_input
-from ap2zoo.moments.base import Moments
+from ap2zoo.lowering.graphs import INPUT_NOISE_SITE, KeyedSampler, Scope
+from ap2zoo.publish.task import Arrays, Task
 
 _TOLERANCE = 5e-4
 
-# graph -> (method, calibration, input variance) that runs it with no temperature
-_REQUESTS = {
-    "ap1": ("ap1", "none", 0.0),
-    "ap2": ("ap2", "variance", 0.0),
-    "ap2-raw": ("ap2", "none", 0.0),
-    "ap2-noise": ("ap2", "variance", CHECK_INPUT_VARIANCE),
-    "ap2-noise-raw": ("ap2", "none", CHECK_INPUT_VARIANCE),
-    "mc": (f"mc-{CHECK_SAMPLES}", "none", 0.0),
-    "mc-noise": (f"mc-{CHECK_SAMPLES}", "none", CHECK_INPUT_VARIANCE),
-}
-
 
 @torch.no_grad()
-def expected_outputs(
-    network: Network,
-    preprocessing: Preprocessing,
-    fits: Fits,
-    offers: Capabilities,
-    pixels: NDArray[np.uint8],
-) -> dict[str, NDArray[Any]]:
+def expected_outputs(task: Task, manifest: Manifest, inputs: NDArray[Any]) -> Arrays:
     """By `graph/field`."""
-    inputs, one = torch.from_numpy(preprocessing.normalise(pixels)), torch.ones(1)
-    noisy = noisy_input(inputs, torch.tensor(CHECK_INPUT_VARIANCE), preprocessing)
-    outputs = {"ap1": ap1_outputs(network, inputs, one)}
-    if offers.dropout:
-        outputs["ap2"] = ap2_outputs(network, Moments(inputs), one, fits.own_noise, fits.novelty)
-        outputs["ap2-raw"] = ap2_outputs(network, Moments(inputs), one, Match())
-        outputs["mc"] = _sampled(network, Moments(inputs))
-    if offers.input_noise:
-        outputs["ap2-noise"] = ap2_outputs(network, noisy, one, fits.input_noise)
-        outputs["ap2-noise-raw"] = ap2_outputs(network, noisy, one, Match())
-        outputs["mc-noise"] = _sampled(network, noisy)
-    expected = {
-        f"{graph}/{name}": value.numpy() for graph, out in outputs.items() for name, value in out.items()
-    }
-    if broken := [name for name, value in expected.items() if not np.isfinite(value).all()]:
-        raise ModelError(
-            f"The model gives values that are not finite, in {broken[0]}. Are its weights whole?"
-        )
-    if "ap2/distance" in expected:
-        quantiles = fits.calibration.novelty_quantiles
-        levels = np.linspace(0, 1, len(quantiles))
-        expected["ap2/novelty"] = np.interp(expected.pop("ap2/distance"), quantiles, levels)
+    served = TASKS[task.name](manifest)
+    expected: Arrays = {}
+    tensor = torch.from_numpy(served.network_input(inputs))
+    for graph in task.graphs:
+        if graph.family == "mc":
+            tally = served.tally()
+            tally.add(_sampled(task, graph, tensor).double().numpy())
+            outputs = {field: values.astype(np.float32) for field, values in tally.outputs().items()}
+        else:
+            found = task.outputs(graph, task.network, tensor, Scope())
+            outputs = {field: values.numpy() for field, values in found.items()}
+        if broken := [field for field, values in outputs.items() if not np.isfinite(values).all()]:
+            raise ModelError(
+                f"The model gives values that are not finite, in {graph.name}/{broken[0]}. Are its weights whole?"
+            )
+        expected |= {f"{graph.name}/{field}": values for field, values in task.as_checked(outputs).items()}
     return expected
 
 
-def verify(bundle: Bundle, network: Network, fits: Fits, pixels: NDArray[np.uint8]) -> Runtime:
-    """Refuses a bundle any of whose graphs disagrees with torch on `pixels`. Returns it loaded."""
-    manifest = bundle.manifest
-    expected = expected_outputs(network, manifest.preprocessing, fits, manifest.capabilities, pixels)
-    inputs = manifest.preprocessing.normalise(pixels)
+def verify(bundle: Bundle, task: Task, inputs: NDArray[Any]) -> Runtime:
+    """Refuses a bundle any of whose graphs disagrees with torch on `inputs`. Returns it loaded."""
+    expected = expected_outputs(task, bundle.manifest, inputs)
     try:
-        runtime = Runtime(bundle, choose_device("cpu", torch.get_num_threads()))
-        for graph, (method, calibration, noise) in _REQUESTS.items():
-            if f"{graph}.onnx" not in bundle.files:
-                continue
-            scores = runtime.run(
-                inputs, method, calibration=calibration, input_variance=noise, seed=CHECK_SEED
-            )
-            for field, found in vars(scores).items():
-                error = 0 if found is None else relative_error(found, expected[f"{graph}/{field}"])
-                if not error <= _TOLERANCE:
-                    raise BundleError(f"{graph} gives {field} that are off by {error:.2g}.")
+        runtime: Runtime = Runtime(bundle, choose_device("cpu", torch.get_num_threads()))
+        for graph in task.graphs:
+            for field, found in task.as_checked(
+                runtime.outputs_to_check(runtime.load(graph), inputs)
+            ).items():
+                if not (error := relative_error(found, expected[f"{graph.name}/{field}"])) <= _TOLERANCE:
+                    raise BundleError(f"{graph.name} gives {field} that are off by {error:.2g}.")
     except BundleError as error:
         raise ModelError(f"Nothing was written, because the export disagrees with torch: {error}") from error
     return runtime
 
 
-def _sampled(network: Network, x: Moments) -> dict[str, Tensor]:
-    sampler = ReplayedNoise(sample_keys(x.mean.numpy(), CHECK_SEED, range(CHECK_SAMPLES)).ravel())
-    x = x.map(lambda values: values.repeat_interleave(CHECK_SAMPLES, 0))
-    inputs = x.mean
-    if x.variance is not None:
-        inputs = inputs + sampler.normal(inputs, INPUT_NOISE_SITE) * x.variance.sqrt()
-    logits = run_plain(network, {INPUT: inputs}, sampler)[network.output.name]
-    tally = SoftmaxTally()
-    tally.add(logits.double().unflatten(0, (-1, CHECK_SAMPLES)).numpy())
-    return {name: torch.tensor(value).float() for name, value in tally.outputs().items()}
+def _sampled(task: Task, graph: Graph, inputs: Tensor) -> Tensor:
+    """The network's outputs as (inputs, samples, outputs)."""
+    sampler = ReplayedNoise(sample_keys(inputs.numpy(), CHECK_SEED, range(CHECK_SAMPLES)).ravel())
+    inputs = inputs.repeat_interleave(CHECK_SAMPLES, 0)
+    if graph.input_noise:
+        std = (CHECK_INPUT_VARIANCE * task.input_precision).sqrt()
+        inputs = inputs + sampler.normal(inputs, INPUT_NOISE_SITE) * std
+    outputs = run_plain(task.network, {INPUT: inputs}, sampler)[task.network.output.name]
+    return torch.unflatten(outputs, 0, (-1, CHECK_SAMPLES))
 
 
 class ReplayedNoise:

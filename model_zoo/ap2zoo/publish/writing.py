@@ -8,7 +8,7 @@ import uuid
 from pathlib import Path
 
 from ap2serve.errors import BundleError
-from ap2serve.format.bundle import MANIFEST, Bundle, versions_in
+from ap2serve.internal import MANIFEST, Bundle, versions_in
 
 
 def check_writable(folder: Path) -> None:

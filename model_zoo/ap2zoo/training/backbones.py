@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ap2serve.format.preprocessing import Preprocessing
+from ap2serve.internal import Preprocessing
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.pytorch.capture import first_line
 from ap2zoo.frontends.pytorch.trace import trace

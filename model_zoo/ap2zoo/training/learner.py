@@ -6,15 +6,14 @@ from functools import partial
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
 from ap2zoo.ir.network import Network
 from ap2zoo.ir.op import OPS
 from ap2zoo.ir.run import TorchSampler, run_moments, run_plain
+from ap2zoo.likelihood import Likelihood
 from ap2zoo.moments.base import Moments
-from ap2zoo.moments.softmax import log_softmax
 from ap2zoo.passes.normalisation import normalised
 from ap2zoo.training.augment import augment
 from ap2zoo.training.freezing import Features, fast_layout, placed, trained_nodes
@@ -26,9 +25,12 @@ from ap2zoo.training.recipe import Recipe
 class Learner:
     """Each step is seeded by its number, so a resumed run equals an unbroken one."""
 
-    def __init__(self, prepared: Prepared, recipe: Recipe, device: str, compiled: bool) -> None:
+    def __init__(
+        self, prepared: Prepared, recipe: Recipe, likelihood: Likelihood, device: str, compiled: bool
+    ) -> None:
         untrained, preprocessing, training, validation = prepared
         self._recipe, self._device, self._initial = recipe, device, untrained.weights
+        self._likelihood = likelihood
         self._trained = trained = trained_nodes(untrained, recipe.tune)
         weights = {key: fast_layout(w.detach().to(device, copy=True)) for key, w in untrained.weights.items()}
         self._network = network = replace(untrained, weights=weights)
@@ -42,7 +44,9 @@ class Learner:
         )
         self._labels, self._held_out_labels = np.asarray(training.labels), np.asarray(validation.labels)
         classes = network.output.shape[0]
-        self._class_weights = placed(_balancing(self._labels, classes), device) if recipe.balance else None
+        self._class_weights = (
+            placed(likelihood.balancing(self._labels, classes), device) if recipe.balance else None
+        )
         self._batch_size = min(recipe.batch_size, len(training))
         self.steps_per_epoch = len(training) // self._batch_size
         self._bfloat16 = compiled and device == "cuda"
@@ -80,13 +84,13 @@ class Learner:
     @torch.no_grad()
     def validate(self, analytic: bool) -> tuple[float, float]:
         """Accuracy and NLL, by AP2 or else by AP1."""
-        network, labels = normalised(self._network), torch.from_numpy(self._held_out_labels)
-        batches = (rows.numpy() for rows in torch.arange(len(labels)).split(self._batch_size))
-        log_probabilities = torch.cat(
-            [self._log_probabilities(network, self._held_out.of(rows), analytic, False) for rows in batches]
-        ).cpu()
-        accuracy = (log_probabilities.argmax(1) == labels).double().mean()
-        return float(accuracy), float(F.nll_loss(log_probabilities, labels))
+        network, judged = normalised(self._network), []
+        for rows in torch.arange(len(self._held_out_labels)).split(self._batch_size):
+            logits = self._logits(network, self._held_out.of(rows.numpy()), analytic, False)
+            labels = placed(self._held_out_labels[rows.numpy()], self._device)
+            judged.append(self._likelihood.judged(logits, labels))
+        accuracy, nll = (float(torch.cat(parts).double().mean()) for parts in zip(*judged, strict=True))
+        return accuracy, nll
 
     @torch.no_grad()
     def result(self) -> Network:
@@ -96,21 +100,14 @@ class Learner:
     def _training_loss(self, known: dict[str, Tensor], labels: Tensor, analytic: bool) -> Tensor:
         network = normalised(self._network)
         with torch.autocast(self._device, torch.bfloat16, enabled=self._bfloat16):
-            log_probabilities = self._log_probabilities(network, known, analytic, True)
-        return F.nll_loss(log_probabilities, labels, self._class_weights, reduction="sum") / len(labels)
+            logits = self._logits(network, known, analytic, True)
+            return self._likelihood.loss(logits, labels, self._class_weights)
 
-    def _log_probabilities(
-        self, network: Network, known: dict[str, Tensor], analytic: bool, training: bool
-    ) -> Tensor:
+    def _logits(self, network: Network, known: dict[str, Tensor], analytic: bool, training: bool) -> Moments:
         if analytic:
             moments = {name: Moments(values) for name, values in known.items()}
             logits = run_moments(network, moments, only=self._trained, training=training)[network.output.name]
-            return log_softmax(logits.map(lambda values: values.float()))
+            return logits.map(lambda values: values.float())
         sampler = TorchSampler() if training else None
         values = run_plain(network, known, sampler, only=self._trained, training=training)
-        return values[network.output.name].float().log_softmax(-1)
-
-
-def _balancing(labels: NDArray[np.int64], classes: int) -> NDArray[np.float32]:
-    """Weights that average 1 over the images, and give each class the same total."""
-    return np.asarray(len(labels) / (classes * np.bincount(labels, minlength=classes).clip(1)), np.float32)
+        return Moments(values[network.output.name].float())

@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ap2serve.format.preprocessing import Preprocessing
+from ap2serve.internal import Preprocessing
 from ap2zoo.data.images import Pixels
 from ap2zoo.errors import ModelError
 from ap2zoo.ir.network import Network
+from ap2zoo.likelihood import Likelihood
 from ap2zoo.training.checkpoints import Checkpoint
 from ap2zoo.training.learner import Learner
 from ap2zoo.training.optimisers import schedule
@@ -43,6 +44,7 @@ class Progress(NamedTuple):
 def train(
     prepared: Prepared,
     recipe: Recipe,
+    likelihood: Likelihood,
     checkpoints: Path,
     device: str = "cpu",
     *,
@@ -50,7 +52,7 @@ def train(
     report: Callable[[Progress], None] = lambda progress: None,
 ) -> Network:
     """Returns the last epoch's weights. Validation only reports, which leaves it clean for calibration."""
-    learner = Learner(prepared, recipe, device, compiled)
+    learner = Learner(prepared, recipe, likelihood, device, compiled)
     checkpoint = Checkpoint(checkpoints, recipe, _digest(prepared.training, prepared.preprocessing))
     epochs, steps = recipe.all_epochs, learner.steps_per_epoch
     if not recipe.pretrained and epochs * steps < _FEW_STEPS:

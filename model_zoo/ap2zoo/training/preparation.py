@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ap2serve.errors import DataError, OptionError
-from ap2serve.format.preprocessing import Preprocessing
+from ap2serve.internal import Preprocessing
 from ap2zoo import architectures
 from ap2zoo.calibration.parts import IMAGES_FOR_SETS, LEAST_IMAGES
 from ap2zoo.data.images import Images, Pixels, listed

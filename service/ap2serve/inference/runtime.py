@@ -59,6 +59,11 @@ class Runtime(Generic[AnyManifest, AnyScores]):
                     self._loaded[graph] = self._open(graph)
         return self._loaded[graph]
 
+    def outputs_to_check(self, runner: Session | Sampler, inputs: NDArray[Any]) -> Columns:
+        """A graph's own outputs, under the settings of the stored checks."""
+        tensor = self.task.network_input(inputs)
+        return self._outputs(runner, tensor, f"mc-{CHECK_SAMPLES}", 1.0, CHECK_INPUT_VARIANCE, CHECK_SEED)
+
     def _outputs(
         self,
         runner: Session | Sampler,
@@ -106,8 +111,7 @@ class Runtime(Generic[AnyManifest, AnyScores]):
 
     def _check(self, graph: Graph, runner: Session | Sampler, tolerance: float) -> None:
         task, stored, where = self.task, self._bundle.checks(), f"{self._bundle.path / graph.name}.onnx"
-        tensor = task.network_input(stored[task.checked_on])
-        outputs = self._outputs(runner, tensor, f"mc-{CHECK_SAMPLES}", 1.0, CHECK_INPUT_VARIANCE, CHECK_SEED)
+        outputs = self.outputs_to_check(runner, stored[task.checked_on])
         if (width := next(iter(outputs.values())).shape[1]) != len(task.output_names):
             raise BundleError(f"{where} has {width} {task.outputs_are}, unlike its manifest.")
         outputs.pop("distance", None)  # stored as a novelty, which depends on the manifest's quantiles

@@ -11,6 +11,7 @@ from ap2zoo.calibration.novelty import distance, fit_novelty
 from ap2zoo.calibration.parts import divide
 from ap2zoo.calibration.temperature import fit_temperature
 from ap2zoo.data.images import Pixels
+from ap2zoo.tasks.classification import SOFTMAX
 
 
 @pytest.fixture(autouse=True)
@@ -22,12 +23,12 @@ def seeded():
 def test_the_temperature_is_recovered_within_its_bounds(true, fitted):
     logits = 3 * torch.randn(20_000, 5)
     labels = torch.multinomial((logits / true).softmax(1), 1)[:, 0]
-    assert fit_temperature([(logits[..., None], labels)]) == pytest.approx(fitted, rel=0.03)
+    assert fit_temperature([(logits[..., None], labels)], SOFTMAX) == pytest.approx(fitted, rel=0.03)
 
 
 def test_a_temperature_that_barely_helps_is_dropped():
     logits = torch.tensor([0.8, 0.2]).log().expand(50, 2)
-    assert fit_temperature([(logits[..., None], torch.tensor([0] * 42 + [1] * 8))]) == 1
+    assert fit_temperature([(logits[..., None], torch.tensor([0] * 42 + [1] * 8))], SOFTMAX) == 1
 
 
 @pytest.mark.parametrize(("classes", "tolerance"), [(4, 0.03), (1000, 0.12)])

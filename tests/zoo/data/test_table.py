@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from ap2serve.errors import DataError
-from ap2zoo.regression.table import Table
+from ap2zoo.data.table import Table
 
 
 def read(tmp_path, text, encoding="utf-8"):

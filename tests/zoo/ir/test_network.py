@@ -7,7 +7,6 @@ from torch import nn
 
 from ap2serve.format.preprocessing import Preprocessing
 from ap2zoo import architectures
-from ap2zoo.calibration.fits import Fits
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.ir.network import INPUT
@@ -17,8 +16,9 @@ from ap2zoo.ir.translations import TRANSLATIONS
 from ap2zoo.moments.base import Moments
 from ap2zoo.passes.simplify import simplify
 from ap2zoo.publish.assembly import assemble
-from ap2zoo.publish.publishing import Model, Settings, publish
 from ap2zoo.publish.reference import verify
+from ap2zoo.publish.task import Settings
+from ap2zoo.tasks.classification import Classification
 
 ODD_SHAPE = (3, 13, 11)
 PREPROCESSING = Preprocessing(input_shape=ODD_SHAPE, mean=(0.5, 0.4, 0.3), std=(0.2, 0.3, 0.4))
@@ -78,8 +78,9 @@ def test_ap2_and_sampling_match_the_modules_own_dropout():
 @pytest.mark.parametrize("kernels", ["", "onnx-functions"])
 def test_torch_agrees_with_kernels_and_functions_at_odd_sizes(odd_network, tmp_path, monkeypatch, kernels):
     monkeypatch.setenv("AP2_KERNELS", kernels)
-    bundle = assemble(tmp_path, odd_network, PREPROCESSING, list("abcd"), Fits())
-    runtime = verify(bundle, odd_network, Fits(), PIXELS)
+    task = Classification(odd_network, PREPROCESSING, list("abcd"))
+    bundle = assemble(task, tmp_path)
+    runtime = verify(bundle, task, PIXELS)
     assert (runtime.kernels == "onnx-functions") == bool(kernels)
     inputs = PREPROCESSING.normalise(PIXELS)
     network = read_network(bundle)
@@ -91,5 +92,5 @@ def test_torch_agrees_with_kernels_and_functions_at_odd_sizes(odd_network, tmp_p
 def test_a_graph_that_disagrees_with_torch_is_not_written(odd_network, tmp_path, monkeypatch):
     monkeypatch.setitem(TRANSLATIONS, "square", lambda onnx, x: onnx.op("Abs", x))
     with pytest.raises(ModelError, match="disagrees with torch"):
-        publish(Model(odd_network, PREPROCESSING, list("abcd")), tmp_path, None, Settings())
+        Classification(odd_network, PREPROCESSING, list("abcd")).publish(tmp_path, None, Settings())
     assert list(tmp_path.iterdir()) == []

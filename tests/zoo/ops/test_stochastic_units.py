@@ -17,7 +17,7 @@ from ap2zoo.ir.run import TorchSampler, Tuning, run_moments, run_plain
 from ap2zoo.ir.storage import read_network
 from ap2zoo.moments.base import Moments
 from ap2zoo.passes.simplify import simplify
-from ap2zoo.publish import publishing
+from ap2zoo.publish import assembly
 from tests.zoo.models import Around, dropped, export, images, runtime_of
 from tests.zoo.shapes import class_folders
 
@@ -207,7 +207,7 @@ def test_a_step_is_checked_on_other_pictures_before_export_gives_up(tmp_path, mo
         tried.append(bundle.checks()["pixels"].tobytes())
         raise ModelError("disagrees")
 
-    monkeypatch.setattr(publishing, "verify", disagree)
+    monkeypatch.setattr(assembly, "verify", disagree)
     with pytest.raises(ModelError, match="disagrees"):
         export(Around(lambda m, x: torch.bernoulli(x.sigmoid())), tmp_path)
     assert len(set(tried)) == 4

@@ -8,10 +8,9 @@ from torch import nn
 
 import ap2zoo
 from ap2serve import Ap2Error, Regressor
-from ap2zoo.regression.calibration import fit_noise
-from ap2zoo.regression.graphs import ap2_outputs
-from ap2zoo.regression.rows import Columns, Rows
-from ap2zoo.regression.training import perceptron
+from ap2zoo.data.rows import Columns, Rows
+from ap2zoo.tasks.perceptron import perceptron
+from ap2zoo.tasks.regression import ap2_outputs, fit_noise
 from tests.serve.houses import HOUSES, INPUTS, NOISE, TARGETS, houses, write_houses
 
 PREDICTED = ["--target", "price", "--target", "Heating"]

@@ -7,6 +7,7 @@ import torch
 from ap2zoo.data.sources import open_data
 from ap2zoo.evaluation.layers import diagnose
 from ap2zoo.moments.base import Moments
+from ap2zoo.tasks.classification import SOFTMAX
 from ap2zoo.training.learner import Learner
 from ap2zoo.training.preparation import prepare, untrained
 from ap2zoo.training.recipe import Recipe
@@ -25,8 +26,8 @@ def test_an_analytic_step_has_the_gradient_that_the_cpu_finds(bars_data, normali
         learner.step(0, np.arange(128), 0.0)
         return torch.cat([w.grad.flatten().cpu() for w in learner.weights.values() if w.requires_grad])
 
-    expected = gradient(Learner(prepared, recipe, "cpu", False))
-    found = gradient(Learner(prepared, recipe, "cuda", compiled))
+    expected = gradient(Learner(prepared, recipe, SOFTMAX, "cpu", False))
+    found = gradient(Learner(prepared, recipe, SOFTMAX, "cuda", compiled))
     assert (found - expected).norm() < (0.05 if compiled else 0.01) * expected.norm()
 
 

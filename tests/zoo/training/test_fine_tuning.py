@@ -17,6 +17,7 @@ from ap2zoo.data.sources import open_data
 from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.ir.network import INPUT
 from ap2zoo.ir.run import run_plain
+from ap2zoo.tasks.classification import SOFTMAX
 from ap2zoo.training import freezing, loop
 from ap2zoo.training.preparation import Prepared, prepare
 from ap2zoo.training.recipe import Recipe
@@ -43,7 +44,7 @@ def trained(network, folder, data=None, **choices):
     pixels, labels = bars(48, seed=0)
     data = data or Pixels(pixels[:, None], labels.astype(np.int64))
     recipe = Recipe(**{"epochs": 2, "batch_size": 16} | choices)
-    return loop.train(Prepared(network, PREPROCESSING, data, data.take(slice(4))), recipe, folder)
+    return loop.train(Prepared(network, PREPROCESSING, data, data.take(slice(4))), recipe, SOFTMAX, folder)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from ap2zoo.ir import anatomy
 from ap2zoo.ir.network import INPUT
 from ap2zoo.ir.run import TorchSampler, run_plain
 from ap2zoo.passes.normalisation import normalised, with_gains
+from ap2zoo.tasks.classification import SOFTMAX
 from ap2zoo.training import loop
 from ap2zoo.training.optimisers import schedule
 from ap2zoo.training.preparation import prepare, untrained
@@ -58,7 +59,7 @@ def test_training_through_the_normalisation_learns_and_leaves_ordinary_layers(ba
     choices = {"width": 0.5, "normalisation": "analytic", "optimiser": "sgd", "batch_size": 16}
     recipe = Recipe.chosen("convnet", 1, dropout_mode=mode, epochs=3, **choices)
     prepared, history = prepare(open_data(bars_data), recipe), []
-    network = loop.train(prepared, recipe, tmp_path, report=history.append)
+    network = loop.train(prepared, recipe, SOFTMAX, tmp_path, report=history.append)
     assert {role for node in network.nodes for role in node.weights} == {"weight", "bias"}
     inputs = torch.from_numpy(prepared.preprocessing.normalise(prepared.validation.values))
     predicted = run_plain(network, {INPUT: inputs})[network.output.name].argmax(1).numpy()

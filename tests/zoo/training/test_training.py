@@ -9,6 +9,7 @@ from ap2serve.errors import DataError
 from ap2zoo.calibration.parts import divide
 from ap2zoo.data.sources import open_data
 from ap2zoo.errors import ModelError
+from ap2zoo.tasks.classification import SOFTMAX
 from ap2zoo.training import loop
 from ap2zoo.training.augment import augment
 from ap2zoo.training.learner import Learner
@@ -26,7 +27,9 @@ def run(bars_data):
 
     def weights(folder, **changes):
         recipe = RECIPE.model_copy(update=changes)
-        return loop.train(prepared._replace(training=training, validation=validation), recipe, folder).weights
+        return loop.train(
+            prepared._replace(training=training, validation=validation), recipe, SOFTMAX, folder
+        ).weights
 
     return weights
 

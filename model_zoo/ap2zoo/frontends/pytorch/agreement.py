@@ -1,19 +1,18 @@
-"""Compares the exported ap1 graph with the model itself, in evaluation mode."""
+"""Compares the exported network with the model itself, in evaluation mode."""
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from ap2serve.backend.devices import choose_device
-from ap2serve.backend.sessions import Session
-from ap2serve.format.preprocessing import Preprocessing
+from ap2serve.internal import Preprocessing, Session, choose_device
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.pytorch.capture import class_scores, first_line, private_copy
 from ap2zoo.frontends.pytorch.draws import NoiseOff
 from ap2zoo.ir.anatomy import has_steps
 from ap2zoo.ir.network import INPUT, Network
-from ap2zoo.lowering.graphs import Graphs
+from ap2zoo.ir.run import run_plain
+from ap2zoo.lowering.graphs import Graphs, Scope
 
 TOLERANCE = 1e-4
 _LOG_TOLERANCE = 1e-3  # a saturated softmax would hide any difference, so its logarithm is compared too
@@ -26,9 +25,10 @@ def check_agreement(
     """The largest difference of a probability."""
     inputs = preprocessing.normalise(pixels)
     expected = _probabilities(model, torch.tensor(inputs)).numpy()
-    session = Session(Graphs(network, preprocessing).ap1(), choose_device("cpu", torch.get_num_threads()))
-    outputs = session.run({INPUT: inputs, "temperature": np.ones(1, np.float32)})
-    found = outputs[session.output_names.index("probabilities")]
+    session = Session(
+        Graphs(network).one_pass("probe", _logits), choose_device("cpu", torch.get_num_threads())
+    )
+    found = torch.from_numpy(session.run({INPUT: inputs})[0]).softmax(1).numpy()
     if not np.isfinite(expected).all():
         raise ModelError("The model gives values that are not finite. Are its weights whole?")
     if has_steps(network) and found.shape == expected.shape:  # one image may have met a step
@@ -42,6 +42,10 @@ def check_agreement(
             "batch norm and its noise, and evaluation mode must give each draw its mean."
         )
     return gap
+
+
+def _logits(network: Network, inputs: Tensor, scope: Scope) -> dict[str, Tensor]:
+    return {"logits": run_plain(network, {INPUT: inputs})[network.output.name]}
 
 
 def _probabilities(model: nn.Module, inputs: Tensor) -> Tensor:

@@ -1,24 +1,34 @@
-"""Training by analytic dropout, and the search for the dropout rate and the number of steps."""
+"""The regression that `ap2 train` makes, and the search for its dropout rate and number of steps."""
 
 import itertools
 import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ap2serve.tasks.regression import Noise
+from ap2serve.internal import Bundle
+from ap2serve.tasks.regression import Noise, RegressionManifest
+from ap2zoo.data.images import listed
+from ap2zoo.data.rows import Columns, Rows
 from ap2zoo.frontends.pytorch.trace import trace
-from ap2zoo.ir.network import Network
-from ap2zoo.regression.calibration import fit_noise, match_sampling
-from ap2zoo.regression.graphs import ap2_outputs
-from ap2zoo.regression.rows import Columns, Rows
+from ap2zoo.ir.network import INPUT, Network
+from ap2zoo.tasks.regression import (
+    FEWEST_HELD_OUT,
+    MOST_HELD_OUT,
+    Regression,
+    fit_noise,
+    loss,
+    match_sampling,
+)
 
 log = logging.getLogger(__name__)
 
+HIDDEN = (50,)
 RATES = (0.005, 0.05, 0.3)
 
 _BATCH = 128
@@ -32,6 +42,43 @@ class Trial(NamedTuple):
     rate: float
     steps: int
     noise: Noise
+
+
+def train_bundle(
+    out: Path,
+    inputs: Sequence[str],
+    targets: Sequence[str],
+    rows: Rows,
+    *,
+    hidden: Sequence[int] = HIDDEN,
+    rates: Sequence[float] = RATES,
+    effort: float = 1.0,
+    seed: int = 0,
+) -> Bundle[RegressionManifest]:
+    """A tenth of the rows is held out for the intervals. The rest choose the recipe and τ, then train it."""
+    rows.require(3 * FEWEST_HELD_OUT, "Training")
+    training, held_out = rows.split(min(max(len(rows) // 10, FEWEST_HELD_OUT), MOST_HELD_OUT), seed)
+    log.info(
+        "Training on %d rows, with %d held out. Inputs: %s", len(training), len(held_out), listed(inputs)
+    )
+    columns = Columns.fitted(inputs, targets, training)
+    seen = columns.tensors(training)
+    start = perceptron(len(inputs), hidden, len(targets), seed)
+    # No gradient reaches the weights of a constant column, so they would stay random.
+    start.weights[start.readers(INPUT)[0].weights["weight"]].mul_(seen[0].any(0))
+    best = search(start, columns, training, rates, effort, seed)
+    log.info("Chosen: dropout %g for %d steps", best.rate, best.steps)
+    network = fit(start, *seen, best.rate, best.steps, seed)
+    recipe = {
+        "hidden": list(hidden),
+        "dropout": best.rate,
+        "steps": best.steps,
+        "effort": effort,
+        "seed": seed,
+    }
+    provenance = {"recipe": recipe, "training_rows": len(training)}
+    match = match_sampling(network, seen[0], seed)
+    return Regression(network, columns, match, best.noise, provenance=provenance).bundle(out, held_out)
 
 
 def perceptron(
@@ -48,10 +95,7 @@ def perceptron(
 
 
 def fit(start: Network, inputs: Tensor, targets: Tensor, rate: float, steps: int, seed: int) -> Network:
-    """A trained copy. The loss is the log of E(y − ŷ)² under dropout, which AP2 gives without sampling.
-
-    Up to a constant, that is the data term of the variational bound at its best τ. Weight decay is the prior.
-    """
+    """A trained copy. Weight decay is the prior."""
     nodes = tuple(
         replace(node, attributes=node.attributes | {"rate": rate}) if node.op == "dropout" else node
         for node in start.nodes
@@ -64,9 +108,7 @@ def fit(start: Network, inputs: Tensor, targets: Tensor, rate: float, steps: int
     generator = torch.Generator().manual_seed(seed)
     for step in range(steps):
         batch = torch.randint(len(inputs), (_BATCH,), generator=generator)
-        mean, variance = ap2_outputs(network, inputs.index_select(0, batch)).values()
-        errors = mean - targets.index_select(0, batch)
-        variance.addcmul(errors, errors).mean(0).log().sum().backward()
+        loss(network, inputs.index_select(0, batch), targets.index_select(0, batch)).backward()
         optimiser.param_groups[0]["lr"] = peak * (1 - step / steps)
         optimiser.step()
         for weight in weights.values():

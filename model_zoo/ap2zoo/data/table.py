@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from ap2serve.errors import DataError
-from ap2serve.text import quoted
+from ap2serve.internal import quoted
 from ap2zoo.data.csv_rows import DELIMITERS, Row, csv_rows, read_csv_text
 from ap2zoo.data.images import listed
-from ap2zoo.regression.numerals import NotANumberError, read_numbers
-from ap2zoo.regression.rows import Rows
+from ap2zoo.data.numerals import NotANumberError, read_numbers
+from ap2zoo.data.rows import Rows
 
 log = logging.getLogger(__name__)
 

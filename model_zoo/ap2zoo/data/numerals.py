@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ap2serve.errors import DataError
-from ap2serve.text import quoted
+from ap2serve.internal import quoted
 
 
 def _pattern(decimal: str, group: str) -> re.Pattern[str]:

@@ -11,12 +11,11 @@ from pydantic import ValidationError
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from ap2serve.api import as_rows
 from ap2serve.errors import DataError, OptionError, first_problem
-from ap2serve.inference.options import SEED_LIMIT
-from ap2serve.inference.runtime import relative_error
-from ap2serve.tasks.regression import Column
+from ap2serve.internal import SEED_LIMIT, Column, as_rows, relative_error
 from ap2zoo.data.images import listed
+from ap2zoo.data.rows import Columns, Rows
+from ap2zoo.data.table import Table
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.pytorch.agreement import TOLERANCE
 from ap2zoo.frontends.pytorch.capture import class_scores, first_line, private_copy
@@ -26,10 +25,7 @@ from ap2zoo.ir.anatomy import noise_sources
 from ap2zoo.ir.network import Network
 from ap2zoo.passes.simplify import simplify
 from ap2zoo.publish.writing import check_writable, write_bundle
-from ap2zoo.regression.bundles import calibrated_bundle
-from ap2zoo.regression.graphs import ap1_outputs
-from ap2zoo.regression.rows import Columns, Rows
-from ap2zoo.regression.table import Table
+from ap2zoo.tasks.regression import ap1_outputs, calibrated_bundle
 from ap2zoo.terminal import printing
 
 _COMPARED_ROWS = 32

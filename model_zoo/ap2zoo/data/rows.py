@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ap2serve.errors import DataError
-from ap2serve.inference.task import Floats
-from ap2serve.tasks.regression import Column, standardise
+from ap2serve.internal import Column, Floats, standardise
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,61 @@
+"""The stages that follow matching, each of which fits some fields of the manifest's calibration.
+
+A task lists the stages that it wants. A new one is a function of this shape, in a file of its own.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ap2serve.internal import Calibration
+from ap2zoo.calibration.head import Head, HeadInputs, spread_logits
+from ap2zoo.calibration.temperature import fit_temperature
+from ap2zoo.likelihood import Likelihood
+
+ONE_PASS_METHODS = ("ap1", "ap2")
+_BATCH = 32
+
+
+@dataclass(frozen=True)
+class Observed:
+    """What the network makes of some labelled images."""
+
+    labels: Tensor
+    values: Mapping[str, Tensor]  # the fields of `HeadInputs`, `novelty`'s features and the `plain` logits
+    head: Head | None
+    samples: Tensor | None = None  # the logits (images, samples, classes) of the first images
+
+    def logits(self, method: str) -> Iterator[tuple[Tensor, Tensor]]:
+        """A method's logits (images, classes, samples) and their labels, a batch at a time."""
+        source = self.samples if method == "mc" else self.values["plain"][:, None]
+        assert source is not None, "only the fitting images are sampled"
+        for rows in torch.arange(len(source)).split(_BATCH):
+            if method == "ap2":
+                inputs = HeadInputs(*(self.values[field][rows] for field in HeadInputs._fields))
+                mean, deviations = spread_logits(inputs, self.head)
+                yield mean[..., None] + deviations, self.labels[rows]
+            else:
+                yield source[rows].transpose(1, 2), self.labels[rows]
+
+    def probabilities(self, method: str, likelihood: Likelihood, temperature: float) -> Tensor:
+        batches = self.logits(method)
+        return torch.cat([likelihood.probabilities(logits / temperature).mean(2) for logits, _ in batches])
+
+
+class Evidence(NamedTuple):
+    """Promises to the user are measured on `held_out`, so nothing that they depend on may be fitted to it."""
+
+    likelihood: Likelihood
+    fitting: Observed
+    held_out: Observed
+
+
+Stage = Callable[[Evidence, Calibration], Mapping[str, Any]]  # gets what the earlier stages have fitted
+
+
+def temperatures(evidence: Evidence, earlier: Calibration) -> dict[str, Any]:
+    logits, likelihood = evidence.fitting.logits, evidence.likelihood
+    return {"temperatures": {m: fit_temperature(logits(m), likelihood) for m in (*ONE_PASS_METHODS, "mc")}}

@@ -1,0 +1,78 @@
+"""What `ap2 train` does with a table."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from ap2serve.errors import DataError, OptionError
+from ap2serve.internal import quoted
+from ap2zoo.commands.common import Command, given_flags, refuse_other_options
+from ap2zoo.data.table import Table
+from ap2zoo.publish.writing import check_writable, write_bundle
+from ap2zoo.tasks.perceptron import HIDDEN, RATES, train_bundle
+from ap2zoo.tasks.regression import Regression
+
+_MAX_LAYERS, _MAX_UNITS = 8, 4096
+
+
+def table_options(command: Command) -> Command:
+    """Those of `ap2 train`."""
+    target = click.option(
+        "--target",
+        multiple=True,
+        metavar="COLUMN",
+        help="Regression: --data is a CSV table, and this column is predicted. Repeatable.",
+    )
+    ignore = click.option(
+        "--ignore",
+        multiple=True,
+        metavar="COLUMN",
+        help="With --target: a column that is no input. Repeatable.",
+    )
+    hidden = click.option(
+        "--hidden",
+        metavar="UNITS",
+        default=",".join(map(str, HIDDEN)),
+        help="With --target: each hidden layer's units, comma-separated.",
+    )
+    return target(ignore(hidden(command)))
+
+
+def train_table(
+    data: str,
+    out: Path,
+    target: Sequence[str],
+    ignore: Sequence[str],
+    hidden: str,
+    *,
+    dropout: float,
+    effort: float,
+    seed: int,
+) -> Path:
+    if not target:
+        raise OptionError("--hidden or --ignore makes this a regression, which needs --target COLUMN.")
+    refuse_other_options(Regression, "train")
+    rates = [dropout] if "dropout" in given_flags() else RATES
+    if not 0 < rates[0] < 1:
+        raise OptionError("--dropout must be above 0 and below 1.")
+    widths, table = _widths(hidden), Table(Path(data), target)
+    targets = list(dict.fromkeys(map(table.name, target)))
+    inputs = table.names_besides([*targets, *ignore])
+    if not inputs:
+        raise DataError(f"{data} has no column left to predict from.")
+    rows = table.rows(inputs, targets, "To leave the whole column out, name it in --ignore.")
+    check_writable(out)
+    bundle = train_bundle(out, inputs, targets, rows, hidden=widths, rates=rates, effort=effort, seed=seed)
+    return write_bundle(bundle, out)
+
+
+def _widths(text: str) -> list[int]:
+    words = text.replace(",", " ").split()
+    widths = [int(word) if re.fullmatch("[0-9]{1,9}", word) else 0 for word in words]
+    if not 0 < len(widths) <= _MAX_LAYERS or not all(0 < width <= _MAX_UNITS for width in widths):
+        raise OptionError(
+            f"--hidden takes up to {_MAX_LAYERS} numbers from 1 to {_MAX_UNITS}, such as 100,100, not {quoted(text)}."
+        )
+    return widths

@@ -1,0 +1,138 @@
+"""One class for each image, from a softmax, with a set of classes that holds the true one."""
+
+import logging
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ap2serve.internal import DEFAULT_COVERAGE, Calibration, Scores
+from ap2serve.tasks.classification import class_scores, prediction_sets
+from ap2serve.tasks.conformal import threshold
+from ap2zoo.calibration.head import Head, HeadInputs, amended, amendments_for
+from ap2zoo.calibration.stages import ONE_PASS_METHODS, Evidence, temperatures
+from ap2zoo.evaluation import metrics
+from ap2zoo.evaluation.comparison import Variant
+from ap2zoo.evaluation.scoring import ImageRuntime
+from ap2zoo.evaluation.tables import Measures
+from ap2zoo.likelihood import Likelihood
+from ap2zoo.moments.base import Moments, fused
+from ap2zoo.moments.softmax import log_softmax, softmax_moments
+from ap2zoo.tasks.image_task import ImageTask
+
+log = logging.getLogger(__name__)
+
+_ANSWERED_PERCENT = (80, 90)
+_TINY = 1e-12
+
+
+class Softmax(Likelihood):
+    """Labels are class indices."""
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return logits.softmax(1)
+
+    def loss(self, logits: Moments, labels: Tensor, weights: Tensor | None) -> Tensor:
+        return F.nll_loss(log_softmax(logits), labels, weights, reduction="sum") / len(labels)
+
+    def balancing(self, labels: NDArray[Any], classes: int) -> NDArray[np.float32]:
+        """Weights that average 1 over the images, and give each class the same total."""
+        return np.asarray(
+            len(labels) / (classes * np.bincount(labels, minlength=classes).clip(1)), np.float32
+        )
+
+    def judged(self, logits: Moments, labels: Tensor) -> tuple[Tensor, Tensor]:
+        logs = log_softmax(logits)
+        return logs.argmax(1) == labels, F.nll_loss(logs, labels, reduction="none")
+
+    def sampled_nll(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return -logits.log_softmax(1)[torch.arange(len(labels)), labels].logsumexp(1)
+
+    def divergence(self, truth: Tensor, found: Tensor) -> Tensor:
+        return (truth * ((truth + _TINY) / (found + _TINY)).log()).sum(1)
+
+    def margins(self, logits: Tensor, probabilities: Tensor) -> Tensor:
+        """Each logit less that of the likeliest class."""
+        return logits - logits[torch.arange(len(logits)), probabilities.argmax(1)][:, None]
+
+
+SOFTMAX = Softmax()
+
+
+def conformal_scores(evidence: Evidence, earlier: Calibration) -> dict[str, Any]:
+    held_out, fitted = evidence.held_out, {}
+    for method in ONE_PASS_METHODS:
+        probabilities = held_out.probabilities(method, SOFTMAX, earlier.temperatures[method])
+        scores = class_scores(probabilities.numpy())[np.arange(len(probabilities)), held_out.labels.numpy()]
+        # Rounded up, so that rounding can only widen a set.
+        fitted[method] = sorted((np.ceil(scores * 1e7) / 1e7).tolist())
+    if threshold(fitted["ap2"], DEFAULT_COVERAGE) is None:
+        log.warning(
+            "%d held-out images are too few for prediction sets at the default coverage.", len(scores)
+        )
+    return {"conformal_scores": fitted}
+
+
+class Classification(ImageTask, name="classification"):
+    likelihood = SOFTMAX
+    stages = (temperatures, conformal_scores)
+    quality = staticmethod(metrics.quality)
+    measures: ClassVar[Measures] = {
+        "accuracy": ("accuracy", ".2%"),
+        "nll": ("NLL", ".4f"),
+        "brier": ("Brier", ".4f"),
+        "ece": ("ECE", ".4f"),
+        "risk_at_90": ("risk at 90%", ".2%"),
+        "risk_at_80": ("risk at 80%", ".2%"),
+        "set_coverage": ("set coverage", ".2%"),
+        "set_size": ("set size", ".3f"),
+    }
+
+    def ap1_outputs(self, logits: Tensor) -> dict[str, Tensor]:
+        log_probabilities = logits.log_softmax(1)
+        probabilities = log_probabilities.exp()
+        entropy = (probabilities * log_probabilities).sum(1).abs()
+        return {"probabilities": probabilities, "logit_means": logits, "entropy": entropy}
+
+    def ap2_outputs(self, inputs: HeadInputs, head: Head | None, temperature: Tensor) -> dict[str, Tensor]:
+        fields = (
+            "probabilities",
+            "variances",
+            "entropy",
+            "mutual_information",
+            "logit_means",
+            "logit_variances",
+        )
+        values = _gaussian_softmax(inputs.mean, inputs.variance, *amendments_for(inputs, head), temperature)
+        return dict(zip(fields, values, strict=True))
+
+    @classmethod
+    def further_quality(
+        cls,
+        runtime: ImageRuntime,
+        variant: Variant,
+        scores: Scores,
+        labels: NDArray[Any],
+        coverage: float | None,
+    ) -> dict[str, Any]:
+        risks, sets = metrics.risk_curve(scores.probabilities, labels), None
+        if variant.is_conformal(runtime):
+            sets = prediction_sets(runtime.manifest, variant.method, scores.probabilities, coverage=coverage)
+        return {
+            "mean_risk": float(risks.mean()),
+            **{f"risk_at_{p}": float(risks[round(p / 100 * len(risks)) - 1]) for p in _ANSWERED_PERCENT},
+            "set_coverage": None if sets is None else float(sets[np.arange(len(labels)), labels].mean()),
+            "set_size": None if sets is None else float(sets.sum(1).mean()),
+        }
+
+
+@fused("GaussianSoftmax")
+def _gaussian_softmax(
+    mean: Tensor, variance: Tensor, amendments: Tensor, basis: Tensor, points: Tensor, temperature: Tensor
+) -> tuple[Tensor, ...]:
+    mean, deviations = amended(mean, variance, amendments, basis, points)
+    logit_variances = deviations.square().mean(2) / temperature.square()
+    return *softmax_moments(mean, deviations, temperature), mean / temperature, logit_variances

@@ -1,0 +1,265 @@
+"""What all tasks that give classes to images share. None of it assumes a softmax."""
+
+import logging
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+
+from ap2serve.errors import DataError
+from ap2serve.internal import (
+    DEFAULT_COVERAGE,
+    GRAPHS,
+    SAMPLE_PREFIX,
+    Bundle,
+    Floats,
+    Graph,
+    ImageManifest,
+    Preprocessing,
+    Scores,
+    as_png,
+)
+from ap2serve.tasks.image_task import Capabilities
+from ap2zoo.calibration.fits import Fits, Match
+from ap2zoo.calibration.head import Head, HeadInputs, head_inputs
+from ap2zoo.calibration.novelty import distance, novelty_features
+from ap2zoo.calibration.parts import Parts, divide
+from ap2zoo.calibration.pipeline import calibrate
+from ap2zoo.calibration.stages import Stage
+from ap2zoo.data.images import Pixels
+from ap2zoo.data.sources import open_data
+from ap2zoo.errors import ModelError
+from ap2zoo.evaluation.comparison import Request, Variant, add_corruptions, add_distances, compare
+from ap2zoo.evaluation.scoring import ImageRuntime
+from ap2zoo.evaluation.tables import Measures, tables
+from ap2zoo.ir import anatomy
+from ap2zoo.ir.network import INPUT, Network
+from ap2zoo.ir.run import Tuning, run_moments, run_plain
+from ap2zoo.ir.storage import read_network
+from ap2zoo.likelihood import Likelihood
+from ap2zoo.lowering.graphs import Scope, noisy_input, pixel_precision
+from ap2zoo.moments.base import Moments
+from ap2zoo.publish import findings
+from ap2zoo.publish.assembly import VERIFIED_INPUTS, verified
+from ap2zoo.publish.task import Arrays, Settings, Task, recalibrated
+from ap2zoo.publish.writing import check_writable, write_bundle
+
+log = logging.getLogger(__name__)
+
+USUAL_VARIANTS = (
+    Variant("ap1", "none"),
+    Variant("ap1"),
+    Variant("ap2", "none"),
+    Variant("ap2"),
+    Variant("mc-100"),
+)
+
+
+@dataclass(frozen=True)
+class ImageTask(Task):
+    likelihood: ClassVar[Likelihood]
+    stages: ClassVar[Sequence[Stage]]  # those of calibration that need labels, in order
+    measures: ClassVar[Measures]  # the columns of `ap2 evaluate`
+    checked_inputs = 2
+
+    preprocessing: Preprocessing
+    classes: Sequence[str]
+    input_noise: bool = True
+    fits: Fits = field(default_factory=Fits)
+
+    @abstractmethod
+    def ap1_outputs(self, logits: Tensor) -> dict[str, Tensor]:
+        """Under the names that replies give them. The logits are already divided by the temperature."""
+
+    @abstractmethod
+    def ap2_outputs(
+        self, inputs: HeadInputs, head: Head | None, temperature: Tensor
+    ) -> dict[str, Tensor]: ...
+
+    @staticmethod
+    @abstractmethod
+    def quality(probabilities: Floats, labels: NDArray[Any]) -> dict[str, float]:
+        """With `accuracy`, `nll` and `ece` among them."""
+
+    @classmethod
+    def further_quality(
+        cls,
+        runtime: ImageRuntime,
+        variant: Variant,
+        scores: Scores,
+        labels: NDArray[Any],
+        coverage: float | None,
+    ) -> dict[str, Any]:
+        """What only `ap2 evaluate` measures."""
+        return {}
+
+    @property
+    def has_own_noise(self) -> bool:
+        return bool(anatomy.noise_sources(self.network))
+
+    @property
+    def graphs(self) -> list[Graph]:
+        offered = {True: self.input_noise, False: self.has_own_noise}
+        return [graph for graph in GRAPHS if graph.family == "ap1" or offered[graph.input_noise]]
+
+    @property
+    def input_precision(self) -> Tensor:
+        return pixel_precision(self.preprocessing)
+
+    def outputs(self, graph: Graph, network: Network, inputs: Tensor, scope: Scope) -> dict[str, Tensor]:
+        temperature, x, match = scope.setting("temperature"), Moments(inputs), self.fits.own_noise
+        if graph.family == "ap1":
+            return self.ap1_outputs(run_plain(network, {INPUT: inputs})[network.output.name] / temperature)
+        if graph.input_noise:
+            x = noisy_input(inputs, scope.setting("input_variance"), self.preprocessing)
+            match = self.fits.input_noise
+        if graph.raw:
+            match = Match()
+        corrections = {
+            node: scope.stored(f"{graph.name}/{node}", correction)
+            for node, correction in match.tuning.corrections.items()
+        }
+        head = match.head and scope.stored(f"{graph.name}/head", match.head)
+        novelty = None if graph.raw or graph.input_noise else self.fits.novelty
+        novelty = novelty and scope.stored("novelty", novelty)
+        values = run_moments(network, {INPUT: x}, Tuning(corrections, match.tuning.factorised))
+        outputs = self.ap2_outputs(head_inputs(network, values), head, temperature)
+        if novelty is not None:
+            outputs["distance"] = distance(novelty_features(network, values), novelty)
+        return outputs
+
+    def as_checked(self, outputs: Arrays) -> Arrays:
+        if "distance" in outputs:
+            quantiles = self.fits.calibration.novelty_quantiles
+            outputs["novelty"] = np.interp(
+                outputs.pop("distance"), quantiles, np.linspace(0, 1, len(quantiles))
+            )
+        return outputs
+
+    def manifest(self, **shared: Any) -> ImageManifest:
+        novelty = self.fits.novelty is not None
+        return ImageManifest(
+            classes=list(self.classes),
+            preprocessing=self.preprocessing,
+            capabilities=Capabilities(
+                dropout=self.has_own_noise, input_noise=self.input_noise, novelty=novelty
+            ),
+            calibration=self.fits.calibration,
+            **shared,
+        )
+
+    def made_up_inputs(self, count: int, seed: int) -> NDArray[np.uint8]:
+        return made_up_pictures(self.preprocessing, count, seed)
+
+    def calibrated(self, parts: Parts, settings: Settings) -> "ImageTask":
+        """A stage that changes the network itself belongs here, ahead of matching."""
+        given = self.network, self.preprocessing, parts, self.likelihood, self.stages
+        return replace(self, fits=calibrate(*given, input_noise=self.input_noise, **vars(settings)))
+
+    def publish(self, out: Path, parts: Parts | None, settings: Settings, test: Pixels | None = None) -> Path:
+        """Calibrates, verifies, measures (on `test` if there is any) and writes the next version in `out`."""
+        check_writable(out)
+        task = replace(self, provenance={**self.provenance, "calibration": vars(settings)})
+        if parts is None:
+            log.warning("With no calibration data, variances are too small and there are no sets or novelty.")
+            (bundle, runtime), quality = task._verified(out, None), {}
+        else:
+            task = task.calibrated(parts, settings)
+            bundle, runtime = task._verified(out, parts.fitting.values[:VERIFIED_INPUTS])
+            cost = anatomy.cost(task.network, anatomy.noisy_nodes(task.network)) / min(settings.effort, 1)
+            data, kind = parts.held_out, "held-out"
+            if test is not None:
+                data, kind = test.take(np.random.default_rng(0).permutation(len(test))), "test"
+            quality = findings.measure(runtime, data, kind, cost, self.quality)
+        findings.report_cost(runtime)
+        path = write_bundle(
+            replace(bundle, manifest=bundle.manifest.model_copy(update={"quality": quality})), out
+        )
+        log.info("Wrote %s", path)
+        return path
+
+    def _verified(
+        self, out: Path, pixels: NDArray[np.uint8] | None
+    ) -> tuple[Bundle[ImageManifest], ImageRuntime]:
+        """Some deep networks blow noise in the input up beyond float32's reach. They go without that option."""
+        try:
+            return verified(self, out, pixels)
+        except ModelError:
+            if not (self.input_noise and self.has_own_noise):
+                raise
+        without = verified(replace(self, input_noise=False), out, pixels)
+        log.warning("Input noise is not offered: under it, this network's export does not reproduce torch.")
+        return without
+
+    @classmethod
+    def recalibrate(cls, bundle: Bundle[ImageManifest], data: str, out: Path, settings: Settings) -> Path:
+        manifest = bundle.manifest
+        task = cls(
+            read_network(bundle),
+            manifest.preprocessing,
+            manifest.classes,
+            manifest.capabilities.input_noise,
+            provenance=recalibrated(manifest),
+            samples=bundle.samples(),
+        )
+        images = open_data(data).for_calibration().load(manifest.preprocessing, manifest.classes)
+        if images.labels is None:
+            log.warning(
+                "The images have no labels, so the new version has no temperatures or prediction sets."
+            )
+        return task.publish(out, divide(images, manifest.classes, settings.seed), settings)
+
+    @classmethod
+    def evaluate(cls, runtime: ImageRuntime, data: str, request: Request) -> str:
+        from ap2zoo.evaluation.report import html_report, json_report  # only this needs matplotlib
+
+        manifest, images = runtime.manifest, _labelled_images(data, runtime, request.limit)
+        has_noise, labels = manifest.capabilities.dropout, np.asarray(images.labels)
+        variants = request.variants or [v for v in USUAL_VARIANTS if has_noise or v.method == "ap1"]
+
+        def measure(variant: Variant, scores: Scores) -> dict[str, Any]:
+            further = cls.further_quality(runtime, variant, scores, labels, request.coverage)
+            return cls.quality(scores.probabilities, labels) | further
+
+        comparison = compare(runtime, images, variants, measure)
+        if request.reference_images and has_noise:
+            sampled = images.take(slice(request.reference_images))
+            add_distances(comparison, runtime, sampled, request.reference_samples)
+        if request.corrupted_images and request.form != "table":
+            corrupted = images.take(slice(request.corrupted_images))
+            add_corruptions(comparison, runtime, corrupted, variants, cls.quality)
+        name, coverage = f"{manifest.name}/{manifest.version}", request.coverage or DEFAULT_COVERAGE
+        if request.form == "json":
+            return json_report(name, comparison, coverage)
+        shown = tables(comparison, cls.measures, coverage, request.reference_samples)
+        if request.form == "html":
+            return html_report(f"{name} on {data}", comparison, shown)
+        return "\n\n".join(map(str, shown))
+
+
+def _labelled_images(source: str, runtime: ImageRuntime, limit: int | None) -> Pixels:
+    """In random order, so that the first few are a fair sample."""
+    images = open_data(source).for_evaluation()
+    if images.labels is None:
+        raise DataError(f"The images in {source} have no labels. Put each class's in a folder of its name.")
+    chosen = images.take(np.random.default_rng(0).permutation(len(images))[:limit])
+    return chosen.load(runtime.manifest.preprocessing, runtime.manifest.classes)
+
+
+def made_up_pictures(preprocessing: Preprocessing, count: int, seed: int = 0) -> NDArray[np.uint8]:
+    """Smooth and random."""
+    coarse = np.random.default_rng(seed).integers(256, size=(count, 5, 5, 3), dtype=np.uint8)
+    return np.stack([preprocessing.pixels(Image.fromarray(picture)) for picture in coarse])
+
+
+def sample_pictures(data: Pixels, count: int) -> dict[str, bytes]:
+    """PNG files of the first image of each of the first `count` classes."""
+    _, firsts = np.unique(np.asarray(data.labels), return_index=True)
+    chosen = data.values[firsts[:count]]
+    return {f"{SAMPLE_PREFIX}{number}.png": as_png(pixels) for number, pixels in enumerate(chosen)}

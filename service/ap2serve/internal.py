@@ -1,0 +1,100 @@
+"""What ap2zoo may use of ap2serve, besides `errors` and, for a task, its twin in `tasks`.
+
+It is no public surface: the two packages are released together. `make lint` refuses other imports.
+"""
+
+from ap2serve.api import as_rows
+from ap2serve.backend.devices import choose_device, parse_device
+from ap2serve.backend.sessions import Session
+from ap2serve.cli.device_option import device_option
+from ap2serve.format.bundle import (
+    CHECKS,
+    DEFAULT_MODEL,
+    MANIFEST,
+    SAMPLE_PREFIX,
+    WEIGHTS,
+    Bundle,
+    resolve,
+    versions_in,
+)
+from ap2serve.format.graphs import (
+    CHECK_INPUT_VARIANCE,
+    CHECK_SAMPLES,
+    CHECK_SEED,
+    GRAPHS,
+    STEM,
+    Graph,
+    graph_for,
+)
+from ap2serve.format.manifest import Manifest
+from ap2serve.format.op_definitions import DOMAIN, DOMAIN_VERSION, OPSET, functions
+from ap2serve.format.preprocessing import Interpolation, Preprocessing
+from ap2serve.images.formats import DEFAULT_MAX_MEGAPIXELS, align_pillow_limit
+from ap2serve.images.png import as_png
+from ap2serve.inference import bench
+from ap2serve.inference.bench import interleaved_medians
+from ap2serve.inference.options import DEFAULT_COVERAGE, SEED_LIMIT, parse_options
+from ap2serve.inference.runtime import Runtime, relative_error
+from ap2serve.inference.sampling import Sampler, chunk_rows, sample_keys
+from ap2serve.inference.task import TASKS, Floats
+from ap2serve.tasks import open_bundle
+from ap2serve.tasks.image_task import Calibration, ImageManifest, ImageTask
+from ap2serve.tasks.regression import Column, standardise
+from ap2serve.tasks.scores import UNFAMILIAR_ABOVE, Scores, concatenate
+from ap2serve.text import printable, quoted
+
+__all__ = [
+    "CHECKS",
+    "CHECK_INPUT_VARIANCE",
+    "CHECK_SAMPLES",
+    "CHECK_SEED",
+    "DEFAULT_COVERAGE",
+    "DEFAULT_MAX_MEGAPIXELS",
+    "DEFAULT_MODEL",
+    "DOMAIN",
+    "DOMAIN_VERSION",
+    "GRAPHS",
+    "MANIFEST",
+    "OPSET",
+    "SAMPLE_PREFIX",
+    "SEED_LIMIT",
+    "STEM",
+    "TASKS",
+    "UNFAMILIAR_ABOVE",
+    "WEIGHTS",
+    "Bundle",
+    "Calibration",
+    "Column",
+    "Floats",
+    "Graph",
+    "ImageManifest",
+    "ImageTask",
+    "Interpolation",
+    "Manifest",
+    "Preprocessing",
+    "Runtime",
+    "Sampler",
+    "Scores",
+    "Session",
+    "align_pillow_limit",
+    "as_png",
+    "as_rows",
+    "bench",
+    "choose_device",
+    "chunk_rows",
+    "concatenate",
+    "device_option",
+    "functions",
+    "graph_for",
+    "interleaved_medians",
+    "open_bundle",
+    "parse_device",
+    "parse_options",
+    "printable",
+    "quoted",
+    "relative_error",
+    "resolve",
+    "sample_keys",
+    "standardise",
+    "versions_in",
+]

@@ -19,6 +19,7 @@ test: $(DEV)/.installed
 lint: $(DEV)/.installed
 	$(DEV)/bin/ruff check .
 	$(DEV)/bin/ruff format --check .
+	$(DEV)/bin/lint-imports --no-cache --no-logo
 	$(DEV)/bin/mypy
 
 check-uncertainty: $(DEV)/.installed

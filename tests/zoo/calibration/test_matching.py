@@ -1,0 +1,49 @@
+"""A freshly fitted calibration, against the torch model's own dropout samples."""
+
+import numpy as np
+import torch
+from scipy.special import rel_entr
+from torch import nn
+
+from tests.zoo.models import export, runtime_of, sampled
+from tests.zoo.shapes import CLASSES, bars, class_folders
+
+MEAN, STD = 0.3, 0.2
+
+
+def inputs_and_labels(count, seed):
+    pixels, labels = bars(count, seed)
+    return (torch.from_numpy(pixels[:, None]) / 255 - MEAN) / STD, torch.from_numpy(labels).long()
+
+
+def briefly_trained():
+    """Its units are strongly correlated, which the paper's AP2 ignores."""
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        *(nn.Conv2d(1, 8, 3), nn.ReLU(), nn.Dropout(0.3)),
+        *(nn.Conv2d(8, 8, 3, stride=2), nn.ReLU(), nn.Dropout(0.1), nn.Flatten()),
+        *(nn.Linear(72, 32), nn.ReLU(), nn.Linear(32, len(CLASSES))),
+    )
+    optimiser = torch.optim.Adam(model.parameters(), 0.01)
+    for step in range(30):
+        inputs, labels = inputs_and_labels(48, seed=100 + step)
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(model(inputs), labels).backward()
+        optimiser.step()
+    return model
+
+
+def test_a_fresh_fit_is_closer_to_sampling_than_a_hundred_samples_are(tmp_path):
+    model, data = briefly_trained(), class_folders(tmp_path / "data", 600)
+    version = export(model, tmp_path / "model", mean=MEAN, std=STD, calibration_data=data, effort=0.1)
+    inputs = inputs_and_labels(60, seed=8)[0]
+    truth = torch.cat([sampled(model, part, 2000).softmax(2) for part in inputs.split(10)], 1).numpy()
+
+    def distances(probabilities, variances):
+        """The KL divergence, and the error of the standard deviations."""
+        errors = np.abs(np.sqrt(variances) - truth.std(0))
+        return rel_entr(truth.mean(0), probabilities).sum(1).mean(), errors.mean()
+
+    fitted = runtime_of(version).run(inputs.numpy(), "ap2", calibration="variance")
+    of_a_hundred = np.mean([distances(run.mean(0), run.var(0)) for run in np.split(truth, 20)], 0)
+    np.testing.assert_array_less(distances(fitted.probabilities, fitted.variances), of_a_hundred)

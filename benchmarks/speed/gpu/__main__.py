@@ -6,6 +6,7 @@ costs only itself. This file needs only the standard library.
 
 import argparse
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -56,6 +57,7 @@ class Report:
         with subprocess.Popen(command, start_new_session=True, **pipes) as process:
             timer = threading.Timer(seconds, stop, [process])
             timer.start()
+            line = ""
             try:
                 for line in process.stdout:
                     self.write(line.rstrip())
@@ -66,6 +68,8 @@ class Report:
         taken = time.monotonic() - start
         outcome = "passed" if status == 0 else "**out of time**" if taken >= seconds else "**failed**"
         self.outcomes[name] = f"{outcome}, {taken:.0f} s"
+        if missing := re.search(r"No module named '?(?!ap2|benchmarks|tests)(\w+)'?$", line):
+            self.skip(name, f"it needs {missing[1]}")
 
 
 def stop(process):
@@ -107,11 +111,11 @@ def main():
             install(report, arguments.out.parent.resolve() / "gpu-report-site")
         report.run("machine", [sys.executable, "-m", f"{HERE}.machine"], 20)
         has_provider = name == "cpu" or succeeds(HAS_PROVIDER)
-        if not has_provider:
+        has_gpu = name == "cpu" or report.outcomes["machine"].startswith("passed")
+        if has_gpu and not has_provider:
             report.write(
                 "\nonnxruntime-gpu is not installed, so only our kernels alone and training are checked."
             )
-        has_gpu = name == "cpu" or report.outcomes["machine"].startswith("passed")
         for check in arguments.checks or CHECKS:
             seconds, needs_provider, module = CHECKS[check]
             if not has_gpu:

@@ -4,6 +4,8 @@ It needs neither onnxruntime-gpu nor the server's packages: kernels_alone.cc car
 """
 
 import ctypes
+import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -13,6 +15,7 @@ from pathlib import Path
 import click
 import onnx
 
+from ap2serve.backend.cuda_fusing import fused_for_cuda
 from ap2serve.backend.load_check import made_up_feeds
 from ap2serve.backend.native import Library, cuda_library
 from ap2serve.backend.ort import ONE_CORE, open_session, session_options
@@ -35,12 +38,13 @@ class Carrier:
         self._timed = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_double)(
             lambda op, seconds: self.launches[op.decode()].append(seconds)
         )
-        ctypes.CDLL(str(path)).configure(bytes(kernels.path), repeats, self._timed)
+        copy = shutil.copy(kernels.path, folder)  # a loaded library keeps the first table that it is handed
+        ctypes.CDLL(str(path)).configure(os.fsencode(copy), repeats, self._timed)
 
 
 def check(carrier, model, batches):
     """For each batch, the largest difference from the ONNX functions, and the times of the kernels."""
-    ours = open_session(model, ONE_CORE, session_options(ONE_CORE, carrier.library))
+    ours = open_session(fused_for_cuda(model), ONE_CORE, session_options(ONE_CORE, carrier.library))
     portable = open_session(model, ONE_CORE, session_options(ONE_CORE))
     for batch in batches:
         carrier.launches.clear()

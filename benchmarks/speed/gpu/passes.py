@@ -17,7 +17,6 @@ from benchmarks.speed import bundles
 from benchmarks.speed.gpu.machine import DEVICE, TOLERANCE, difference, memory_mb, zoo
 from benchmarks.speed.report import fallbacks, print_header, print_row, verdict
 
-ROUNDS = 9
 MOST_TIMES_AP1 = {"built-in": 2.0, "all-cnn": 1.6}  # at batch 64
 STEPS = ["", "graphs", "tf32", "graphs,tf32", "no-buckets", "no-kernels"]
 
@@ -48,7 +47,7 @@ def inputs_for(bundle, count):
     return preprocessing.normalise(np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8))
 
 
-def milliseconds(runtime, batch, methods=("ap2", "mc-100"), rounds=ROUNDS):
+def milliseconds(runtime, batch, methods=("ap2", "mc-100"), rounds=9):
     return {cost.method: cost.median_ms for cost in measure(runtime, methods, batch, rounds)}
 
 

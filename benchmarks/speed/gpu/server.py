@@ -80,7 +80,7 @@ def requests(seconds):
 
     print_header("request", "clients", "requests a second", "p50 ms", "p99 ms", "wrong or failed")
     failures = 0
-    with serving("--device", DEVICE, "--log-level", "info", threads=None, **STEPS) as server:
+    with serving("--device", DEVICE, threads=None, **STEPS) as server:
         for query, clients in (("?method=ap2", 1), ("?method=ap2", 128), ("?method=mc-100&seed=1", 16)):
             replies = (server.post(f"/predict{query}", content=image).json() for image in SAMPLES)
             alone = [reply["predictions"][0]["probabilities"] for reply in replies]

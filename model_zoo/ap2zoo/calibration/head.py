@@ -90,7 +90,9 @@ def amendments_for(inputs: HeadInputs, head: Head | None) -> tuple[Tensor, Tenso
 def amended(
     mean: Tensor, variance: Tensor, amendments: Tensor, basis: Tensor, points: Tensor
 ) -> tuple[Tensor, Tensor]:
-    shift, log_scale, mixing = amendments[:, :, 0], amendments[:, :, 1], amendments[:, :, 2:]
+    # Slices, since an index cannot be recorded, and a task may use this outside a fused op.
+    shift, log_scale = (amendments[:, :, at : at + 1].reshape(-1, mean.shape[1]) for at in (0, 1))
+    mixing = amendments[:, :, 2:]
     std = (variance + _VARIANCE_FLOOR).sqrt()
     return mean + std * shift, (std * log_scale.exp()).unsqueeze(2) * (mixing @ basis + points)
 

@@ -5,6 +5,9 @@ import torch
 from scipy.special import rel_entr
 from torch import nn
 
+from ap2serve.internal import Session, choose_device
+from ap2zoo.calibration.head import HeadInputs, initial_head, spread_logits
+from ap2zoo.ir.symbols import Recorder
 from tests.zoo.models import export, runtime_of, sampled
 from tests.zoo.shapes import CLASSES, bars, class_folders
 
@@ -47,3 +50,17 @@ def test_a_fresh_fit_is_closer_to_sampling_than_a_hundred_samples_are(tmp_path):
     fitted = runtime_of(version).run(inputs.numpy(), "ap2", calibration="variance")
     of_a_hundred = np.mean([distances(run.mean(0), run.var(0)) for run in np.split(truth, 20)], 0)
     np.testing.assert_array_less(distances(fitted.probabilities, fitted.variances), of_a_hundred)
+
+
+def test_the_spread_of_the_logits_can_be_recorded_for_a_task_with_no_fused_op():
+    torch.manual_seed(0)
+    inputs = HeadInputs(torch.randn(5, 3), torch.rand(5, 3), torch.randn(5, 4))
+    head = initial_head(inputs, torch.randn(5, 20, 3))
+    head.shift_weight.normal_()
+    recorder = Recorder()
+    symbols = (recorder.input(name, ["images", part.shape[1]]) for name, part in inputs._asdict().items())
+    mean, deviations = spread_logits(HeadInputs(*symbols), head)
+    graph = recorder.finish("spread", {"centres": mean, "deviations": deviations})
+    found = Session(graph, choose_device("cpu", 1)).run({k: v.numpy() for k, v in inputs._asdict().items()})
+    for recorded, expected in zip(found, spread_logits(inputs, head), strict=True):
+        np.testing.assert_allclose(recorded, expected, atol=1e-4)

@@ -39,6 +39,18 @@ def test_all_the_work_goes_to_the_gpu_that_was_named(monkeypatch, steps):
     assert calls.ours and {f"cuda:{call.device}" for call in work} == {name} != {"cuda:0"}
 
 
+def test_a_forked_process_is_told_why_it_cannot_use_the_gpu():
+    script = """if True:
+        import os
+        from ap2serve.backend.devices import choose_device
+        from ap2serve.backend.gpu import gpu_at
+        choose_device("cuda")
+        os.wait() if os.fork() else gpu_at(0).call(print)
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
+    assert "Start processes with `spawn`" in done.stderr
+
+
 def test_a_gpu_that_is_not_there_is_refused():
     with configured(devices=2), pytest.raises(DeviceError, match="no cuda:900; the last GPU is cuda:1"):
         choose_device("cuda:900")

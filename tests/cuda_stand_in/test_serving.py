@@ -173,10 +173,16 @@ def test_a_gpu_that_another_program_has_filled_fails_one_request_too(monkeypatch
         assert post(client, method="mc-1000").status_code == 200
 
 
-def test_a_model_that_does_not_fit_is_refused_and_the_others_serve(tmp_path):
+@pytest.mark.parametrize("steps", ["", "graphs"])
+def test_a_model_that_does_not_fit_is_refused_and_the_others_serve(tmp_path, monkeypatch, steps):
+    monkeypatch.setenv("AP2_GPU_STEPS", steps)
+    before = memory_in_use()
     for name in "abcdefgh":
         shutil.copytree(BUNDLE, tmp_path / name)
     with unused_gpu() as name, client_of(models=tmp_path, device=name, gpu_memory_mb=12) as client:
         listing = client.get("/models").json()
         assert "out of memory" in str(listing["refused"])
         assert post(client, model="a").status_code == 200
+        assert memory_in_use() - before <= (
+            30e6 if steps else 12e6
+        )  # a replay's buffers lie outside the limit

@@ -101,7 +101,7 @@ tests:
         alertname: Ap2NoGpuKernels
         exp_alerts:
           - exp_labels: {severity: warning, model: b}
-            exp_annotations: {summary: "b has no CUDA kernels, so ap2 launches 10 or more times as many kernels as a plain pass."}
+            exp_annotations: {summary: "b has no CUDA kernels, so ap2 launches about ten times as many kernels as a plain pass."}
       - {eval_time: 12m, alertname: Ap2WrongDevice}
       - {eval_time: 12m, alertname: Ap2NoNativeKernels}
 

@@ -29,6 +29,7 @@ CHECKS = {
     "resnet-50": (120, True, [f"{HERE}.passes", "resnet-50"]),
     "steps": (90, True, [f"{HERE}.passes", "steps"]),
     "tests": (120, True, [*PYTEST, "-k", "gpu or cuda", "tests/serve/backend"]),
+    "training-tests": (120, False, [*PYTEST, "tests/zoo/training/test_cuda.py"]),
 }
 HAS_KERNELS = "from ap2serve.backend.native import cuda_library; assert cuda_library()"
 HAS_PROVIDER = "import onnxruntime; assert 'CUDAExecutionProvider' in onnxruntime.get_available_providers()"

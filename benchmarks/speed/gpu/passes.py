@@ -115,10 +115,12 @@ def memory():
 @main.command("resnet-50")
 @click.option("--batch", default=64)
 def resnet_50(batch):
-    from benchmarks.speed.gpu.resnet import exported
-
     folder = bundles.FOLDER / "resnet-50"
-    bundle = open_bundle(resolve(folder) if any(folder.glob("*/manifest.json")) else exported(folder))
+    if not any(folder.glob("*/manifest.json")):
+        from benchmarks.speed.gpu.resnet import export  # needs torch
+
+        export(folder)
+    bundle = open_bundle(resolve(folder))
     start = time.perf_counter()
     runtime = loaded(bundle)
     print(f"\nIt loaded in {time.perf_counter() - start:.1f} s.\n")
@@ -162,6 +164,8 @@ def one_step():
         )
         figures = one["ap2"], many["ap2"], many["ap2"] / many["ap1"], max(difference(*pair) for pair in pairs)
         print_row(os.environ["AP2_GPU_STEPS"] or "unset", name, *(f"{figure:.3g}" for figure in figures))
+        if figures[-1] > TOLERANCE * (30 if "tf32" in os.environ["AP2_GPU_STEPS"] else 1):
+            sys.exit("That is too far from the CPU.")
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ class Bottleneck(nn.Module):
         return torch.relu(self.branch(x) + self.skip(x))
 
 
-def exported(folder):
+def export(folder):
     torch.manual_seed(0)
     layers, inputs = [convolution(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)], 64
     for width, count, stride in ((64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2)):
@@ -35,7 +35,7 @@ def exported(folder):
     )
     torch.optim.swa_utils.update_bn([torch.randn(2, 3, 224, 224)], model)  # for a trained network's scale
     classes = [str(index) for index in range(1000)]
-    return ap2zoo.export(
+    ap2zoo.export(
         model.eval(),
         folder,
         input_shape=(3, 224, 224),

@@ -64,7 +64,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.model }} has no CUDA kernels, so ap2 launches 10 or more times as many kernels as a plain pass."
+          summary: "{{ $labels.model }} has no CUDA kernels, so ap2 launches about ten times as many kernels as a plain pass."
 
       # A bundle is refused for as long as it is being copied.
       - alert: Ap2BundleRefused

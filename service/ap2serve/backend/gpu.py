@@ -25,12 +25,14 @@ DEFAULT_SHARE = 0.8  # of the GPU's memory; the rest is for CUDA itself, cuDNN a
 # A convolution, because cuDNN is loaded only when one runs.
 _PROBE = """
     <ir_version: 9, opset_import: ["" : 20]>
-    probe (float[1, 1, 3, 3] x) => (float[1, 1, 1, 1] y) { y = Conv (x, x) }
+    probe (float[1, 1, 3, 3] x, int64[1] count) => (float[1, 1, 1, N] copies) {
+        y = Conv (x, x)
+        copies = Expand (y, count)
+    }
 """
 # The words of onnxruntime's arena at its limit and with a full GPU, of CUDA, and of cuBLAS and cuDNN.
-_OUT_OF_MEMORY = re.compile(
-    "is smaller than requested bytes|Failed to allocate memory|out of memory|_ALLOC(ATION)?_FAILED"
-)
+_AT_THE_LIMIT = "is smaller than requested bytes"
+_OUT_OF_MEMORY = re.compile(f"{_AT_THE_LIMIT}|Failed to allocate memory|out of memory|_ALLOC(ATION)?_FAILED")
 _GROW_AS_REQUESTED = 1  # the default doubles, and so reaches the limit with memory that nothing needs
 
 Result = TypeVar("Result")
@@ -85,7 +87,14 @@ class Gpu:
     def keep(self, open_runner: Callable[[], Any]) -> "KeptRunner":
         """Opens a runner on the GPU's thread. It is freed there too, once the result is."""
         held: list[Any] = []
-        self.call(lambda: held.append(open_runner()))
+
+        def open_within_limit() -> None:
+            runner = open_runner()
+            if self.holds_captures and self._is_overdrawn():
+                raise MemoryError("out of memory")
+            held.append(runner)
+
+        self.call(open_within_limit)
         kept = KeptRunner(self, held)
         weakref.finalize(kept, self._jobs.put, held.clear).atexit = False
         return kept
@@ -141,12 +150,22 @@ class Gpu:
             raise DeviceError("onnxruntime took the CPU in its place")
         self._probe()
 
-    def _probe(self, *, shrink: bool = False) -> None:
+    def _is_overdrawn(self) -> bool:
+        """Weights that are allocated apart can take the arena past its limit, which it then never applies."""
+        try:
+            self._probe(count=1 << 45)  # more than any GPU has
+        except Exception as error:
+            return _AT_THE_LIMIT not in str(error)
+        return True
+
+    def _probe(self, *, count: int = 1, shrink: bool = False) -> None:
         """With `shrink`, the arena then gives back the blocks that hold nothing."""
         options = self._onnxruntime.RunOptions()
         if shrink:
             options.add_run_config_entry("memory.enable_memory_arena_shrinkage", f"gpu:{self.index}")
-        self._session.run(None, {"x": np.ones((1, 1, 3, 3), np.float32)}, options)
+        self._session.run(
+            None, {"x": np.ones((1, 1, 3, 3), np.float32), "count": np.array([count], np.int64)}, options
+        )
 
 
 class KeptRunner:

@@ -11,7 +11,7 @@ from ap2serve.errors import DeviceError
 
 FUNCTIONS = "onnx-functions"
 FOLDER = Path(__file__).parent
-COST_ON_A_GPU = "ap2 launches 10 or more times as many kernels as a plain pass"
+COST_ON_A_GPU = "ap2 launches about ten times as many kernels as a plain pass"
 
 # For each library: what its absence costs, and what builds it.
 _WITHOUT = {

@@ -66,7 +66,7 @@ class _Walk(fx.Tracer):
                 self._answers = iter([answer] * 100)  # so that a `while` ends
                 with suppress(Exception):  # the model's own code runs here
                     result = forward(*args, **kwargs)
-                    return class_scores(result) if m is self.root[0] else result
+                    return class_scores(result) if self.path_of_module(m) == "0" else result
         return self.create_proxy("call_module", self.path_of_module(m), args, kwargs)
 
 

@@ -56,6 +56,7 @@ class Elementwise(Op):
     rising: Callable[[Node], bool]  # a max pool after it moves in front; f must never fall
     passes_masks: bool  # dropout before it moves behind; f(cx) = c·f(x) for c ≥ 0
     ends_layer: bool  # a hidden layer's activation, after which fine-tuning puts dropout
+    trainable: bool = True  # its weights, if any, are slopes, factors or offsets
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -77,3 +77,9 @@ def fused(op_type: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 def per_channel(values: Tensor, like: Tensor) -> Tensor:
     """Shapes one value a channel so that it broadcasts over `like`, which is (batch, channels, ...)."""
     return values.reshape(-1, *[1] * (like.ndim - 2))
+
+
+def sliced(
+    x: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Tensor:
+    return x[(*[slice(None)] * (dim % x.ndim), slice(start, end, step))]

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ap2zoo.moments.affine import UNCORRECTED, Correction
-from ap2zoo.moments.base import Moments, fused, per_channel
+from ap2zoo.moments.base import Moments, fused, per_channel, sliced
 from ap2zoo.moments.maxima import maximum
 from ap2zoo.moments.printed import one_shot_maximum
 
@@ -72,11 +73,7 @@ def _taps(x: Moments, axis: int, kernel: int, stride: int, padding: int, ceil_mo
         x = Moments(
             F.pad(x.mean, pads, value=NEVER_THE_MAXIMUM), F.pad(x.variance_or_zero(), pads), x.coherence
         )
-
-    def taps(offset: int) -> Moments:
-        return x.map(lambda values: values[(*[slice(None)] * axis, slice(offset, offset + span, stride))])
-
-    return [taps(offset) for offset in range(kernel)]
+    return [x.map(partial(sliced, dim=axis, start=at, end=at + span, step=stride)) for at in range(kernel)]
 
 
 def max_of(candidates: list[Moments]) -> Moments:

@@ -8,13 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ap2zoo.ir.converters import (
-    Step,
-    Value,
-    converts,
-    converts_as_is,
-    scaled,
-)
+from ap2zoo.ir.converters import Step, Value, converts, converts_as_is, scaled
 from ap2zoo.ir.op import OPS, Elementwise, Layer, Op
 from ap2zoo.ir.translations import TRANSLATIONS
 from ap2zoo.moments.activations import floored_std, integrate, normal_cdf, normal_pdf
@@ -40,7 +34,6 @@ def _curve(
         passes_masks=False,
         ends_layer=ends_layer,
         steps=False,
-        trainable=False,
     )
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from ap2zoo.ir.op import OPS, Elementwise, Layer, Op
 from ap2zoo.moments import combining, maxima
 from ap2zoo.moments.affine import Correction
 from ap2zoo.moments.base import Moments
+from ap2zoo.ops.pooling import window
 
 Operand = Value | Weight | float
 
@@ -111,36 +113,25 @@ def _scale(layer: Layer, x: Moments) -> Moments:
     return combining.scale(x, terms["factor"], terms.get("offset"))
 
 
-def _arithmetic(plain: Callable[..., Tensor], moments: Callable[..., Moments], *, ends_layer: bool) -> Op:
-    return Elementwise(
-        plain=plain,
-        moments=moments,
-        rising=lambda node: False,
-        passes_masks=False,
-        ends_layer=ends_layer,
-        steps=False,
-        trainable=True,
+_arithmetic = partial(Elementwise, rising=lambda _: False, passes_masks=False, steps=False)
+
+
+def _of_two(plain: Callable[..., Tensor], moments: Callable[..., Moments], *, ends_layer: bool) -> Op:
+    return _arithmetic(
+        plain=lambda _, *xy: plain(*xy), moments=lambda _, *xy: moments(*xy), ends_layer=ends_layer
     )
 
 
-OPS["scale"] = _arithmetic(lambda layer, x: _scale(layer, Moments(x)).mean, _scale, ends_layer=False)
-OPS["add"] = _arithmetic(lambda _, x, y: x + y, lambda _, x, y: combining.add(x, y), ends_layer=False)
-# A product ends a layer as a gate, or as an activation that is spelt out.
-OPS["multiply"] = _arithmetic(
-    lambda _, x, y: x * y, lambda _, x, y: combining.multiply(x, y), ends_layer=True
+OPS["scale"] = _arithmetic(
+    plain=lambda layer, x: _scale(layer, Moments(x)).mean, moments=_scale, ends_layer=False
 )
-OPS["maximum"] = _arithmetic(
-    lambda _, x, y: torch.maximum(x, y), lambda _, x, y: maxima.maximum(x, y), ends_layer=False
-)
+OPS["add"] = _of_two(torch.add, combining.add, ends_layer=False)
+OPS["multiply"] = _of_two(torch.mul, combining.multiply, ends_layer=True)  # a gate, or a spelt-out activation
+OPS["maximum"] = _of_two(torch.maximum, maxima.maximum, ends_layer=False)
 
 
 def _axes(input: Value, dim: list[int] | None) -> list[int]:
     return sorted(image_axis(axis, len(input.shape) + 1) for axis in dim or [0])
-
-
-def _whole_image(input: Value) -> dict[str, Any]:
-    size = list(input.shape[1:])
-    return {"kernel_size": size, "stride": size, "padding": [0, 0], "ceil_mode": False}
 
 
 @converts("mean")
@@ -148,7 +139,8 @@ def _mean(input: Value, result: Shape, dim: list[int] | None = None, **_: Any) -
     axes = _axes(input, dim)
     kept = tuple(1 if axis in axes else size for axis, size in enumerate(input.shape, 1))
     if (len(input.shape), axes) == (3, [2, 3]):
-        step = Step("avg_pool2d", [input], {**_whole_image(input), "count_include_pad": True}, shape=kept)
+        whole = window(input.shape[1:], [], [0], False)
+        step = Step("avg_pool2d", [input], {**whole, "count_include_pad": True}, shape=kept)
     else:
         step = Step("mean", [input], {"axes": axes}, shape=kept)
     return step if kept == result else reshaped(step, result)
@@ -168,9 +160,8 @@ def _amax(input: Value, dim: list[int], **_: Any) -> Step:
         raise UnsupportedError("over axes that are not adjacent")
     parts = (input.shape[: first - 1], input.shape[first - 1 : last], input.shape[last:])
     before, length, after = map(math.prod, parts)
-    window = {"kernel_size": [length, 1], "stride": [length, 1], "padding": [0, 0], "ceil_mode": False}
-    column = reshaped(input, (before, length, after))
-    return Step("reshape", [Step("max_pool2d", [column], window, shape=(before, 1, after))])
+    column, height = reshaped(input, (before, length, after)), window([length, 1], [], [0], False)
+    return Step("reshape", [Step("max_pool2d", [column], height, shape=(before, 1, after))])
 
 
 @converts("max")

@@ -114,7 +114,6 @@ OPS["heaviside"] = Elementwise(
     passes_masks=False,
     ends_layer=False,
     steps=True,
-    trainable=False,
 )
 
 OPS["argmax"] = Op(

@@ -9,15 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ap2zoo.ir.converters import (
-    Shape,
-    Step,
-    UnsupportedError,
-    Value,
-    Weight,
-    convert,
-    scaled,
-)
+from ap2zoo.ir.converters import Shape, Step, UnsupportedError, Value, Weight, convert, scaled
 from ap2zoo.ir.network import Node
 from ap2zoo.ir.op import OPS, Layer, Noise, Sampler
 from ap2zoo.moments.affine import Correction
@@ -174,27 +166,25 @@ def _described(kind: str, node: Node) -> str:
     )
 
 
+_gaussian = partial(Noise, steps=False, trainable=True)
+
 # `noise_shape` broadcasts as dropout's `mask_shape` does.
-OPS["gaussian_dropout"] = Noise(
+OPS["gaussian_dropout"] = _gaussian(
     plain=lambda layer, x: x * layer.attributes["level"],
     moments=lambda layer, x: gaussian_dropout(
         x, _std(layer), layer.attributes["level"], shared_by_pixels=shared_by_pixels(layer, "noise_shape")
     ),
     sample=lambda layer, sampler, x: x * (_drawn(layer, sampler, x) + layer.attributes["level"]),
     describe=partial(_described, "Gaussian dropout"),
-    steps=False,
-    trainable=True,
 )
 
-OPS["gaussian_noise"] = Noise(
+OPS["gaussian_noise"] = _gaussian(
     plain=lambda layer, x: x,
     moments=lambda layer, x: gaussian_noise(
         x, _std(layer), shared_by_pixels=shared_by_pixels(layer, "noise_shape")
     ),
     sample=lambda layer, sampler, x: x + _drawn(layer, sampler, x),
     describe=partial(_described, "added Gaussian noise"),
-    steps=False,
-    trainable=True,
 )
 
 
@@ -229,13 +219,11 @@ def _weight_noise_sample(layer: Layer, sampler: Sampler, output: Tensor, x: Tens
 
 
 # Reads the output of a linear layer or a convolution at its mean weights, and that layer's input.
-OPS["weight_noise"] = Noise(
+OPS["weight_noise"] = _gaussian(
     plain=lambda layer, output, x: output,
     moments=_weight_noise_moments,
     sample=_weight_noise_sample,
     describe=partial(_described, "Gaussian weight noise"),
-    steps=False,
-    trainable=True,
     neutral_correction=lambda layer, output, x: Correction(
         scale_out=torch.ones(len(layer.weights["weight"]))
     ),

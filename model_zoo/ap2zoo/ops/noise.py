@@ -5,15 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ap2zoo.ir.converters import (
-    Shape,
-    Step,
-    UnsupportedError,
-    Value,
-    Weight,
-    converts,
-    scaled,
-)
+from ap2zoo.ir.converters import Shape, Step, UnsupportedError, Value, Weight, converts, scaled
 from ap2zoo.ir.network import Node
 from ap2zoo.ir.op import OPS, Noise
 from ap2zoo.moments.noise import dropout

@@ -9,20 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ap2zoo.ir.converters import (
-    Step,
-    UnsupportedError,
-    Value,
-    Weight,
-    converts,
-    reshaped,
-)
+from ap2zoo.ir.converters import Step, UnsupportedError, Value, Weight, converts, reshaped
 from ap2zoo.ir.op import OPS, Layer, Op
 from ap2zoo.ir.symbols import Recorder
 from ap2zoo.ir.translations import translates
 from ap2zoo.moments import affine
 from ap2zoo.moments.base import Moments
-from ap2zoo.moments.normalising import layer_norm
 
 _MOMENTUM = 0.1
 
@@ -97,11 +89,32 @@ def _instance_norm(input: Value, use_input_stats: bool, **arguments: Any) -> Ste
     return _batch_norm(input, **arguments)
 
 
+def _layer_norm_moments(x: Moments, weight: Tensor, bias: Tensor, *, eps: float) -> Moments:
+    """Normalises over the last axes, as many as `weight` has.
+
+    Noise widens the spread that divides the units. The variance goes through the Jacobian of y = (x − m)/s,
+    which is (δᵢⱼ − (1 + yᵢyⱼ)/n) / s.
+    """
+    axes, count = list(range(-weight.ndim, 0)), math.prod(weight.shape)
+
+    def average(values: Tensor) -> Tensor:
+        return values.mean(axes, keepdim=True)
+
+    variance = x.variance_or_zero()
+    centred, noise = x.mean - average(x.mean), average(variance)
+    precision = (average(centred.square()) + noise * (1 - 1 / count) + eps).reciprocal()
+    y = centred * precision.sqrt()
+    squares = y.square()
+    through_others = noise + y * (average(variance * y) * 2) + squares * average(variance * squares)
+    variance = variance + (through_others - variance * (squares + 1) * 2) / count
+    return x.with_values(y * weight + bias, variance.clamp_min(0) * precision * weight.square())
+
+
 OPS["layer_norm"] = Op(
     plain=lambda layer, x: F.layer_norm(
         x, layer.weights["weight"].shape, layer.weights["weight"], layer.weights["bias"], **layer.attributes
     ),
-    moments=lambda layer, x: layer_norm(x, **layer.weights, **layer.attributes),
+    moments=lambda layer, x: _layer_norm_moments(x, **layer.weights, **layer.attributes),
     steps=False,
     trainable=True,
 )

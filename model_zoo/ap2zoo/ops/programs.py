@@ -17,7 +17,7 @@ from ap2zoo.errors import ModelError
 from ap2zoo.ir.converters import op_name
 from ap2zoo.ir.op import OPS, Layer, Op
 from ap2zoo.moments.activations import integrate
-from ap2zoo.moments.base import Moments
+from ap2zoo.moments.base import Moments, sliced
 
 # {"calls": [[primitive, arguments, keywords], ...], "results": [...]}. An argument {"value": i} is input or
 # result number i, and {"weight": role} one of the node's weights.
@@ -32,12 +32,6 @@ class NoPrimitiveError(Exception):
 
 def _times(value: Any, factor: float) -> Any:
     return value if factor == 1 else value * factor
-
-
-def _slice(
-    x: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
-) -> Tensor:
-    return x[(*[slice(None)] * (dim % x.ndim), slice(start, end, step))]
 
 
 _UNARY = "abs neg exp log sqrt rsqrt reciprocal erf sin cos tanh sigmoid relu sign logical_not"
@@ -72,7 +66,7 @@ PRIMITIVES: dict[str, Callable[..., Tensor]] = {
     "permute": lambda x, order: x.permute(*(axis % x.ndim for axis in order)),
     "unsqueeze": lambda x, dim: x.unsqueeze(dim),
     "cat": lambda parts, dim=0: torch.cat(parts, dim),
-    "slice": _slice,
+    "slice": sliced,
 }
 
 

@@ -1,24 +1,22 @@
 """Activations made of straight pieces. Their moments follow exactly from ReLU's."""
 
 import math
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ap2zoo.ir.converters import (
-    Step,
-    Value,
-    Weight,
-    converts,
-    converts_as_is,
-)
+from ap2zoo.ir.converters import Step, Value, Weight, converts, converts_as_is
 from ap2zoo.ir.op import OPS, Elementwise, Layer
 from ap2zoo.ir.translations import TRANSLATIONS
 from ap2zoo.moments.base import Moments, per_channel
 from ap2zoo.moments.combining import scale
 from ap2zoo.moments.maxima import leaky_relu
 from ap2zoo.moments.printed import shortcut_leaky_relu
+
+_relu_like = partial(Elementwise, passes_masks=True, ends_layer=True, steps=False)
+_clipping = partial(Elementwise, rising=lambda _: True, passes_masks=False, steps=False)
 
 
 @converts("relu", "leaky_relu")
@@ -41,14 +39,8 @@ def _leaky_relu_moments(layer: Layer, x: Moments) -> Moments:
     return shortcut_leaky_relu(x, alpha) if layer.paper else leaky_relu(x, alpha)
 
 
-OPS["leaky_relu"] = Elementwise(
-    plain=_leaky_relu_plain,
-    moments=_leaky_relu_moments,
-    rising=lambda node: node.attributes["alpha"] >= 0,
-    passes_masks=True,
-    ends_layer=True,
-    steps=False,
-    trainable=False,
+OPS["leaky_relu"] = _relu_like(
+    plain=_leaky_relu_plain, moments=_leaky_relu_moments, rising=lambda node: node.attributes["alpha"] >= 0
 )
 
 
@@ -73,14 +65,8 @@ def _prelu_moments(layer: Layer, x: Moments) -> Moments:
     return x.with_values(rectified.mean * bend + x.mean * slope, variance.clamp_min(0))
 
 
-OPS["prelu"] = Elementwise(
-    plain=lambda layer, x: F.prelu(x, layer.weights["weight"]),
-    moments=_prelu_moments,
-    rising=lambda node: False,
-    passes_masks=True,
-    ends_layer=True,
-    steps=False,
-    trainable=True,
+OPS["prelu"] = _relu_like(
+    plain=lambda layer, x: F.prelu(x, layer.weights["weight"]), moments=_prelu_moments, rising=lambda _: False
 )
 
 
@@ -110,25 +96,17 @@ def _clip(x: Moments, low: float | None, high: float | None) -> Moments:
     return x.with_values(offset.sign() * room + centre, variance.clamp_min(0))
 
 
-OPS["clip"] = Elementwise(
+OPS["clip"] = _clipping(
     plain=lambda layer, x: x.clamp(layer.attributes["low"], layer.attributes["high"]),
     moments=lambda layer, x: _clip(x, **layer.attributes),
-    rising=lambda node: True,
-    passes_masks=False,
     ends_layer=True,
-    steps=False,
-    trainable=False,
 )
 
 converts_as_is("hardsigmoid")
-OPS["hardsigmoid"] = Elementwise(
+OPS["hardsigmoid"] = _clipping(
     plain=lambda layer, x: F.hardsigmoid(x),
     moments=lambda layer, x: _clip(scale(x, 1 / 6, 0.5), 0.0, 1.0),
-    rising=lambda node: True,
-    passes_masks=False,
     ends_layer=False,
-    steps=False,
-    trainable=False,
 )
 
 TRANSLATIONS.update(

@@ -1,7 +1,8 @@
 """Ops that only move values. The tracer has checked that the batch is still the result's first axis."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -9,22 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ap2zoo.ir.converters import (
-    Shape,
-    Step,
-    UnsupportedError,
-    Value,
-    Weight,
-    converts,
-    image_axis,
-    reshaped,
-)
+from ap2zoo.ir.converters import Shape, Step, UnsupportedError, Value, Weight, converts, image_axis, reshaped
 from ap2zoo.ir.network import INPUT
 from ap2zoo.ir.op import OPS, Layer, Moving, Op
 from ap2zoo.ir.symbols import Recorder
 from ap2zoo.ir.translations import translates
 from ap2zoo.moments import combining
-from ap2zoo.moments.base import Moments
+from ap2zoo.moments.base import Moments, sliced
 
 
 @converts("flatten", "view", "reshape", "squeeze", "unsqueeze", "unflatten", "_unsafe_view")
@@ -139,8 +131,7 @@ OPS["permute"] = Moving(
 
 
 def _sliced(layer: Layer, x: Tensor) -> Tensor:
-    span = slice(*(layer.attributes[name] for name in ("start", "stop", "step")))
-    return x[(*[slice(None)] * layer.attributes["axis"], span)]
+    return sliced(x, *(layer.attributes[name] for name in ("axis", "start", "stop", "step")))
 
 
 OPS["slice"] = Moving(
@@ -161,19 +152,17 @@ def _filled(layer: Layer, x: Tensor) -> Tensor:
     return level.expand(-1, *layer.shape)
 
 
-def _copying(plain: Callable[..., Tensor], moments: Callable[..., Moments]) -> Op:
-    """Not `Moving`, since it repeats units, adds constant ones or has several inputs."""
-    return Op(plain=plain, moments=moments, steps=False, trainable=False)
-
-
-OPS["pad"] = _copying(lambda layer, x: F.pad(x, **layer.attributes), _pad_moments)
-OPS["full"] = _copying(_filled, lambda layer, x: Moments(_filled(layer, x.mean)))
+# Not `Moving`, since they repeat units, add constant ones or have several inputs.
+_copying = partial(Op, steps=False, trainable=False)
+OPS["pad"] = _copying(plain=lambda layer, x: F.pad(x, **layer.attributes), moments=_pad_moments)
+OPS["full"] = _copying(plain=_filled, moments=lambda layer, x: Moments(_filled(layer, x.mean)))
 OPS["expand"] = _copying(
-    lambda layer, x: x.expand(-1, *layer.shape), lambda layer, x: combining.expand(x, layer.shape)
+    plain=lambda layer, x: x.expand(-1, *layer.shape),
+    moments=lambda layer, x: combining.expand(x, layer.shape),
 )
 OPS["concatenate"] = _copying(
-    lambda layer, *parts: torch.cat(parts, layer.attributes["axis"]),
-    lambda layer, *parts: combining.concatenate(parts, **layer.attributes),
+    plain=lambda layer, *parts: torch.cat(parts, layer.attributes["axis"]),
+    moments=lambda layer, *parts: combining.concatenate(parts, **layer.attributes),
 )
 
 

@@ -17,9 +17,14 @@ from pathlib import Path
 
 import httpx
 import numpy as np
+import pi_heif
+import pillow_heif
 from prometheus_client.parser import text_string_to_metric_families
 
 from ap2serve.format.bundle import resolve
+
+pillow_heif.register_heif_opener()  # for its encoder
+pi_heif.register_heif_opener()  # the server's own decoder takes its place back
 
 BUNDLE = resolve("fashion-mnist")
 SAMPLE_FILES = sorted(BUNDLE.glob("sample-*.png"))

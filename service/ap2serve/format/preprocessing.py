@@ -1,11 +1,13 @@
 """From a decoded picture to the network's input. Training and serving both go through here."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
-from pydantic import BaseModel, ConfigDict, FiniteFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveFloat, PositiveInt, model_validator
+
+from ap2serve.format.resampling import resized_part
 
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 
@@ -13,8 +15,21 @@ Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 _MAX_RESIZED_TO_CROP_RATIO = 64
 
 
+class Extent(NamedTuple):
+    """Where a picture lies among pixels that were decoded at a fraction of its size, in those pixels."""
+
+    left: float
+    top: float
+    width: float
+    height: float
+
+
 class Preprocessing(BaseModel):
-    """With `resize`, torchvision's `Resize` then `CenterCrop`; without, a stretch to the input's size."""
+    """With `resize`, torchvision's `Resize` then `CenterCrop`; without, a stretch to the input's size.
+
+    Without `antialias`, albumentations' `SmallestMaxSize` or `Resize` and its `CenterCrop`, which use OpenCV.
+    `white_level` is the level that is white in pictures of more than 8 bits; by default, the highest possible.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -25,6 +40,9 @@ class Preprocessing(BaseModel):
     interpolation: Interpolation = "bilinear"
     channel_order: Literal["rgb", "bgr"] = "rgb"
     background: tuple[int, int, int] = (0, 0, 0)
+    crop_rounding: Literal["nearest", "down"] = "nearest"  # of an odd margin: torchvision's, or transformers'
+    antialias: bool = True
+    white_level: Annotated[int, Field(gt=0, lt=2**32)] | None = None
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -38,12 +56,12 @@ class Preprocessing(BaseModel):
             raise ValueError("background takes red, green and blue from 0 to 255")
         return self
 
-    def pixels(self, image: Image.Image) -> NDArray[np.uint8]:
+    def pixels(self, image: Image.Image, extent: Extent | None = None) -> NDArray[np.uint8]:
         """What the model sees of an opaque `L` or `RGB` picture, as (channels, height, width)."""
         mode = "L" if self.input_shape[0] == 1 else "RGB"
         if image.mode == "RGB" and mode == "L":
             image = image.convert("L")
-        fitted = np.asarray(self._fit(image).convert(mode))
+        fitted = np.asarray(self._fit(image, extent).convert(mode))
         return fitted[None] if mode == "L" else fitted.transpose(2, 0, 1)
 
     def normalise(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
@@ -55,24 +73,30 @@ class Preprocessing(BaseModel):
         levels = pixels.astype(np.float32, order="C") / np.float32(255)
         return np.asarray((levels - mean) / std, np.float32)
 
-    def _fit(self, image: Image.Image) -> Image.Image:
+    def _fit(self, image: Image.Image, extent: Extent | None) -> Image.Image:
         _, height, width = self.input_shape
+        whole = extent or Extent(0, 0, *image.size)
+        full_width, full_height = self._resized_size(whole.width, whole.height)
+        rounded = round if self.antialias and self.crop_rounding == "nearest" else int
+        left, top = rounded((full_width - width) / 2), rounded((full_height - height) / 2)
+        if not self.antialias:
+            kept = range(top, top + height), range(left, left + width)
+            part = resized_part(np.asarray(image), full_height, full_width, *kept, self.interpolation)
+            return Image.fromarray(part)
         resample = Image.Resampling[self.interpolation.upper()]
-        full_width, full_height = self._resized_size(*image.size)
-        left, top = round((full_width - width) / 2), round((full_height - height) / 2)
-        if full_width * full_height <= _MAX_RESIZED_TO_CROP_RATIO * width * height:
+        if extent is None and full_width * full_height <= _MAX_RESIZED_TO_CROP_RATIO * width * height:
             resized = image.resize((full_width, full_height), resample)
             return resized.crop((left, top, left + width, top + height))
-        x_scale, y_scale = image.width / full_width, image.height / full_height
-        right = min((left + width) * x_scale, image.width)
-        bottom = min((top + height) * y_scale, image.height)
-        return image.resize((width, height), resample, box=(left * x_scale, top * y_scale, right, bottom))
+        x_scale, y_scale = whole.width / full_width, whole.height / full_height
+        x, y = whole.left + left * x_scale, whole.top + top * y_scale
+        right, bottom = min(x + width * x_scale, image.width), min(y + height * y_scale, image.height)
+        return image.resize((width, height), resample, box=(x, y, right, bottom))
 
-    def _resized_size(self, width: int, height: int) -> tuple[int, int]:
+    def _resized_size(self, width: float, height: float) -> tuple[int, int]:
         if self.resize is None:
             return self.input_shape[2], self.input_shape[1]
         if not isinstance(self.resize, int):
             return self.resize[1], self.resize[0]
-        if width <= height:
-            return self.resize, int(self.resize * height / width)
-        return int(self.resize * width / height), self.resize
+        short, long = sorted((width, height))
+        longer = int(self.resize * long / short) if self.antialias else round(long * (self.resize / short))
+        return (self.resize, longer) if width <= height else (longer, self.resize)

@@ -7,7 +7,7 @@ import itertools
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, TiffImagePlugin
 
-from ap2serve.errors import ImageError
+from ap2serve.images.depth import eight_bits
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -22,10 +22,12 @@ _SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB"))
 _MAX_CACHED_PROFILE_BYTES = 1_000_000
 
 
-def as_shown(image: Image.Image, background: tuple[int, int, int], name: str) -> Image.Image:
+def as_shown(
+    image: Image.Image, background: tuple[int, int, int], white_level: int | None, name: str
+) -> Image.Image:
     """An `L` or `RGB` picture. `image` is not changed, and is itself the result if it needs nothing."""
-    profile, turn = image.info.get("icc_profile"), _turn(image)
-    image = _eight_bits(image, name)
+    profile, turn = image.info.get("icc_profile"), _UPRIGHT.get(orientation(image))
+    image = _eight_bits(image, white_level, name)
     alpha = None
     if image.has_transparency_data:
         with_alpha = "LA" if image.mode in ("1", "L", "LA", "La") else "RGBA"
@@ -39,30 +41,26 @@ def as_shown(image: Image.Image, background: tuple[int, int, int], name: str) ->
     return image if turn is None else image.transpose(turn)
 
 
-def _turn(image: Image.Image) -> Image.Transpose | None:
+def orientation(image: Image.Image) -> int:
+    """EXIF's number, from 1 for upright to 8."""
     if not image.info:  # no metadata at all: spares a plain PNG the search
-        return None
+        return 1
     try:
-        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        found = image.getexif().get(ExifTags.Base.Orientation)
+        return int(found) if found is not None and found in _UPRIGHT else 1
     except Exception:  # viewers show a picture with damaged EXIF as it is stored
-        return None
+        return 1
 
 
-def _eight_bits(image: Image.Image, name: str) -> Image.Image:
+def _eight_bits(image: Image.Image, white_level: int | None, name: str) -> Image.Image:
     """Pillow scales deep colour as it decodes, but would clip deep grey."""
-    if image.mode == "I":
-        raise ImageError(f"{name} has signed or 32-bit pixels, with no set white. Save it in 8 or 16 bits.")
-    if image.mode == "F":
-        values = np.asarray(image)
-        if not (values.min() >= 0 and values.max() <= 1):
-            raise ImageError(f"{name} has floating-point pixels outside 0 to 1. Save it in 8 or 16 bits.")
-        return Image.fromarray(np.rint(values * 255).astype(np.uint8))
-    if not image.mode.startswith("I;16"):
+    if not image.mode.startswith(("I", "F")):
         return image
     values = np.asarray(image)
     tags = getattr(image, "tag_v2", {})
-    bits = tags.get(TiffImagePlugin.BITSPERSAMPLE, (16,))[0]
-    levels = (values >> (bits - 8)).astype(np.uint8)
+    bits = tags.get(TiffImagePlugin.BITSPERSAMPLE, (8 * values.itemsize,))[0]
+    # HEIC states its depth, and its decoder has stretched the levels already.
+    levels = eight_bits(values, bits, None if image.format == "HEIF" else white_level, name)
     white_is_zero = tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0
     grey = Image.fromarray(~levels if white_is_zero else levels)
     if "transparency" in image.info:

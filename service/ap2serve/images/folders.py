@@ -6,7 +6,7 @@ from pathlib import Path
 from PIL import Image
 
 from ap2serve.errors import DataError
-from ap2serve.images.formats import EXTENSIONS, FORMATS
+from ap2serve.images.formats import EXTENSIONS, FORMATS, is_tiff
 
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
 
@@ -46,8 +46,8 @@ def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
 
 def _holds_image(path: Path) -> bool:
     try:
-        with Image.open(path, formats=FORMATS):
-            return True
+        with path.open("rb") as file:
+            return is_tiff(file.read(4)) or bool(Image.open(file, formats=FORMATS))
     except Image.DecompressionBombError:
         return True
     except Exception:  # on other content, decoders raise nearly every built-in type

@@ -1,20 +1,25 @@
 """Which files are opened, and the checks that come before any pixel is decoded."""
 
+import io
+import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO
 
-import pillow_heif
-from PIL import Image, UnidentifiedImageError, features
+import pi_heif
+from PIL import Image, TiffImagePlugin, UnidentifiedImageError, features
 
 from ap2serve.errors import Ap2Error, ImageError, LimitError
+from ap2serve.images.tiff import Tiff
+
+Opened = Image.Image | Tiff
 
 DEFAULT_MAX_MEGAPIXELS = 120.0
 # Each row and column costs memory of its own, so a strip can be too dear long before the pixel limit.
 MAX_SIDE = 100_000
 
-pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 Image.init()
 
 # Pillow knows dozens more, some of which start other programs. These are the only parsers that see user data.
@@ -23,16 +28,28 @@ EXTENSIONS = frozenset(suffix for suffix, kind in Image.EXTENSION.items() if kin
 _ADVICE = "Use PNG, JPEG, WebP, BMP, GIF, TIFF, AVIF or HEIC."
 
 
-def open_image(file: IO[bytes], name: str, max_megapixels: float) -> Image.Image:
+def open_image(file: IO[bytes], name: str, max_megapixels: float) -> Opened:
     """Reads the header alone. The format is told from the content, never from the name."""
     with explained(name):
+        if not file.seekable():
+            file = io.BytesIO(file.read())
+        start = file.read(16)
+        file.seek(0)
         try:
-            image = Image.open(file, formats=FORMATS)
+            image = Tiff(file, name, max_megapixels) if is_tiff(start) else Image.open(file, formats=FORMATS)
         except UnidentifiedImageError:
-            file.seek(0)
-            raise _unidentified(file.read(16), name) from None
+            raise _unidentified(start, name) from None
     check_size(image.size, name, max_megapixels)
     return image
+
+
+def is_tiff(start: bytes) -> bool:
+    return start.startswith(tuple(TiffImagePlugin.PREFIXES))
+
+
+def pixels_held(image: Opened) -> int:
+    """The memory that decoding takes, in ordinary pixels. A deep TIFF's count several times."""
+    return image.pixels_held if isinstance(image, Tiff) else image.width * image.height
 
 
 def check_size(size: tuple[int, int], name: str, max_megapixels: float) -> None:
@@ -76,6 +93,7 @@ def align_pillow_limit(max_megapixels: float) -> None:
     """
     Image.MAX_IMAGE_PIXELS = int(max_megapixels * 1e6)
     warnings.filterwarnings("ignore", module=r"PIL\.")
+    logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # what matters of a bad file is in our error
 
 
 def _unidentified(start: bytes, name: str) -> ImageError:

@@ -2,6 +2,7 @@
 
 import io
 import os
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -9,16 +10,15 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ap2serve.errors import ImageError
-from ap2serve.format.preprocessing import Preprocessing
+from ap2serve.format.preprocessing import Extent, Preprocessing
+from ap2serve.images import png
 from ap2serve.images.appearance import as_shown
-from ap2serve.images.formats import DEFAULT_MAX_MEGAPIXELS, check_size, explained, open_image
+from ap2serve.images.depth import check_high_bytes
+from ap2serve.images.formats import DEFAULT_MAX_MEGAPIXELS, Opened, check_size, explained, open_image
+from ap2serve.images.jpeg import reduce_jpeg
+from ap2serve.images.tiff import Tiff
 
 ImageSource = str | os.PathLike[str] | bytes | bytearray | Image.Image | NDArray[np.uint8]
-
-# A JPEG this large is decoded at a half to an eighth of its size, if that leaves so many times the
-# model's resolution. Its pixels then come within a level or two of a full decode's.
-_REDUCE_JPEG_FROM_PIXELS = 8_000_000
-_OVERSAMPLING = 8
 
 
 def load_pixels(
@@ -49,22 +49,20 @@ def load_pixels(
     return _pixels(image, preprocessing, name)
 
 
-def decode(image: Image.Image, preprocessing: Preprocessing, name: str) -> NDArray[np.uint8]:
+def decode(image: Opened, preprocessing: Preprocessing, name: str) -> NDArray[np.uint8]:
     """Decodes the first frame of a file from `open_image`, and frees it."""
-    try:
-        if image.width * image.height >= _REDUCE_JPEG_FROM_PIXELS:
-            with explained(name):
-                _reduce_jpeg(image, preprocessing)
-        return _pixels(image, preprocessing, name)
-    finally:
-        image.close()
+    with closing(image), explained(name):
+        picture = image.picture(preprocessing.white_level) if isinstance(image, Tiff) else image
+        with closing(picture):
+            return _pixels(picture, preprocessing, name, reduce_jpeg(picture, preprocessing))
 
 
-def _pixels(image: Image.Image, preprocessing: Preprocessing, name: str) -> NDArray[np.uint8]:
+def _pixels(
+    image: Image.Image, preprocessing: Preprocessing, name: str, extent: Extent | None = None
+) -> NDArray[np.uint8]:
     with explained(name):
-        _rescale_colour_key(image)
-        image.load()
-        shown = as_shown(image, preprocessing.background, name)
+        image = _loaded(image, preprocessing.white_level, name)
+        shown = as_shown(image, preprocessing.background, preprocessing.white_level, name)
         if (
             preprocessing.resize is None
             and (len(shown.mode), shown.height, shown.width) == preprocessing.input_shape
@@ -75,28 +73,27 @@ def _pixels(image: Image.Image, preprocessing: Preprocessing, name: str) -> NDAr
                 .reshape(shown.height, shown.width, -1)
                 .transpose(2, 0, 1)
             )
-        return preprocessing.pixels(shown)
+        return preprocessing.pixels(shown, extent)
 
 
-def _reduce_jpeg(image: Image.Image, preprocessing: Preprocessing) -> None:
-    needed = _OVERSAMPLING * int(np.max(preprocessing.resize or preprocessing.input_shape))
-    for scale in (8, 4, 2):
-        # Only a scale that divides both sides keeps the geometry exact.
-        if min(image.size) >= scale * needed and image.width % scale == image.height % scale == 0:
-            image.draft(None, (image.width // scale, image.height // scale))  # other formats ignore it
-            return
+def _loaded(image: Image.Image, white_level: int | None, name: str) -> Image.Image:
+    """Of 16-bit colour, Pillow keeps only the high bytes."""
+    deep_colour = ";16" in _stored_as(image) and len(image.getbands()) > 1 and image.format != "BMP"
+    if deep_colour and white_level and image.format == "PNG":
+        return png.read_deep_colour(image, _stored_as(image), white_level, name)
+    if image.format == "PNG":
+        png.rescale_colour_key(image, _stored_as(image))
+    image.load()
+    if deep_colour and image.mode != "CMYK":
+        check_high_bytes(image, name)
+    return image
 
 
-def _rescale_colour_key(image: Image.Image) -> None:
-    """Pillow brings a PNG's pixels to 8 bits, but leaves its transparent colour at the file's depth."""
-    key, tiles = image.info.get("transparency"), getattr(image, "tile", None)
-    if key is None or image.format != "PNG" or not tiles:
-        return
-    stored_as = tiles[0].args
-    if stored_as == "RGB;16B":
-        image.info["transparency"] = tuple(level >> 8 for level in key)
-    elif (white := {"L;2": 3, "L;4": 15}.get(stored_as)) and key <= white:
-        image.info["transparency"] = key * 255 // white
+def _stored_as(image: Image.Image) -> str:
+    """Pillow's name for the file's layout, such as `RGB;16B`. It is known only until the picture is loaded."""
+    tiles = getattr(image, "tile", None)
+    arguments = tiles[0].args if tiles else ""
+    return str(arguments[0] if isinstance(arguments, tuple) else arguments)
 
 
 def _from_array(array: object, name: str) -> Image.Image:

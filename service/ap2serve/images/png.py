@@ -1,14 +1,51 @@
-"""What a model sees, as a file that people can look at."""
+"""Writing PNG files, and the kinds that Pillow does not read whole."""
 
 import io
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageFile
+
+from ap2serve.images.depth import eight_bits
+
+# The layouts that make Pillow keep the low bytes instead. Grey with alpha is four bytes, as 8-bit RGBA is.
+_LOW_BYTES = {"RGB;16B": "RGB;16L", "RGBA;16B": "RGBA;16L", "LA;16B": "RGBA"}
+_WHITES = {"1": 1, "L;2": 3, "L;4": 15}
 
 
 def as_png(pixels: NDArray[np.uint8]) -> bytes:
-    """`pixels` are (channels, height, width)."""
+    """What a model sees, for people to look at. `pixels` are (channels, height, width)."""
     file = io.BytesIO()
     Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0)).save(file, "PNG")
     return file.getvalue()
+
+
+def rescale_colour_key(image: Image.Image, stored_as: str) -> None:
+    """Pillow brings the pixels to 8 bits, but leaves the transparent colour at the file's depth."""
+    key = image.info.get("transparency")
+    if key is None:
+        return
+    if stored_as == "RGB;16B":
+        image.info["transparency"] = tuple(level >> 8 for level in key)
+    elif (white := _WHITES.get(stored_as)) and key <= white:
+        image.info["transparency"] = key * 255 // white
+
+
+def read_deep_colour(image: Image.Image, stored_as: str, white_level: int, name: str) -> Image.Image:
+    """Decodes a 16-bit file twice, for its high and its low bytes, and scales it by the white level."""
+    assert isinstance(image, ImageFile.ImageFile) and image.fp
+    again = Image.open(image.fp, formats=["PNG"])
+    again.tile = [again.tile[0]._replace(args=_LOW_BYTES[stored_as])]
+    grey = stored_as == "LA;16B"
+    levels = (np.asarray(again)[..., 1:2] if grey else np.asarray(again)[..., :3]).astype(np.uint16)
+    del again
+    for band in range(levels.shape[2]):
+        levels[..., band] |= np.asarray(image.getchannel(band), np.uint16) << 8
+    shallow = eight_bits(levels, 16, white_level, name)
+    result = Image.fromarray(shallow[..., 0] if grey else shallow)
+    result.info = dict(image.info)
+    if image.mode == "RGBA":
+        result.putalpha(image.getchannel("A"))
+    elif key := result.info.pop("transparency", None):
+        result.putalpha(Image.fromarray((levels != key).any(axis=2)))
+    return result

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -35,3 +37,29 @@ def test_mean_and_std_follow_the_channel_order():
 def test_contradictions_are_refused(change, message):
     with pytest.raises(ValidationError, match=message):
         Preprocessing(input_shape=(3, 8, 8), **UNIT | change)
+
+
+# `picture`, and under `INTERPOLATION-HEIGHTxWIDTH` what cv2.resize of OpenCV 5.1 makes of it.
+with np.load(Path(__file__).parents[2] / "fixtures" / "opencv-resize.npz") as stored:
+    OPENCV = {name: stored[name].astype(int).transpose(2, 0, 1) for name in stored}
+    NOISE = Image.fromarray(stored["picture"])
+
+
+@pytest.mark.parametrize("interpolation", ["nearest", "bilinear", "bicubic", "lanczos"])
+def test_without_antialias_pixels_are_within_a_level_of_opencvs(interpolation):
+    settings = {"interpolation": interpolation, "antialias": False, **UNIT}
+    for height, width in ((7, 9), (45, 11)):
+        preprocessing = Preprocessing(input_shape=(3, height, width), **settings)
+        expected = OPENCV[f"{interpolation}-{height}x{width}"]
+        assert np.abs(preprocessing.pixels(NOISE) - expected).max() <= 1
+        assert np.abs(preprocessing.pixels(NOISE.getchannel("G")) - expected[1]).max() <= 1
+    # albumentations rounds the longer side, 12.9, and rounds the margins, 1.5 and 3.5, down.
+    cropped = Preprocessing(input_shape=(3, 6, 6), resize=9, **settings).pixels(NOISE)
+    assert np.abs(cropped - OPENCV[f"{interpolation}-9x13"][:, 1:7, 3:9]).max() <= 1
+
+
+@pytest.mark.parametrize(("rounding", "left"), [("nearest", 2), ("down", 1)])
+def test_an_odd_margin(rounding, left):
+    ramp = Image.fromarray(np.arange(4, dtype=np.uint8)[None])
+    preprocessing = Preprocessing(input_shape=(3, 1, 1), resize=1, crop_rounding=rounding, **UNIT)
+    assert preprocessing.pixels(ramp)[0, 0, 0] == left

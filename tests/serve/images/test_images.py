@@ -1,10 +1,8 @@
-import io
 import itertools
 import struct
 import zlib
 
 import numpy as np
-import png
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -14,29 +12,7 @@ from ap2serve.errors import Ap2Error, ImageError, LimitError
 from ap2serve.format.preprocessing import Preprocessing
 from ap2serve.images import load_pixels
 from tests.serve.helpers import encoded
-
-BACKGROUND = (10, 200, 90)
-ROWS, COLUMNS = np.mgrid[:24, :32]
-CLEAN = np.stack([40 + 5 * COLUMNS, 30 + 7 * ROWS, 220 - 3 * ROWS - 2 * COLUMNS], axis=2).astype(np.uint8)
-PICTURE = Image.fromarray(CLEAN)
-GREY = np.asarray(PICTURE.convert("L"))
-
-
-def seen(source, height=24, width=32, **keywords):
-    preprocessing = Preprocessing(
-        input_shape=(3, height, width), mean=(0, 0, 0), std=(1, 1, 1), background=BACKGROUND, **keywords
-    )
-    return load_pixels(source, preprocessing, name="photo").transpose(1, 2, 0).astype(int)
-
-
-def over_background(colours, alpha):
-    return alpha[..., None] * colours + (1 - alpha[..., None]) * BACKGROUND
-
-
-def written_png(values, **keywords):
-    file = io.BytesIO()
-    png.Writer(32, 24, **keywords).write(file, values.reshape(24, -1).tolist())
-    return file.getvalue()
+from tests.serve.images.pictures import CLEAN, COLUMNS, GREY, PICTURE, over_background, seen, written_png
 
 
 @pytest.mark.parametrize(
@@ -142,12 +118,6 @@ def test_the_first_frame_is_used(kind):
 @pytest.mark.parametrize("size", [(1, 1), (1, 20_000), (20_000, 1)])
 def test_any_shape(size):
     assert (seen(encoded(Image.new("RGB", size, (9, 8, 7))), resize=32) == (9, 8, 7)).all()
-
-
-def test_a_large_jpeg_comes_close_to_a_full_decode():
-    noise = np.random.default_rng(0).integers(0, 256, (300, 400, 3), np.uint8)
-    data = encoded(Image.fromarray(noise).resize((3600, 2400), Image.Resampling.NEAREST), "JPEG")
-    assert np.abs(seen(data, resize=32) - seen(Image.open(io.BytesIO(data)), resize=32)).max() <= 2
 
 
 def test_paths_images_and_arrays_agree(tmp_path):

@@ -20,7 +20,7 @@ with atheris.instrument_imports(include=["ap2serve", "ap2zoo", "python_multipart
     from ap2serve.images.formats import FORMATS, align_pillow_limit
     from ap2serve.serving.logs import configure_logging
     from ap2serve.serving.settings import Settings
-    from ap2zoo.data.label_csv import read_label_csv
+    from ap2zoo.data.sources import open_data
 
 from tests.serve.helpers import b64, encoded
 
@@ -90,7 +90,7 @@ async def try_input(app, folder, data):
     else:
         (folder / "labels.csv").write_bytes(data)
         try:
-            read_label_csv(folder / "labels.csv")
+            open_data(folder / "labels.csv")
         except DataError as error:
             assert "labels.csv" in str(error)
 

@@ -29,10 +29,12 @@ from ap2serve.format.graphs import (
 from ap2serve.format.manifest import Manifest
 from ap2serve.format.op_definitions import DOMAIN, DOMAIN_VERSION, OPSET, functions
 from ap2serve.format.preprocessing import Interpolation, Preprocessing
-from ap2serve.images.formats import DEFAULT_MAX_MEGAPIXELS, align_pillow_limit
+from ap2serve.images.folders import image_files, is_stray
+from ap2serve.images.formats import DEFAULT_MAX_MEGAPIXELS, EXTENSIONS, align_pillow_limit
 from ap2serve.images.png import as_png
 from ap2serve.inference import bench
 from ap2serve.inference.bench import interleaved_medians
+from ap2serve.inference.files import read_batches
 from ap2serve.inference.options import DEFAULT_COVERAGE, SEED_LIMIT, parse_options
 from ap2serve.inference.runtime import Runtime, relative_error
 from ap2serve.inference.sampling import Sampler, chunk_rows, sample_keys
@@ -53,6 +55,7 @@ __all__ = [
     "DEFAULT_MODEL",
     "DOMAIN",
     "DOMAIN_VERSION",
+    "EXTENSIONS",
     "GRAPHS",
     "MANIFEST",
     "OPSET",
@@ -86,12 +89,15 @@ __all__ = [
     "device_option",
     "functions",
     "graph_for",
+    "image_files",
     "interleaved_medians",
+    "is_stray",
     "open_bundle",
     "parse_device",
     "parse_options",
     "printable",
     "quoted",
+    "read_batches",
     "relative_error",
     "resolve",
     "sample_keys",

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ap2serve.errors import DataError
-from ap2zoo.data.text import read_text
+from ap2zoo.data.text import ENCODING_ADVICE, read_text
 
 DELIMITERS = ",;\t|"
 
@@ -19,13 +19,15 @@ class Row(NamedTuple):
         return self.cells[column] if column < len(self.cells) else ""
 
 
-def read_csv_text(path: Path) -> str:
+def read_csv_text(path: Path, encoding: str | None = None) -> str:
     try:
-        text = read_text(path)
+        text = read_text(path, encoding)
     except OSError as error:
         raise DataError(f"{path} cannot be read: {error.strerror}.") from error
     if text is None:
-        raise DataError(f"{path} is not a text file. Save it as CSV in UTF-8.")
+        raise DataError(
+            f"{path} is not a text file in a known encoding. Save it as CSV in UTF-8, or {ENCODING_ADVICE}."
+        )
     return text
 
 

@@ -4,17 +4,17 @@ import logging
 import math
 import tempfile
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ap2serve.errors import Ap2Error, DataError
-from ap2serve.format.preprocessing import Preprocessing
-from ap2serve.images import load_pixels
+from ap2serve.errors import DataError
+from ap2serve.internal import Preprocessing, read_batches
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class Pixels:
     """Images as the model sees them."""
 
     values: NDArray[np.uint8]  # (images, channels, height, width)
-    labels: NDArray[np.int64] | None
+    labels: NDArray[Any] | None  # class numbers, or booleans (images, classes) for multi-label
 
     def __len__(self) -> int:
         return len(self.values)
@@ -49,10 +49,10 @@ class Pixels:
 
 @dataclass(frozen=True)
 class Images:
-    """Files, or arrays shaped (height, width) or (height, width, 3). Labels are class names."""
+    """Files, or arrays shaped (height, width) or (height, width, 3). A label is a class name, or a tuple of them."""
 
     sources: Sequence[Path | NDArray[np.uint8]]
-    labels: Sequence[str] | None
+    labels: Sequence[str | tuple[str, ...]] | None
 
     def __len__(self) -> int:
         return len(self.sources)
@@ -61,25 +61,36 @@ class Images:
         labels = None if self.labels is None else [self.labels[index] for index in indices]
         return Images([self.sources[index] for index in indices], labels)
 
+    def label_sets(self) -> list[tuple[str, ...]]:
+        return [(label,) if isinstance(label, str) else label for label in self.labels or ()]
+
+    def counts(self) -> Counter[str]:
+        return Counter(name for names in self.label_sets() for name in names)
+
     def load(self, preprocessing: Preprocessing, classes: Sequence[str]) -> Pixels:
         """Decodes every image once. An unreadable file is reported and left out."""
-        labels = None if self.labels is None else _class_indices(self.labels, classes)
+        labels = None if self.labels is None else self._encoded(classes)
         values = _allocate((len(self), *preprocessing.input_shape))
         readable: list[int] = []
-        for index, source in enumerate(self.sources):
-            try:
-                values[len(readable)] = load_pixels(source, preprocessing, name=_name(source, index))
-            except Ap2Error as error:
-                log.warning("Skipped: %s", error)
-            else:
-                readable.append(index)
+        for batch in read_batches(self.sources, preprocessing, unreadable=_report_skipped):
+            values[len(readable) : len(readable) + len(batch.indices)] = batch.pixels
+            readable += batch.indices
         if not readable:
             raise DataError(f"None of the {len(self)} images can be read.")
         return Pixels(values[: len(readable)], None if labels is None else labels[readable])
 
+    def _encoded(self, classes: Sequence[str]) -> NDArray[Any]:
+        sets = self.label_sets()
+        indices = _class_indices([name for names in sets for name in names], classes)
+        if all(isinstance(label, str) for label in self.labels or ()):
+            return indices
+        matrix = np.zeros((len(self), len(classes)), bool)
+        matrix[np.repeat(np.arange(len(self)), [len(names) for names in sets]), indices] = True
+        return matrix
 
-def _name(source: Path | NDArray[np.uint8], index: int) -> str:
-    return str(source) if isinstance(source, Path) else f"image {index}"
+
+def _report_skipped(name: str, error: Exception) -> None:
+    log.warning("Skipped: %s", error)
 
 
 def _class_indices(labels: Sequence[str], classes: Sequence[str]) -> NDArray[np.int64]:

@@ -1,28 +1,29 @@
-"""Recognises what `--data` points to."""
+"""Recognises what `--data` points to, and says what it holds."""
 
 import logging
 import re
-import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ap2serve.errors import DataError
-from ap2serve.images.folders import image_files, is_stray
 from ap2zoo.data import cifar
 from ap2zoo.data.idx import find_idx, read_idx
 from ap2zoo.data.images import Images
-from ap2zoo.data.label_csv import read_label_csv
+from ap2zoo.data.label_files import read_label_file
+from ap2zoo.data.layouts import FolderReader, Labelled, Unlabelled, by_split
+from ap2zoo.data.options import DataOptions
 from ap2zoo.data.published import PUBLISHED, fetch
 
 log = logging.getLogger(__name__)
 
-_SPLIT_NAMES = (("train", "training"), ("val", "valid", "validation"), ("test", "testing"))
+_CLASSES_SHOWN = 20
+_NO_OPTIONS = DataOptions()
 
 
 @dataclass(frozen=True)
 class DataSet:
-    """`test` is for reports alone: nothing is ever fitted to it."""
+    """`test` is for reports alone: nothing is ever fitted to it. `main` is empty if there is no training split."""
 
     main: Images
     classes: Sequence[str]
@@ -31,6 +32,10 @@ class DataSet:
     main_is_training: bool = False
 
     def for_calibration(self) -> Images:
+        if not self.validation and not self.main:
+            raise DataError(
+                "The data has only a test split, and nothing is fitted to that. Give other images."
+            )
         if self.main_is_training and not self.validation:
             log.warning("Using the training split. If the model saw it, it will look surer than it is.")
         return self.validation or self.main
@@ -41,52 +46,81 @@ class DataSet:
         return self.test or self.for_calibration()
 
 
-def open_data(source: str | Path) -> DataSet:
-    """A published name, a CSV of paths and labels, or a folder of IDX files, class folders or bare images."""
+def open_data(source: str | Path, options: DataOptions = _NO_OPTIONS, *, multilabel: bool = False) -> DataSet:
+    """A published name, a label file or a folder, as docs/data.md lists them.
+
+    With `multilabel`, each image's label is a tuple of names. Without it, an image with several is an error.
+    """
+    data = _open(source, options, multilabel)
+    if multilabel:
+        data = _with_label_sets(data)
+    parts = {
+        "train" if data.main_is_training else "all": data.main,
+        "validation": data.validation,
+        "test": data.test,
+    }
+    lines = [f"  {name}: {_described(images)}" for name, images in parts.items() if images]
+    log.info("%s", "\n".join([f"Read {source}", *lines]))
+    return data
+
+
+def _open(source: str | Path, options: DataOptions, multilabel: bool) -> DataSet:
     path = Path(source).expanduser()
+    published = PUBLISHED.get(path.name)
     if str(source) in PUBLISHED and not path.exists():
-        return _open_folder(fetch(str(source)), PUBLISHED[str(source)].classes)
-    if path.is_dir():
-        return _open_folder(path, PUBLISHED[path.name].classes if path.name in PUBLISHED else None)
-    if not path.is_file():
+        path = fetch(str(source))
+    if path.is_file():
+        if path.name.endswith((".tar.gz", ".tgz", ".tar")):
+            return _open_cifar(path)
+        return _assembled(by_split(read_label_file(path, options, multilabel=multilabel)), {})
+    if not path.is_dir():
         raise DataError(f"{source} is no file or folder, and none of {', '.join(PUBLISHED)}.")
-    if path.name.endswith((".tar.gz", ".tgz", ".tar")):
-        return _open_cifar(path)
-    rows = read_label_csv(path)
-    images = Images([file for file, _ in rows], [label for _, label in rows])
-    return DataSet(images, _classes(images))
+    if archive := cifar.find_cifar(path):
+        return _open_cifar(archive)
+    classes = published.classes if published else None
+    if train := _idx_split(path, "train", classes):
+        test = _idx_split(path, "t10k", classes)
+        return DataSet(train, classes or _classes(train), test=test, main_is_training=True)
+    return _assembled(*FolderReader(options, multilabel).read(path))
+
+
+def _assembled(labelled: Labelled, unlabelled: Unlabelled) -> DataSet:
+    if None in labelled:  # what no split claims is for training
+        claimed = {entry.file for split, part in labelled.items() if split for entry in part}
+        labelled[None] = [entry for entry in labelled[None] if entry.file not in claimed]
+    parts = {split: Images(files, None) for split, files in unlabelled.items()}
+    if labelled:  # competitions hand out their test images without labels
+        for split, images in parts.items():
+            log.warning("The %s split is not used, because its %d images have no labels.", split, len(images))
+        parts = {
+            split: Images(
+                [e.file for e in part], [e.labels[0] if len(e.labels) == 1 else e.labels for e in part]
+            )
+            for split, part in labelled.items()
+        }
+    main, validation, test = parts.get("train", parts.get(None)), parts.get("validation"), parts.get("test")
+    classes = _classes(main) if main else _classes(validation, test)
+    return DataSet(main or Images([], None), classes, validation, test, main_is_training=set(parts) != {None})
+
+
+def _with_label_sets(data: DataSet) -> DataSet:
+    """The classes are those of all splits, since a rare one may be missing from any."""
+
+    def converted(images: Images) -> Images:
+        return images if images.labels is None else Images(images.sources, images.label_sets())
+
+    main = converted(data.main)
+    validation, test = (converted(images) if images else None for images in (data.validation, data.test))
+    if main.labels and all(len(labels) <= 1 for labels in main.labels):
+        log.warning("No image has more than one label. If a cell holds several, give --label-separator.")
+    found = _classes(main, validation, test)
+    classes = data.classes if set(found) <= set(data.classes) else found
+    return replace(data, main=main, validation=validation, test=test, classes=classes)
 
 
 def _open_cifar(archive: Path) -> DataSet:
     train, test = cifar.read_cifar(archive)
     return DataSet(train, cifar.CLASSES, test=test, main_is_training=True)
-
-
-def _open_folder(folder: Path, idx_classes: Sequence[str] | None) -> DataSet:
-    if archive := cifar.find_cifar(folder):
-        return _open_cifar(archive)
-    if train := _idx_split(folder, "train", idx_classes):
-        test = _idx_split(folder, "t10k", idx_classes)
-        return DataSet(train, idx_classes or _classes(train), test=test, main_is_training=True)
-    children = [child for child in sorted(folder.iterdir()) if child.is_dir() and not is_stray(child)]
-    splits = [next((c for c in children if c.name.lower() in names), None) for names in _SPLIT_NAMES]
-    # "train" may also be a class of vehicle; as a split, it holds class folders.
-    if splits[0] and (train := _class_folders(splits[0])).labels is not None:
-        for other in (child for child in children if child not in splits):
-            log.warning("%s is not used: beside %s, only val and test folders are.", other, splits[0].name)
-        validation, test = map(_labelled_split, splits[1:])
-        return DataSet(train, _classes(train), validation, test, main_is_training=True)
-    images = _class_folders(folder)
-    return DataSet(images, _classes(images))
-
-
-def _labelled_split(folder: Path | None) -> Images | None:
-    """Competitions hand out their test images without labels."""
-    images = _class_folders(folder) if folder else None
-    if images and images.labels is None:
-        log.warning("%s is not used, because it has no class folders.", folder)
-        return None
-    return images
 
 
 def _idx_split(folder: Path, split: str, classes: Sequence[str] | None) -> Images | None:
@@ -100,28 +134,21 @@ def _idx_split(folder: Path, split: str, classes: Sequence[str] | None) -> Image
     return Images(list(pictures), [names.get(label, str(label)) for label in labels.tolist()])
 
 
-def _class_folders(folder: Path) -> Images:
-    """Images that all lie directly in the folder are unlabelled."""
-    files = image_files(folder)
-    if not files:
-        raise DataError(f"{folder} holds no images.")
-    loose = [file for file in files if file.parent == folder]
-    if len(loose) == len(files):
-        return Images(files, None)
-    if loose:
-        raise DataError(f"{loose[0]} is in no class folder. Move it into one, or out of {folder}.")
-    return Images(files, [_composed(file.relative_to(folder).parts[0]) for file in files])
-
-
-def _composed(label: str) -> str:
-    """macOS stores accents in folder names as separate characters."""
-    return unicodedata.normalize("NFC", label)
-
-
-def _classes(images: Images) -> list[str]:
+def _classes(*parts: Images | None) -> list[str]:
     """Sorted as people count: 2 comes before 10."""
 
     def key(name: str) -> tuple[list[int | str], str]:
         return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))], name
 
-    return sorted(set(images.labels or ()), key=key)
+    return sorted({name for images in parts if images for name in images.counts()}, key=key)
+
+
+def _described(images: Images) -> str:
+    if images.labels is None:
+        return f"{len(images)} images with no labels"
+    counts = images.counts()
+    classes = _classes(images)
+    shown = ", ".join(f"{name} {counts[name]}" for name in classes[:_CLASSES_SHOWN])
+    if rest := [counts[name] for name in classes[_CLASSES_SHOWN:]]:
+        shown += f", and {len(rest)} more with {min(rest)} to {max(rest)} each"
+    return f"{len(images)} images in {len(classes)} {'class' if len(classes) == 1 else 'classes'}: {shown}"

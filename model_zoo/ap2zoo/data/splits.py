@@ -1,19 +1,53 @@
-"""Seeded splits that keep the classes' shares."""
+"""The names that splits go by, and seeded splits that keep the classes' shares."""
 
+import re
+from collections import Counter
 from collections.abc import Sequence
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+Split = Literal["train", "validation", "test"]
+
+_WORDS: dict[Split, str] = {
+    "train": "train|training|trainval",
+    "validation": "val|valid|validation|dev",
+    "test": "test|testing|eval|evaluation",
+}
+
+
+def split_named(name: str) -> Split | None:
+    """Of a name that is nothing more: `val`, `Training`."""
+    return next((split for split, words in _WORDS.items() if re.fullmatch(words, name.lower())), None)
+
+
+def split_mentioned(name: str) -> Split | None:
+    """Also of `seg_train`, `test1` and `TrainImages`, but not of `latest` or `train_test`."""
+    words = re.findall(r"[^\W\d_]+", name.lower())
+    found = {split_named(re.sub("(set|data|images|labels)$", "", word)) for word in words} - {None}
+    return found.pop() if len(found) == 1 else None
+
 
 def split_by_class(
-    labels: Sequence[str] | NDArray[np.int64], share: float, seed: int
+    labels: Sequence[str | tuple[str, ...]] | NDArray[Any], share: float, seed: int
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Indices of the rest and of about `share` of each class. A class of two or more is on both sides."""
+    """Indices of the rest and of about `share` of each class. A class of two or more is on both sides.
+
+    An image with several labels, as a tuple of names or a row of booleans, counts for its rarest.
+    """
     random = np.random.default_rng(seed)
-    _, codes = np.unique(np.asarray(labels), return_inverse=True)
+    _, codes = np.unique(_one_each(labels), return_inverse=True)
     chosen = np.zeros(len(codes), bool)
     for code in range(codes.max() + 1):
         members = random.permutation(np.flatnonzero(codes == code))
         chosen[members[: min(max(round(share * len(members)), 1), len(members) - 1)]] = True
     return np.flatnonzero(~chosen), np.flatnonzero(chosen)
+
+
+def _one_each(labels: Sequence[Any] | NDArray[Any]) -> NDArray[Any]:
+    if not isinstance(labels[0], tuple | np.ndarray):
+        return np.asarray(labels)
+    sets = [own if isinstance(own, tuple) else tuple(map(str, np.flatnonzero(own))) for own in labels]
+    counts = Counter(name for own in sets for name in own)
+    return np.array([min(own, key=counts.__getitem__, default="") for own in sets])

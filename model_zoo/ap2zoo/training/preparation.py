@@ -1,7 +1,6 @@
 """From a data set and a recipe to an untrained network and the pixels to train it on."""
 
 import logging
-from collections import Counter
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -75,7 +74,7 @@ def _split(data: DataSet, recipe: Recipe) -> tuple[Images, Images]:
         raise DataError(
             "Training needs at least two classes. Put each class's images in a folder of its name."
         )
-    counts = Counter(data.main.labels)
+    counts = data.main.counts()
     (commonest, most), *_, (rarest, fewest) = counts.most_common()
     if most >= _UNBALANCED_FROM * fewest and not recipe.balance:
         advice = "The model will learn these odds; --balance makes it treat the classes as equally likely."

@@ -1,0 +1,68 @@
+"""Label files in JSON, as the rows that a CSV file of them would have."""
+
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ap2serve.errors import DataError
+from ap2zoo.data.csv_rows import Row
+from ap2zoo.data.label_columns import NoLabels
+
+SUFFIXES = (".json", ".jsonl", ".ndjson")
+
+
+def json_rows(text: str, path: Path, is_image: Callable[[str], bool]) -> list[Row]:
+    """A header, then a row for each record. Rows are numbered by line in JSON Lines, and else by record."""
+    if path.suffix.lower() == ".json":
+        whole = _parsed(text, path, 1)
+        if isinstance(whole, dict):
+            whole = [whole] if "data" in whole else [{"path": key, "label": whole[key]} for key in whole]
+        numbered = list(enumerate(whole if isinstance(whole, list) else [whole], 1))
+    else:
+        lines = enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1)
+        numbered = [(number, _parsed(line, path, number)) for number, line in lines if line.strip()]
+    if not all(isinstance(record, dict) for _, record in numbered):
+        raise NoLabels(f"{path} is not a list of objects that each name an image and its label.")
+    try:
+        records = [(number, flat) for number, record in numbered for flat in _flattened(record, is_image)]
+    except (KeyError, TypeError, AttributeError) as error:
+        raise DataError(f"{path} is not laid out as Label Studio exports it ({error!r}).") from error
+    keys = list(dict.fromkeys(key for _, record in records for key in record))
+    return [
+        Row(0, keys),
+        *(Row(number, [_cell(record.get(key)) for key in keys]) for number, record in records),
+    ]
+
+
+def _parsed(text: str, path: Path, first_line: int) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise DataError(f"{path}, line {first_line + error.lineno - 1} is not JSON: {error.msg}.") from error
+    except (RecursionError, ValueError) as error:
+        raise DataError(f"{path} is nested too deeply, or has a number that is too long.") from error
+
+
+def _flattened(record: dict[str, Any], is_image: Callable[[str], bool]) -> Iterator[dict[str, Any]]:
+    """A Label Studio task gives a record for each annotation. Its predictions are no labels."""
+    annotations = record.get("annotations", record.get("completions"))
+    if not isinstance(record.get("data"), dict) or annotations is None:
+        yield record
+        return
+    images = {key: value for key, value in record["data"].items() if is_image(str(value))} or record["data"]
+    made = [annotation for annotation in annotations if not annotation.get("was_cancelled")]
+    if not made:
+        yield images | {"annotation_id": None}
+    for annotation in [annotation for annotation in made if annotation.get("ground_truth")] or made:
+        choices: dict[str, list[str]] = {}
+        for result in annotation["result"]:
+            if result["type"] == "choices":
+                choices.setdefault(str(result["from_name"]), []).extend(result["value"]["choices"])
+        yield images | choices | {"annotation_id": annotation.get("id", 0)}
+
+
+def _cell(value: Any) -> str:
+    if value is None:
+        return ""
+    return value.strip() if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

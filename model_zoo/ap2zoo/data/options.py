@@ -1,0 +1,19 @@
+"""What users say about their data where a guess would be unsafe."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions:
+    """How label files are read. docs/data.md describes each option.
+
+    A column is named by its heading, or by its number from 1. Several label columns hold 0 or 1 for a class each.
+    """
+
+    image_column: str | None = None
+    label_column: str | Sequence[str] = ()
+    label_separator: str | None = None
+    image_folder: str | Path | None = None
+    encoding: str | None = None

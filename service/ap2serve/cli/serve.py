@@ -1,5 +1,6 @@
 """`ap2 serve`."""
 
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +10,7 @@ import click
 
 from ap2serve.cli.device_option import DEVICE_HELP, DeviceName
 from ap2serve.errors import OptionError
+from ap2serve.serving.keys import read_keys
 from ap2serve.serving.settings import Settings
 
 _COUNT = click.IntRange(min=1)
@@ -28,6 +30,10 @@ def _choice(*words: str) -> click.Choice[str]:
     return click.Choice(words, case_sensitive=False)
 
 
+class _Unsplit(click.types.StringParamType):
+    envvar_list_splitter = "\0"  # at spaces, as click would have it, `Bearer KEY` would be two keys
+
+
 @click.command()
 @_option(
     "--models",
@@ -38,16 +44,26 @@ def _choice(*words: str) -> click.Choice[str]:
 @_option(
     "--reload-s", click.FloatRange(min=0, max=1e6), "How often to scan --models for changes; 0 never does."
 )
+@_option("--keep-versions", _COUNT, "Load only the newest N versions of each model. Default: all.")
 @_option("--host", str, "The address to listen on; 0.0.0.0 for all.")
 @_option("--port", click.IntRange(0, 65535), "The port; 0 takes a free one.")
 @click.option(
     "--api-key",
+    type=_Unsplit(),
     multiple=True,
     envvar="AP2_API_KEY",
     show_envvar=True,
     help="Require this key. Repeat it, or separate keys with commas.",
 )
 @_option("--api-key-file", click.Path(path_type=Path), "A file of keys, one a line.")
+@click.option(
+    "--cors-origin",
+    multiple=True,
+    envvar="AP2_CORS_ORIGIN",
+    show_envvar=True,
+    help="Let pages from this origin call the server; * for any. Repeat it, or use commas.",
+)
+@_option("--root-path", str, "The path under which a proxy offers the server, such as /vision.")
 @_option("--device", DeviceName(), DEVICE_HELP)
 @_option("--threads", _COUNT, "Threads for each worker's passes. Default: its share of the CPU quota.")
 @_option("--workers", _COUNT, "Server processes.")
@@ -66,31 +82,35 @@ def _choice(*words: str) -> click.Choice[str]:
 @_option("--drain-s", click.IntRange(min=0), "How long to go on accepting requests after SIGTERM.")
 @_option("--log-level", _choice("debug", "info", "warning", "error"), "info gives a line for each request.")
 @_option("--log-format", _choice("auto", "json", "text"), "auto is text on a terminal and JSON elsewhere.")
-def serve(api_key: tuple[str, ...], api_key_file: Path | None, **settings: Any) -> None:
+def serve(
+    api_key: tuple[str, ...], api_key_file: Path | None, cors_origin: tuple[str, ...], **settings: Any
+) -> None:
     """Serve one bundle, a folder of bundles, or the built-in fashion-mnist model."""
+    settings["api_keys"] = read_keys(api_key, api_key_file)
+    settings["cors_origins"] = tuple(map(_origin, re.findall(r"[^,\s]+", ",".join(cors_origin))))
+    settings["root_path"] = _root_path(settings["root_path"])
+    # With this set for some other program, prometheus_client would keep our metrics in files.
+    for name in ("PROMETHEUS_MULTIPROC_DIR", "prometheus_multiproc_dir"):
+        os.environ.pop(name, None)
     from ap2serve.http.server import run_server  # slow to import, and not needed for --help
 
-    run_server(Settings(api_keys=_api_keys(api_key, api_key_file), **settings))
+    run_server(Settings(**settings))
 
 
-def _api_keys(given: tuple[str, ...], file: Path | None) -> tuple[str, ...]:
-    """A source that turns out empty is an error: the server would otherwise be open by accident."""
-    sources = {"--api-key": ",".join(given)} if given else {}
-    if file is not None:
-        try:
-            sources[str(file)] = file.read_text("utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise OptionError(f"The key file {file} cannot be read as UTF-8 text: {error}") from error
-    keys: list[str] = []
-    for source, text in sources.items():
-        found = re.findall(r"[^,\s]+", re.sub(r"(?m)^\s*#.*", "", text))
-        if not found:
-            raise OptionError(
-                f"{source} holds no key. Give one, or leave the option out to serve without keys."
-            )
-        if not all(key.isascii() and key.isprintable() for key in found):
-            raise OptionError(
-                f"{source} holds a key that is not printable ASCII, so no client could send it."
-            )
-        keys += found
-    return tuple(keys)
+def _origin(given: str) -> str:
+    """As a browser writes it."""
+    origin = given.lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][\w+.-]*://[^/*?#]+", origin):
+        raise OptionError(
+            f"--cors-origin takes a scheme and a host, such as https://example.com, not {given}."
+        )
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
+
+
+def _root_path(given: str) -> str:
+    path = f"/{given.strip().strip('/')}".removesuffix("/")
+    if not re.fullmatch(r"(/[\w.~-]+)*", path, re.ASCII):
+        raise OptionError(
+            f"--root-path takes a path of letters, digits and ._~-, such as /vision, not {given}."
+        )
+    return path

@@ -1,5 +1,6 @@
 """The routes, put together into one ASGI application."""
 
+import asyncio
 import signal
 import threading
 from collections.abc import AsyncIterator
@@ -16,21 +17,25 @@ from ap2serve.http.errors import RequestError
 from ap2serve.http.gateway import Gateway, noted_error
 from ap2serve.serving.service import Service
 from ap2serve.serving.settings import Settings
+from ap2serve.serving.worker import Link
 
 
-def create_app(settings: Settings) -> Gateway:
-    service = Service(settings)
+def create_app(settings: Settings, link: Link | None = None) -> Gateway:
+    service = Service(settings, link)
 
     @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Service]]:
+    async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, object]]:
         _report_draining(service)
-        yield {"service": service}  # for the protocol
+        pulse = asyncio.create_task(service.watchdog.watch_event_loop())
+        yield {"service": service, "prefix": settings.root_path.encode()}  # for the protocol
+        pulse.cancel()
         service.close()
 
     app = FastAPI(
         title="ap2serve",
         summary="Image classifiers that say how sure they are, in one pass.",
         version=version("ap2serve"),
+        servers=[{"url": settings.root_path}] if settings.root_path else None,
         docs_url=None,
         redoc_url=None,
         lifespan=lifespan,

@@ -11,9 +11,8 @@ from ap2serve.errors import LimitError
 from ap2serve.http.errors import RequestError
 from ap2serve.inference.model import Answers, Model
 from ap2serve.inference.options import Options
-from ap2serve.serving.deadlines import Deadline
-from ap2serve.serving.pipeline import OverloadError
-from ap2serve.serving.service import service_of
+from ap2serve.serving.deadlines import Deadline, OverloadError
+from ap2serve.serving.service import Service
 
 # All bodies together may hold this many times the limit of one. Small ones are never refused for that.
 _BODIES_HELD = 4
@@ -22,19 +21,25 @@ _SMALL_BODY_BYTES = 65_536
 _WATCH_AFTER_S = 0.05
 
 
+def service_of(request: Request) -> Service:
+    service: Service = request.scope["ap2.service"]
+    return service
+
+
 class Exchange:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.service = service_of(request)
         self.headers: dict[bytes, bytes] = dict(request.scope["headers"])
         self.body = b""
+        self.deadline = Deadline(self._timeout_s())
         self._held_bytes = 0
         self._watching: asyncio.TimerHandle | asyncio.Task[None] | None = None
 
     async def run(self, handle: Callable[["Exchange"], Awaitable[Response]]) -> Response:
         """Reads the body and calls `handle`, which is cancelled if time runs out or the client leaves."""
         self.service.pipeline.check_room()
-        deadline = Deadline(self._timeout_s())
+        deadline = self.deadline
         try:
             async with deadline.timeout:
                 self.body = await self._read_body()
@@ -80,6 +85,8 @@ class Exchange:
             self._check_size(self._held_bytes)
             if not message.get("more_body"):
                 return b"".join(chunks)
+            if self._held_bytes > _SMALL_BODY_BYTES:
+                await self.service.large_reads.wait_for_turn()
         raise _gone()
 
     def _check_size(self, size: int) -> None:

@@ -1,4 +1,4 @@
-"""What every request passes through: its id, the API key, errors as JSON, the log line and the count."""
+"""What every request passes through: its id, the prefix, CORS, the API key, errors as JSON, the log line."""
 
 import logging
 import random
@@ -7,12 +7,14 @@ import time
 import traceback
 from collections.abc import Awaitable, Callable, Mapping
 
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ap2serve.errors import Ap2Error
 from ap2serve.http.errors import RequestError, error_response
+from ap2serve.http.tensors import HEADER_LENGTH
 from ap2serve.serving.keys import admits
 from ap2serve.serving.logs import log, logger
 from ap2serve.serving.service import Service
@@ -20,9 +22,12 @@ from ap2serve.serving.service import Service
 Endpoint = Callable[[Request], Awaitable[Response]]
 
 _PROBES = frozenset({"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready"})
-_OPEN = _PROBES | {"/", "/docs", "/openapi.json"}
+_OPEN = _PROBES | {"", "/", "/docs", "/openapi.json"}
 _REQUEST_ID = re.compile(rb"[\w.:=/+-]{1,128}")
 _NO_SNIFFING = (b"x-content-type-options", b"nosniff")
+_HOST = re.compile(rb"^\w+://[^/]*")
+# A prefix that begins so cannot be told from a route, so the proxy must take it off.
+_ROUTE_START = re.compile(r"/(predict|feedback|models|metrics|docs|static|page|v2|v2/(health|models)(/.*)?)")
 
 
 class Gateway:
@@ -32,40 +37,47 @@ class Gateway:
         self.service = service
         self._app = app
         self._shortcuts = shortcuts
+        self._prefix = service.settings.root_path
+        self._may_have_prefix = self._prefix and not _ROUTE_START.fullmatch(self._prefix)
+        self._answer: ASGIApp = self._guarded
+        if origins := service.settings.cors_origins:
+            exposed = ["X-Request-Id", "Retry-After", HEADER_LENGTH]
+            self._answer = CORSMiddleware(
+                self._guarded, origins, ["GET", "HEAD", "POST"], ["*"], expose_headers=exposed
+            )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        started = time.perf_counter()
-        path, headers = scope["path"], dict(scope["headers"])
-        request_id = request_id_for(headers)
+        started, method, path = time.perf_counter(), scope["method"], scope["path"]
+        if self._may_have_prefix and f"{path}/".startswith(f"{self._prefix}/"):
+            path = path.removeprefix(self._prefix)
+        request_id = request_id_for(dict(scope["headers"]))
         notes: dict[str, object] = {}  # what the route adds to the log line
-        scope.update({"ap2.service": self.service, "ap2.notes": notes, "ap2.started": started})
+        scope = {
+            **scope,
+            "method": "GET" if method == "HEAD" else method,  # the server still knows to send no body
+            "path": self._prefix + path,
+            "root_path": self._prefix,
+            "ap2.service": self.service,
+            "ap2.notes": notes,
+            "ap2.started": started,
+            "ap2.id": request_id,
+        }
         status = 0
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
-                status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id), _NO_SNIFFING]
+                status, headers = message["status"], message["headers"]
+                if status == 307:  # behind a proxy, we know neither the scheme nor the host
+                    headers = [(key, _HOST.sub(b"", value)) for key, value in headers]
+                message["headers"] = [*headers, (b"x-request-id", request_id), _NO_SNIFFING]
             await send(message)
 
-        shortcut = self._shortcuts.get(path) if scope["method"] == "POST" else None
-        try:
-            if self.service.settings.api_keys and not (path in _OPEN or path.startswith("/static/")):
-                self._check_key(headers)
-            if shortcut:
-                response = await shortcut(Request(scope, receive))
-                await response(scope, receive, send_with_id)
-            else:
-                await self._app(scope, receive, send_with_id)
-        except Exception as error:
-            if not isinstance(error, Ap2Error):
-                logger.exception("Unexpected error in request %s", request_id.decode())
-            if not status:
-                await noted_error(scope, error)(scope, receive, send_with_id)
-        route = path if shortcut else getattr(scope.get("route"), "path", None) or "other"
+        await self._answer(scope, receive, send_with_id)
+        route = scope.get("ap2.route") or getattr(scope.get("route"), "path", None) or "other"
         self.service.metrics.requests(route, status).inc()
         # Probes come for ever, and a line for each shed request would add to the overload.
         routine = path in _PROBES or path == "/metrics" or notes.get("code") == "overloaded"
@@ -73,12 +85,27 @@ class Gateway:
             logging.DEBUG if routine else logging.WARNING if status >= 500 else logging.INFO,
             "request",
             request_id=request_id.decode(),
-            http_method=scope["method"],
+            http_method=method,
             path=path[:200],
             status=status,
             duration_ms=round((time.perf_counter() - started) * 1000, 2),
             **notes,
         )
+
+    async def _guarded(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope["path"].removeprefix(self._prefix)
+        shortcut = self._shortcuts.get(path) if scope["method"] == "POST" else None
+        scope["ap2.route"] = shortcut and path
+        try:
+            if self.service.settings.api_keys and not (path in _OPEN or path.startswith("/static/")):
+                self._check_key(dict(scope["headers"]))
+            app = await shortcut(Request(scope, receive)) if shortcut else self._app
+            await app(scope, receive, send)
+        except Exception as error:
+            if not isinstance(error, Ap2Error):
+                logger.exception("Unexpected error in request %s", scope["ap2.id"].decode())
+            if "code" not in scope["ap2.notes"]:  # FastAPI answers a bug first, and then raises it
+                await noted_error(scope, error)(scope, receive, send)
 
     def _check_key(self, headers: dict[bytes, bytes]) -> None:
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")

@@ -22,8 +22,8 @@ _ERRORS = {
     408: "The body did not arrive in time.",
     413: "The body, an image, or the number of images is over its limit.",
     415: "The body is compressed.",
-    503: "The server is full or shutting down. Try again after `Retry-After` seconds.",
-    504: "The deadline passed.",
+    503: "The server is too busy, stuck or shutting down. Try again after `Retry-After` seconds.",
+    504: "The deadline passed, or is too short for the work.",
 }
 _BINARY = {"type": "string", "format": "binary"}
 

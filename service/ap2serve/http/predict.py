@@ -30,7 +30,7 @@ async def predict(request: Request) -> Response:
 
 async def _predict(exchange: Exchange) -> Response:
     model, options, uploads = await read_submission(exchange)
-    answers = await exchange.service.pipeline.answer(model, options, uploads)
+    answers = await exchange.service.pipeline.answer(model, options, uploads, exchange.deadline)
     response = await write_reply(exchange, model, options, uploads, answers)
     exchange.record(model, options, answers)
     return response

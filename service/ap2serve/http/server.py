@@ -3,82 +3,73 @@
 import asyncio
 import functools
 import gc
+import ipaddress
 import logging
 import os
 import signal
 import socket
 import sys
-import tempfile
-from collections.abc import Callable
+import threading
+from contextlib import suppress
 from typing import Literal
 
 import uvicorn
-from starlette.types import ASGIApp
-from uvicorn.supervisors import Multiprocess
 
 from ap2serve.errors import Ap2Error
 from ap2serve.http.app import create_app
 from ap2serve.images.formats import align_pillow_limit
 from ap2serve.serving.logs import configure_logging, log, logger
 from ap2serve.serving.settings import Settings
+from ap2serve.serving.supervisor import Supervisor
+from ap2serve.serving.worker import Link
 
 # Longer than load balancers' usual 60 s, so that they close an idle connection first and never race us.
 _KEEP_ALIVE_S = 75
 _ACCEPTS_A_ROUND = 16
-STARTUP_FAILURE = 3
+_OPEN_FILES = 65_536
 
 
 def run_server(settings: Settings) -> None:
     configure_logging(settings.log_level, settings.log_format)
+    _allow_more_open_files()
     # Bound at once, to report a taken port; it accepts connections only when the models are warm.
     with _bind(settings.host, settings.port) as listener:
-        if settings.workers > 1:
-            _run_workers(settings, listener)
-            return
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once it has drained
-        app = _start(settings)
-        _announce(settings, listener)
-        uvicorn.Server(_config(lambda: app, settings)).run(_copies(listener))
+        _announce_keys(settings, listener)
+        if settings.workers == 1:
+            server = _start(settings)
+            _announce(settings, listener)
+            _serve(server, listener)
+        else:
+            _announce(settings, listener)
+            # Left open, the supervisor's socket would go on queueing connections that no worker takes.
+            Supervisor(settings, functools.partial(_work, settings, listener)).run(on_stop=listener.close)
 
 
-def _run_workers(settings: Settings, listener: socket.socket) -> None:
-    with tempfile.TemporaryDirectory(prefix="ap2-metrics-") as folder:
-        os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder  # workers read it as they import prometheus_client
-        config = _config(functools.partial(_start_worker, settings), settings)
-        supervisor = _extensions()[1](config, _copies(listener))
-        _announce(settings, listener)
-        supervisor.run()
-    if any(worker.exitcode == STARTUP_FAILURE for worker in supervisor.processes):
-        raise Ap2Error("A worker could not start. The log above has the cause.")
-
-
-def _start_worker(settings: Settings) -> ASGIApp:
+def _work(settings: Settings, listener: socket.socket, link: Link) -> None:
     configure_logging(settings.log_level, settings.log_format)
-    try:
-        return _start(settings)
-    except Exception as error:  # of any kind, or the supervisor would start workers for ever
-        logger.error("A worker cannot start: %s", error, exc_info=not isinstance(error, Ap2Error))
-        # At once: while Python winds down, the supervisor would take the worker for hung, and wait.
-        os._exit(STARTUP_FAILURE)
+    link.open(settings.stop_s)
+    with suppress(KeyboardInterrupt):
+        try:
+            server = _start(settings, link)
+        except Exception as error:
+            logger.error("A worker cannot start: %s", error, exc_info=not isinstance(error, Ap2Error))
+            sys.exit(1)
+        _serve(server, listener)
 
 
-def _start(settings: Settings) -> ASGIApp:
+def _start(settings: Settings, link: Link | None = None) -> uvicorn.Server:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once it has drained
     align_pillow_limit(settings.max_megapixels)
-    app = create_app(settings)
+    protocol = _protocol()
     # Collections stall every request. By default they would walk all imported modules, and be set off
-    # by nothing more than the objects of requests in progress.
+    # by nothing more than the objects of requests in progress. Models come later, so that they can be freed.
     gc.collect()
     gc.freeze()
     gc.set_threshold(50_000)
-    return app
-
-
-def _config(factory: Callable[[], ASGIApp], settings: Settings) -> uvicorn.Config:
-    return uvicorn.Config(
-        factory,
-        factory=True,
+    config = uvicorn.Config(
+        create_app(settings, link),
         workers=settings.workers,
-        http=_extensions()[0],
+        http=protocol,
         ws="none",
         lifespan="on",
         log_config=None,
@@ -88,23 +79,43 @@ def _config(factory: Callable[[], ASGIApp], settings: Settings) -> uvicorn.Confi
         timeout_keep_alive=_KEEP_ALIVE_S,
         timeout_lame_duck=settings.drain_s,
         timeout_graceful_shutdown=int(settings.timeout_s) + 2,
-        timeout_worker_healthcheck=60,  # loading a large model can hold the interpreter for many seconds
     )
+    return uvicorn.Server(config)
 
 
-@functools.cache
-def _extensions() -> tuple[type[asyncio.Protocol] | Literal["h11"], type[Multiprocess]]:
+def _serve(server: uvicorn.Server, listener: socket.socket) -> None:
+    listener.setblocking(False)  # or `dup` would make it block, in the other workers too
+    # uvloop accepts one connection a round from each socket. Under load, probes would wait in the backlog.
+    copies = [listener.dup() for _ in range(_ACCEPTS_A_ROUND - 1 if os.name == "posix" else 0)]
     try:
-        from ap2serve.http.uvicorn_internals import Protocol, Supervisor, check
+        server.run([listener, *copies])
+    finally:
+        last_resort = threading.Timer(10, os._exit, [1])  # Python would wait for a stuck thread for ever
+        last_resort.daemon = True
+        last_resort.start()
+
+
+def _protocol() -> type[asyncio.Protocol] | Literal["h11"]:
+    try:
+        from ap2serve.http.uvicorn_internals import Protocol, check
 
         asyncio.run(check())
     except Exception as error:
         log(logging.WARNING, "using stock uvicorn, which is slower under load", cause=repr(error))
-        return (
-            "h11",
-            Multiprocess,
-        )  # unlike the stock httptools protocol, h11 limits the size of a request's head
-    return Protocol, Supervisor
+        return "h11"  # unlike the stock httptools protocol, it limits a head and reads a body after `Upgrade`
+    return Protocol
+
+
+def _allow_more_open_files() -> None:
+    """Each connection takes one, and many systems start a process with 1,024."""
+    with suppress(ImportError, ValueError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < _OPEN_FILES:
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (hard if 0 <= hard < _OPEN_FILES else _OPEN_FILES, hard)
+            )
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -120,9 +131,17 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _copies(listener: socket.socket) -> list[socket.socket]:
-    """uvloop accepts one connection a round from each socket. Under load, probes would wait in the backlog."""
-    return [listener, *(listener.dup() for _ in range(_ACCEPTS_A_ROUND - 1 if os.name == "posix" else 0))]
+def _announce_keys(settings: Settings, listener: socket.socket) -> None:
+    if settings.api_keys:
+        log(logging.INFO, "API keys are required", keys=len(set(settings.api_keys)))
+    else:
+        is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+        reach = "on this machine" if is_local else f"who can reach {settings.host}"
+        risk = f"Anyone {reach} can use the server. Set --api-key to prevent that."
+        log(logging.INFO if is_local else logging.WARNING, "no API key is required", risk=risk)
+    for variable in ("AP2_API_KEY", "AP2_API_KEY_FILE"):
+        if os.environ.get(variable) == "":  # Compose passes an unset variable on like this, so it is no error
+            log(logging.WARNING, "a variable for keys is set, but empty", variable=variable)
 
 
 def _announce(settings: Settings, listener: socket.socket) -> None:

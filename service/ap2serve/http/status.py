@@ -12,9 +12,9 @@ from starlette.responses import PlainTextResponse
 
 from ap2serve.http import openapi
 from ap2serve.http.errors import RequestError
+from ap2serve.http.exchange import service_of
 from ap2serve.inference.model import Model
 from ap2serve.inference.task import Info
-from ap2serve.serving.service import service_of
 from ap2serve.tasks import TASKS
 
 router = APIRouter(tags=["Status"])
@@ -63,17 +63,18 @@ def _info(versions: dict[int, Model]) -> Info:
     )
 
 
-@router.head("/healthz", include_in_schema=False)
-@router.get("/healthz", openapi_extra=openapi.NO_KEY)
-async def healthz() -> Status:
-    """The process is alive."""
+@router.get("/healthz", responses=openapi.errors(503), openapi_extra=openapi.NO_KEY)
+async def healthz(request: Request) -> Status:
+    """The process is alive, and none of its threads is stuck."""
+    if problem := service_of(request).watchdog.problem():
+        raise RequestError(f"{problem} Restart the server.", status=503, code="unhealthy")
     return Status(status="ok")
 
 
-@router.head("/readyz", include_in_schema=False)
 @router.get("/readyz", responses=openapi.errors(503), openapi_extra=openapi.NO_KEY)
 async def readyz(request: Request) -> Status:
     """The models are loaded and warm, and the server is not shutting down."""
+    await healthz(request)
     if service_of(request).draining:
         raise RequestError("The server is shutting down. Use another replica.", status=503, code="draining")
     return Status(status="ready")
@@ -82,5 +83,5 @@ async def readyz(request: Request) -> Status:
 @router.get("/metrics", response_class=PlainTextResponse, responses=openapi.errors(401))
 async def metrics(request: Request) -> Response:
     """Prometheus metrics, summed over all workers."""
-    content = await run_in_threadpool(service_of(request).metrics.exposition)
+    content = await run_in_threadpool(service_of(request).exposition)
     return Response(content, media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -1,16 +1,19 @@
 """Messages of the Open Inference Protocol, in JSON or with the binary tensor extension."""
 
+import difflib
 import math
+import re
 import struct
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, StrictInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, StrictInt, ValidationError, model_validator
 
 from ap2serve.errors import ImageError, first_problem
 from ap2serve.http.encodings import decode_base64, parse_json_object
 from ap2serve.http.errors import RequestError
+from ap2serve.inference.options import Options
 from ap2serve.serving.decoding import Upload
 from ap2serve.serving.pipeline import check_image_count
 from ap2serve.text import quoted
@@ -21,13 +24,47 @@ MAX_JSON_VALUES = 2_000_000
 _LENGTH = struct.Struct("<I")
 _Count = Annotated[StrictInt, Field(ge=0, lt=2**53)]
 _DATATYPES = {"f": ("FP32", "<f4"), "i": ("INT64", "<i8"), "b": ("BOOL", "?")}
+_MAX_PARAMETERS = 100
+# What Triton's, KServe's and MLServer's clients add, and what gateways name a model by. None changes an answer.
+_STANDARD = re.compile(r"timeout|priority|sequence_\w+|content_type|headers|model_(name|version)|triton_\w+")
+# Passing over one of these would give another reply than the client expects.
+_EXTENSIONS = (
+    "binary_data",
+    "binary_data_output",
+    "binary_data_size",
+    "classification",
+    "shared_memory_region",
+)
 
 
 class _Message(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
 
-class InputParameters(_Message):
+def meant_for_us(parameter: str) -> bool:
+    """The protocol's parameters are open, so only one that is or resembles ours can be a mistake."""
+    name = parameter[:40].strip().lower()
+    known = (*Options.model_fields, *_EXTENSIONS)
+    return name in known or (
+        not _STANDARD.fullmatch(name) and bool(difflib.get_close_matches(name, known, 1, 0.72))
+    )
+
+
+class _TensorParameters(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    @model_validator(mode="after")
+    def _others_mean_nothing_here(self) -> Self:
+        if len(others := self.model_extra or {}) > _MAX_PARAMETERS:
+            raise ValueError(f"a tensor takes at most {_MAX_PARAMETERS} parameters")
+        for name in filter(meant_for_us, others):
+            raise ValueError(
+                f"{quoted(name)} is not supported here. Options go in the request's own parameters"
+            )
+        return self
+
+
+class InputParameters(_TensorParameters):
     binary_data_size: _Count | None = None
 
 
@@ -41,7 +78,7 @@ class InputTensor(_Message):
     data: list[Any] | None = Field(None, description="Base64 strings, or numbers, flat or nested.")
 
 
-class OutputParameters(_Message):
+class OutputParameters(_TensorParameters):
     binary_data: bool | None = None
 
 
@@ -52,7 +89,13 @@ class RequestedOutput(_Message):
 
 class InferenceRequest(_Message):
     id: str | None = Field(None, max_length=1024)
-    parameters: dict[str, Any] | None = Field(None, description="The options of `/predict`.")
+    model_name: str | None = Field(None, description="KServe's client sends it. The path decides.")
+    model_version: str | None = Field(None, description="The path decides.")
+    parameters: dict[str, Any] | None = Field(
+        None,
+        max_length=_MAX_PARAMETERS,
+        description="The options of `/predict`. Unrelated names are passed over.",
+    )
     inputs: list[InputTensor] = Field(min_length=1, max_length=1)
     outputs: list[RequestedOutput] | None = Field(None, max_length=256)
 

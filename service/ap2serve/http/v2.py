@@ -11,19 +11,19 @@ from pydantic_core import to_json
 from ap2serve.errors import OptionError
 from ap2serve.http import openapi
 from ap2serve.http.errors import RequestError
-from ap2serve.http.exchange import Exchange
-from ap2serve.http.status import readyz
+from ap2serve.http.exchange import Exchange, service_of
+from ap2serve.http.status import healthz, readyz
 from ap2serve.http.tensors import (
     HEADER_LENGTH,
     InferenceRequest,
     InferenceResponse,
+    meant_for_us,
     parse_request,
     write_output,
 )
 from ap2serve.inference.model import Answers, Model
 from ap2serve.inference.options import Options, parse_options
 from ap2serve.inference.task import TensorMetadata
-from ap2serve.serving.service import service_of
 from ap2serve.text import quoted
 
 router = APIRouter(tags=["Open Inference Protocol"])
@@ -52,8 +52,9 @@ async def server_metadata() -> ServerMetadata:
     )
 
 
-@router.get("/v2/health/live", openapi_extra=openapi.NO_KEY)
-async def server_live() -> dict[str, bool]:
+@router.get("/v2/health/live", responses=openapi.errors(503), openapi_extra=openapi.NO_KEY)
+async def server_live(request: Request) -> dict[str, bool]:
+    await healthz(request)
     return {"live": True}
 
 
@@ -116,10 +117,11 @@ async def _infer(exchange: Exchange) -> Response:
     )
     parameters = dict(message.parameters or {})
     binary = parameters.pop("binary_data_output", False) is True
-    options = parse_options([*exchange.request.query_params.multi_items(), *parameters.items()]).seeded()
+    ours = [(name, value) for name, value in parameters.items() if meant_for_us(name)]
+    options = parse_options([*exchange.request.query_params.multi_items(), *ours]).seeded()
     if options.model is not None or options.version is not None:
         raise OptionError("Under /v2, the model and its version go in the path, not in the parameters.")
-    answers = await pipeline.answer(model, options, images)
+    answers = await pipeline.answer(model, options, images, exchange.deadline)
     response = await pipeline.decoder.run(
         lambda: _response(model, options, message, answers, binary), answers.size_bytes
     )

@@ -8,10 +8,9 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import Scope
 
 from ap2serve.http.errors import RequestError
-from ap2serve.http.exchange import Exchange
+from ap2serve.http.exchange import Exchange, service_of
 from ap2serve.http.predict import read_submission, write_reply
 from ap2serve.images.png import as_png
-from ap2serve.serving.service import service_of
 
 router = APIRouter(include_in_schema=False)
 
@@ -33,8 +32,8 @@ class _Files(StaticFiles):
 files = _Files(directory=Path(__file__).parent / "page", packages=[("fastapi_offline", "static")])
 
 
-@router.api_route("/docs", methods=["GET", "HEAD"])
-@router.api_route("/", methods=["GET", "HEAD"])
+@router.get("/docs")
+@router.get("/")
 async def page(request: Request) -> Response:
     name = "docs.html" if request.scope["route"].path == "/docs" else "index.html"
     return await files.get_response(name, request.scope)
@@ -64,9 +63,10 @@ async def _view(exchange: Exchange) -> Response:
     if len(uploads) != 1:
         raise RequestError("Send one image.")
     pipeline = exchange.service.pipeline
+    decoder, preprocessing = pipeline.decoder, model.manifest.preprocessing
     with pipeline.place():
-        [pixels] = await pipeline.decoder.pixels(uploads, range(1), model.manifest.preprocessing)
-
+        small = await decoder.small(uploads, range(1), preprocessing)
+        [pixels] = await decoder.photo(uploads, 0, preprocessing) if small is None else small
     content = await pipeline.decoder.run(lambda: as_png(pixels), pixels.nbytes)
     return Response(content, media_type="image/png")
 
@@ -74,5 +74,5 @@ async def _view(exchange: Exchange) -> Response:
 async def _predict_view(exchange: Exchange) -> Response:
     model, options, uploads = await read_submission(exchange)
     as_it_is = model.manifest.preprocessing.model_copy(update={"resize": None})
-    answers = await exchange.service.pipeline.answer(model, options, uploads, as_it_is)
+    answers = await exchange.service.pipeline.answer(model, options, uploads, exchange.deadline, as_it_is)
     return await write_reply(exchange, model, options, uploads, answers)

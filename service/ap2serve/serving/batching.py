@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,9 +16,14 @@ from numpy.typing import NDArray
 from ap2serve.format.graphs import family
 from ap2serve.inference.model import Answers, Model
 from ap2serve.inference.options import Options
+from ap2serve.serving.logs import logger
 from ap2serve.serving.metrics import Metrics
+from ap2serve.serving.watchdog import Watchdog
 
 Inputs = NDArray[np.uint8] | NDArray[np.float32]  # pixels, a normalised tensor, or a regression's rows
+
+# A batch cannot be interrupted, so a dear model gets small ones. It gains next to nothing from large ones.
+_BATCH_S = 0.05
 
 
 @dataclass(slots=True, eq=False)
@@ -27,22 +33,33 @@ class _Job:
     inputs: Inputs
     key: Hashable  # jobs with equal keys may share a batch
     future: asyncio.Future[Answers]
+    photo: bool
     queued_at: float = field(default_factory=time.perf_counter)
 
 
 class Batcher:
-    """Runs jobs on a thread of its own, oldest first. A job whose caller was cancelled is dropped."""
+    """Runs jobs on a thread of its own, oldest first. A job whose caller was cancelled is dropped.
 
-    def __init__(self, name: str, max_batch: int, metrics: Metrics) -> None:
+    Photos and other inputs take turns to lead a batch, so a backlog of one kind never holds up the other.
+    """
+
+    def __init__(self, name: str, max_batch: int, metrics: Metrics, watchdog: Watchdog) -> None:
         self._max_batch = max_batch
-        self._metrics = metrics
+        self._metrics, self._watchdog = metrics, watchdog
+        self._seconds_an_image: WeakKeyDictionary[Model, tuple[float, ...]] = WeakKeyDictionary()
+        self._photo_led = False
         self._jobs: deque[_Job] = deque()
         self._changed = threading.Condition(threading.Lock())
         self._closed = False
         self._thread = threading.Thread(target=self._work, name=name, daemon=True)
         self._thread.start()
 
-    async def submit(self, model: Model, options: Options, inputs: Inputs) -> Answers:
+    def batch_limit(self, model: Model) -> int:
+        """By the best of the last few batches, so that one slow pass does not shrink the next."""
+        least_s = min(self._seconds_an_image.get(model, ()), default=0)
+        return max(1, min(self._max_batch, int(_BATCH_S / least_s))) if least_s else self._max_batch
+
+    async def submit(self, model: Model, options: Options, inputs: Inputs, *, photo: bool = False) -> Answers:
         future: asyncio.Future[Answers] = asyncio.get_running_loop().create_future()
         # Sampling fills its own batches, and runs alone so that it can be stopped alone.
         shared = (
@@ -54,7 +71,7 @@ class Batcher:
             options.coverage,
             options.top_k,
         )
-        job = _Job(model, options, inputs, future if options.samples else shared, future)
+        job = _Job(model, options, inputs, future if options.samples else shared, future, photo)
         with self._changed:
             self._jobs.append(job)
             self._changed.notify()
@@ -69,33 +86,53 @@ class Batcher:
         with self._changed:
             self._closed = True
             self._changed.notify()
-        self._thread.join()
+        self._thread.join(5)  # it may be stuck
 
     def _work(self) -> None:
-        while self._run_next():
-            pass
+        while not self._closed:
+            try:
+                self._run_next()
+            except BaseException:  # every later request depends on this thread
+                logger.exception("A batch failed outside the model")
 
-    def _run_next(self) -> bool:
+    def _run_next(self) -> None:
         with self._changed:
             self._changed.wait_for(lambda: self._jobs or self._closed)
             if self._closed:
-                return False
+                return
             batch = self._take_batch()
-        now = time.perf_counter()
-        waited = self._metrics.queue_seconds(batch[0].model.name, family(batch[0].options.method))
+        began = time.perf_counter()
+        outcomes: list[Answers | Exception] = [RuntimeError("The batch was abandoned.") for _ in batch]
+        try:
+            with self._watchdog.watching():
+                outcomes = self._run(batch, lambda: self._closed or all(j.future.cancelled() for j in batch))
+            self._observe(batch, outcomes, began)
+        finally:
+            batch[0].future.get_loop().call_soon_threadsafe(_deliver, batch, outcomes)
+
+    def _observe(self, batch: list[_Job], outcomes: list[Answers | Exception], began: float) -> None:
+        model, options, size = batch[0].model, batch[0].options, sum(len(job.inputs) for job in batch)
+        method = family(options.method)
         for job in batch:
-            waited.observe(now - job.queued_at)
-        outcomes = self._run(batch, lambda: self._closed or all(job.future.cancelled() for job in batch))
-        batch[0].future.get_loop().call_soon_threadsafe(_deliver, batch, outcomes)
-        return True
+            self._metrics.queue_seconds(model.name, method).observe(began - job.queued_at)
+        if not isinstance(answers := outcomes[0], Answers):
+            return
+        self._metrics.batch_size(model.name, method).observe(size)
+        for name, ms in answers.timings_ms.items():
+            self._metrics.run_seconds(model.name, family(name)).observe(ms / 1000)
+        if not options.samples:
+            earlier = self._seconds_an_image.get(model, ())
+            self._seconds_an_image[model] = (sum(answers.timings_ms.values()) / 1000 / size, *earlier[:7])
 
     def _take_batch(self) -> list[_Job]:
-        batch = [self._jobs.popleft()]
-        room = self._max_batch - len(batch[0].inputs)
+        batch = [next((job for job in self._jobs if job.photo != self._photo_led), self._jobs[0])]
+        self._jobs.remove(batch[0])
+        self._photo_led = batch[0].photo
+        room = self.batch_limit(batch[0].model) - len(batch[0].inputs)
         passed_over = []
         while self._jobs and room > 0:
             job = self._jobs.popleft()
-            if job.key == batch[0].key and len(job.inputs) <= room:
+            if job.key == batch[0].key and job.photo == batch[0].photo and len(job.inputs) <= room:
                 batch.append(job)
                 room -= len(job.inputs)
             else:
@@ -113,9 +150,6 @@ class Batcher:
                 return [error]
             # One bad input must not fail its neighbours.
             return [outcome for job in batch for outcome in self._run([job], cancelled)]
-        self._metrics.batch_size(model.name, family(options.method)).observe(len(inputs))
-        for method, ms in answers.timings_ms.items():
-            self._metrics.run_seconds(model.name, family(method)).observe(ms / 1000)
         if len(batch) == 1:
             return [answers]
         outcomes: list[Answers | Exception] = []

@@ -1,18 +1,18 @@
 """Prometheus metrics. No label takes a value that a client chose."""
 
 import functools
-import os
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable
-from pathlib import Path
 
 import prometheus_client
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, multiprocess
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from ap2serve.format.graphs import family
 from ap2serve.inference.model import Answers, Model
 from ap2serve.inference.options import Options
 from ap2serve.inference.task import Columns
+from ap2serve.serving.readings import Family, Merge, Reading, Recent, Series, Summarise
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
@@ -27,6 +27,8 @@ class Metrics:
 
     def __init__(self) -> None:
         registry = self._registry = CollectorRegistry()
+        self._gauge_merges: dict[str, Merge] = {}
+        self._recent: list[tuple[dict[str, str], Summarise, dict[str, Recent]]] = []
 
         def counter(name: str, text: str, *labels: str) -> Callable[..., Counter]:
             return functools.cache(Counter(name, text, labels, registry=registry).labels)
@@ -37,9 +39,8 @@ class Metrics:
             return functools.cache(Histogram(name, text, labels, buckets=buckets, registry=registry).labels)
 
         def gauge(name: str, text: str, *labels: str, summed: bool = False) -> Gauge:
-            return Gauge(
-                name, text, labels, registry=registry, multiprocess_mode="livesum" if summed else "livemax"
-            )
+            self._gauge_merges[name] = "sum" if summed else "max"
+            return Gauge(name, text, labels, registry=registry)
 
         by = ("model", "method")
         self.requests = counter("ap2_requests", "HTTP requests.", "route", "status")
@@ -66,6 +67,15 @@ class Metrics:
         for code in ("overloaded", "deadline_exceeded", "internal_error", "gpu_out_of_memory"):
             self.errors(code)
 
+    def recent(self, gauges: dict[str, str], summarise: Summarise) -> Callable[[str], Recent]:
+        """Gauges by model, each a name and a text, over the latest images of all workers together.
+
+        `summarise` gives their values from those images' rows, or None. It is sent between processes.
+        """
+        by_model: defaultdict[str, Recent] = defaultdict(Recent)
+        self._recent.append((gauges, summarise, by_model))
+        return by_model.__getitem__
+
     def set_models(self, models: Iterable[Model]) -> None:
         now: set[tuple[object, ...]] = set()
         for model in models:
@@ -73,7 +83,7 @@ class Metrics:
             now.add((model.name, model.version, device.name, device.provider, model.runtime.kernels))
             self._images(model.name)
             self._unfamiliar(model.name)
-        for labels in now | self._in_service:  # 0, not removed: workers' shared files cannot forget a series
+        for labels in now | self._in_service:
             self._info.labels(*labels).set(labels in now)
         self._in_service = now
 
@@ -97,23 +107,15 @@ class Metrics:
             for size in columns["prediction_set"].sum(axis=1).tolist():
                 self._set_size(model).observe(size)
 
-    def exposition(self) -> bytes:
-        folder = os.environ.get("PROMETHEUS_MULTIPROC_DIR")
-        if not folder:
-            return prometheus_client.generate_latest(self._registry)
-        _forget_dead_workers(Path(folder))
-        registry = CollectorRegistry()
-        multiprocess.MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
-        return prometheus_client.generate_latest(registry)
-
-
-def _forget_dead_workers(folder: Path) -> None:
-    """A killed worker's counts stay in the totals, but its queue depth must not."""
-    if os.name != "posix":  # on Windows, signal 0 is not a harmless question
-        return
-    for pid in {int(path.stem.rpartition("_")[2]) for path in folder.glob("gauge_live*.db")}:
-        try:
-            os.kill(pid, 0)
-        except OSError:
-            for path in folder.glob(f"gauge_live*_{pid}.db"):
-                path.unlink(missing_ok=True)
+    def reading(self) -> Reading:
+        reading = {}
+        for metric in self._registry.collect():
+            values = {(sample.name, tuple(sample.labels.items())): sample.value for sample in metric.samples}
+            merge = self._gauge_merges.get(metric.name, "sum")
+            reading[metric.name] = Family(metric.type, metric.documentation, merge, values)
+        for gauges, summarise, by_model in self._recent:
+            rows = {model: list(recent.rows) for model, recent in by_model.copy().items() if recent.rows}
+            for place, (name, text) in enumerate(gauges.items()):
+                series: dict[Series, object] = {(name, (("model", model),)): rows[model] for model in rows}
+                reading[name] = Family("gauge", text, "recent", series, (summarise, place))
+        return reading

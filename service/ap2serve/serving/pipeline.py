@@ -9,25 +9,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ap2serve.backend.devices import Device
-from ap2serve.errors import Ap2Error, ImageError, LimitError, OptionError, counted_as
+from ap2serve.errors import ImageError, LimitError, OptionError, counted_as
 from ap2serve.format.preprocessing import Preprocessing
 from ap2serve.inference.model import Answers, Model
 from ap2serve.inference.options import Options
 from ap2serve.serving.batching import Batcher, Inputs
+from ap2serve.serving.deadlines import Deadline, Forecast, OverloadError
 from ap2serve.serving.decoding import Decoder, Upload
 from ap2serve.serving.metrics import Metrics
 from ap2serve.serving.settings import Settings
+from ap2serve.serving.watchdog import Watchdog
 from ap2serve.tasks.image_task import ImageTask
 
 # A sampling request goes to the back of its queue after about so many samples, so long ones take turns.
 _SAMPLES_A_TURN = 1000
-
-
-class OverloadError(Ap2Error):
-    """The server has no room just now."""
-
-    code = "overloaded"
-    status = 503
 
 
 def queue_full() -> OverloadError:
@@ -37,14 +32,15 @@ def queue_full() -> OverloadError:
 class Pipeline:
     """Used from the event loop only."""
 
-    def __init__(self, settings: Settings, device: Device, metrics: Metrics) -> None:
-        self.decoder = Decoder(device.threads, settings.max_megapixels)
+    def __init__(self, settings: Settings, device: Device, metrics: Metrics, watchdog: Watchdog) -> None:
+        self.decoder = Decoder(device.threads, settings.max_megapixels, watchdog)
         self._settings = settings
         self._metrics = metrics
-        self._max_batch = settings.max_batch or device.batch_size
+        self._forecast = Forecast()
+        max_batch = settings.max_batch or device.batch_size
         # Sampling has its own thread and only part of the queue, so it cannot shut one-pass requests out.
-        self._one_pass = Batcher("ap2-one-pass", self._max_batch, metrics)
-        self._sampling = Batcher("ap2-sampling", self._max_batch, metrics)
+        self._one_pass = Batcher("ap2-one-pass", max_batch, metrics, watchdog)
+        self._sampling = Batcher("ap2-sampling", max_batch, metrics, watchdog)
         self._max_sampling_depth = max(1, settings.max_queue // 2)
         self._depth = self._sampling_depth = self._expected = 0
         metrics.queue_capacity.set(settings.max_queue)
@@ -67,29 +63,36 @@ class Pipeline:
         model: Model,
         options: Options,
         images: Sequence[Upload] | NDArray[np.float32],
+        deadline: Deadline,
         preprocessing: Preprocessing | None = None,
     ) -> Answers:
         """`images` are encoded files, a tensor that is already preprocessed, or a regression's rows."""
         self._check_request(len(images), options)
         model.task.check_options(options)
-        batcher, step = self._one_pass, self._max_batch
-        if options.samples:
-            batcher, step = self._sampling, min(step, max(1, _SAMPLES_A_TURN // options.samples))
-        parts, decode_s = [], 0.0
-        with self.place(sampling=options.samples > 0):
+        batcher = self._sampling if options.samples else self._one_pass
+        samples_limit = max(1, _SAMPLES_A_TURN // options.samples) if options.samples else len(images)
+        parts, decode_s, done, photo = [], 0.0, 0, False
+        with self.place(sampling=options.samples > 0), self._forecast.following(deadline):
             # A batch at a time, so that a request holds few decoded images and lets others in between.
-            for start in range(0, len(images), step):
+            while left := len(images) - done:
+                self._forecast.enter(deadline, (model, options.methods, photo), left)
+                step = min(left, batcher.batch_limit(model), samples_limit)
                 began = time.perf_counter()
-                inputs: Inputs
-                span = range(len(images))[start : start + step]
+                inputs: Inputs | None
                 if isinstance(images, np.ndarray):
-                    inputs = images[start : start + step]
+                    inputs = images[done : done + step]
                 else:
                     preprocessing = preprocessing or model.task.expect(ImageTask).manifest.preprocessing
-                    inputs = await self.decoder.pixels(images, span, preprocessing)
+                    inputs = await self.decoder.small(images, range(done, done + step), preprocessing)
+                    photo = inputs is None
+                    self._forecast.enter(deadline, (model, options.methods, photo), left)
+                    if inputs is None:
+                        inputs = await self.decoder.photo(images, done, preprocessing)
                 decode_s += time.perf_counter() - began
-                with counted_as(span):
-                    parts.append(await batcher.submit(model, options, inputs))
+                with counted_as(range(done, len(images))):
+                    parts.append(await batcher.submit(model, options, inputs, photo=photo))
+                done += len(inputs)
+                self._forecast.advance(deadline, len(inputs))
         self._metrics.decode_seconds(model.name).observe(decode_s)
         return Answers.joined(parts)
 

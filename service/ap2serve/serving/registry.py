@@ -1,7 +1,13 @@
 """The models in service, kept in step with their folder."""
 
+import ctypes
+import gc
 import logging
+import math
 import threading
+import weakref
+from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,6 +18,7 @@ from ap2serve.inference.model import Model
 from ap2serve.serving.logs import log, logger
 from ap2serve.serving.metrics import Metrics
 from ap2serve.serving.settings import Settings
+from ap2serve.serving.worker import Served
 from ap2serve.tasks import open_bundle
 from ap2serve.tasks.image_task import ImageTask
 from ap2serve.text import encodable, quoted
@@ -41,29 +48,43 @@ class _Entry:
 class Registry:
     """Requests read tables that are replaced whole, and keep the model they found, so a reload fails none."""
 
-    def __init__(self, settings: Settings, device: Device, metrics: Metrics) -> None:
+    def __init__(
+        self, settings: Settings, device: Device, metrics: Metrics, others: Served | None = None
+    ) -> None:
+        """`others` is what the running workers serve, if this one replaces one of them."""
         folder, default = settings.models, settings.default_model
         # Not resolved: a link that is pointed elsewhere must be followed at the next scan.
         self._folder = folder if folder and find_bundles(folder) else resolve(folder or DEFAULT_MODEL)
         self._device = device
         self._spare_a_core = settings.threads is None
         self._metrics = metrics
+        self._keep_versions = settings.keep_versions or math.inf
+        self._unloaded: list[weakref.ref[Model]] = []
+        self._chosen_default, self._default = default, others.default if others else None
         self._entries: dict[Path, _Entry] = {}
         self.models: dict[str, dict[int, Model]] = {}  # by name, then by ascending version
         self.refused: dict[str, str] = {}  # bundle -> cause
         self.refresh()
         if not self.models:
             raise BundleError(f"No bundle in {self._folder} can be served. {' '.join(self.refused.values())}")
-        # A lone model stays the default when others join it, so that its clients keep working.
-        self._default = self.find(default).name if default else self._only_name()
+        if others is None:
+            self._default = self.find(default).name if default else self._default
+        elif self.refused and (lacking := others.versions - self.served().versions):
+            # Or a request would fail, or get an older version, whenever it came to this worker.
+            names = ", ".join(f"{name}/{version}" for name, version in sorted(lacking))
+            raise BundleError(f"The other workers serve {names}. {' '.join(self.refused.values())}")
 
     @property
     def default(self) -> str | None:
         return self._default if self._default in self.models else None
 
+    def served(self) -> Served:
+        versions = frozenset((name, version) for name, some in self.models.items() for version in some)
+        return Served(self._default, versions)
+
     def find(self, name: str | None, version: int | None = None) -> Model:
         models = self.models
-        name = name or self._default or self._only_name()
+        name = name or self._default
         if name is None:
             raise OptionError(
                 f"Several models are served: {', '.join(models)}. "
@@ -88,26 +109,46 @@ class Registry:
         while not stop.wait(interval_s):
             try:
                 self.refresh()
+                self._give_memory_back()
             except Exception:  # a volume that is away for a moment must not end reloading for good
                 logger.exception("The model folder could not be scanned")
 
     def refresh(self) -> None:
-        entries = {path: self._checked(path) for path in find_bundles(self._folder)}
+        present, entries = find_bundles(self._folder), {}
+        kept: Counter[str | None] = Counter()
+        for path in reversed(present):  # newest first; a version that does not load takes no place
+            if kept[name := self._name_from_folder(path)] < self._keep_versions:
+                entries[path] = self._checked(path)
+                kept[name] += entries[path].model is not None
         nothing_left = not any(entry.model for entry in entries.values())
         for path, entry in self._entries.items():
             if path in entries or entry.model is None:
                 continue
             # One scan of grace covers a folder that is being replaced; an empty server helps nobody.
-            if nothing_left or not entry.missing:
+            if nothing_left or not (entry.missing or path in present):
                 entries[path] = replace(entry, missing=True)
             else:
                 log(logging.INFO, "model unloaded", model=entry.model.name, version=entry.model.version)
-        self._entries = entries
+        before = {entry.model for entry in self._entries.values() if entry.model}
+        self._entries = dict(sorted(entries.items()))
         loaded = sorted((e.model for e in entries.values() if e.model), key=lambda m: (m.name, m.version))
         self.models = {model.name: {m.version: m for m in loaded if m.name == model.name} for model in loaded}
-        self.refused = {self._label(path): entry.refusal for path, entry in entries.items() if entry.refusal}
+        self.refused = {self._label(path): e.refusal for path, e in self._entries.items() if e.refusal}
+        # A lone model stays the default when others join it, so that its clients keep working.
+        if not self._chosen_default and self._default not in self.models:
+            self._default = next(iter(self.models)) if len(self.models) == 1 else None
+        self._unloaded += map(weakref.ref, before - set(loaded))
         self._metrics.set_models(loaded)
         self._metrics.refused_bundles.set(len(self.refused))
+
+    def _give_memory_back(self) -> None:
+        """A request may hold an unloaded model a little longer, so this waits until it is really gone."""
+        if not self._unloaded:
+            return
+        gc.collect()
+        self._unloaded = [model for model in self._unloaded if model() is not None]
+        with suppress(AttributeError, OSError, TypeError):  # only glibc has it, and only glibc needs it
+            ctypes.CDLL(None).malloc_trim(0)
 
     def _checked(self, path: Path) -> _Entry:
         known, fingerprint = self._entries.get(path), _fingerprint(path)
@@ -145,10 +186,6 @@ class Registry:
 
     def _label(self, path: Path) -> str:
         return encodable(path.relative_to(self._folder).as_posix() if path != self._folder else path.name)
-
-    def _only_name(self) -> str | None:
-        first, *others = self.models
-        return None if others else first
 
 
 def _fingerprint(folder: Path) -> _Fingerprint:

@@ -11,10 +11,13 @@ class Settings:
     models: Path | None = None
     default_model: str | None = None
     reload_s: float = 2.0
+    keep_versions: int | None = None
 
     host: str = "127.0.0.1"
     port: int = 8000
     api_keys: tuple[str, ...] = field(default=(), repr=False)
+    cors_origins: tuple[str, ...] = ()
+    root_path: str = ""
 
     device: str = "auto"
     threads: int | None = None
@@ -32,6 +35,11 @@ class Settings:
 
     log_level: str = "info"
     log_format: str = "auto"
+
+    @property
+    def stop_s(self) -> float:
+        """The longest that stopping may take."""
+        return self.drain_s + self.timeout_s + 5
 
     @property
     def max_body_bytes(self) -> int:

@@ -3,28 +3,22 @@
 import http.client
 import json
 import logging
-import os
 import shutil
-import signal
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import pytest
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 from ap2serve.serving.logs import Formatter
 from tests.serve.helpers import (
-    AP2,
     SAMPLES,
     assert_error,
     assert_same_answer,
     copy_bundle,
     encoded,
     eventually,
-    paused,
     serving,
 )
 
@@ -128,28 +122,3 @@ def test_sigterm_drains(expected):
             response.begin()
             assert_same_answer(json.loads(response.read())["predictions"][0], expected[0])
         assert server.process.wait(60) == 0
-
-
-def test_workers_share_their_metrics_even_after_one_is_killed():
-    with serving("--workers", 2, "--max-queue", 10) as server:
-        eventually(lambda: server.metric("ap2_queue_capacity") == 20)
-        workers = [event["pid"] for event in server.events("device chosen")]
-        for worker in workers:  # so that each takes some of the requests
-            with paused(worker):
-                for _ in range(3):
-                    httpx.post(f"{server.url}/predict", content=SAMPLES[0], trust_env=False, timeout=60)
-        assert server.metric("ap2_images_total") == 6
-        os.kill(workers[0], signal.SIGKILL)
-        eventually(lambda: len(server.events("model loaded")) == 3 and server.is_listening())
-        eventually(lambda: server.metric("ap2_queue_capacity") == 20)
-        assert server.metric("ap2_images_total") == 6
-        assert server.metric("ap2_model_info") == 1
-    assert server.process.returncode == 0
-
-
-def test_workers_that_cannot_start_end_the_server(tmp_path):
-    command = [*AP2, "serve", "--port", "0", "--workers", "2", "--models", str(tmp_path)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert result.returncode == 1
-    assert "holds no bundle" in result.stderr
-    assert "Traceback" not in result.stderr

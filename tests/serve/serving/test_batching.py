@@ -8,8 +8,10 @@ from ap2serve.backend.devices import choose_device
 from ap2serve.errors import ImageError
 from ap2serve.inference.model import Model
 from ap2serve.inference.options import parse_options
+from ap2serve.serving import batching
 from ap2serve.serving.batching import Batcher
 from ap2serve.serving.metrics import Metrics
+from ap2serve.serving.watchdog import Watchdog
 from ap2serve.tasks import open_bundle
 from tests.serve.helpers import BUNDLE
 
@@ -34,7 +36,7 @@ def run_behind_a_pass(model, monkeypatch):
         return run(inputs, method, **keywords)
 
     async def scenario(jobs, cancel):
-        batcher = Batcher("test", 4, Metrics())
+        batcher = Batcher("test", 4, Metrics(), Watchdog(60))
         first = asyncio.create_task(batcher.submit(model, AP2, INPUTS[0]))
         assert await asyncio.to_thread(entered.wait, 60)  # it began alone, without waiting for company
         tasks = [asyncio.create_task(batcher.submit(model, *job)) for job in jobs]
@@ -48,6 +50,7 @@ def run_behind_a_pass(model, monkeypatch):
         return outcomes, sizes[1:]
 
     monkeypatch.setattr(model.runtime, "run", held)
+    monkeypatch.setattr(batching, "_BATCH_S", 1000)
     return lambda jobs, cancel=(): asyncio.run(scenario(jobs, cancel))
 
 

@@ -6,6 +6,7 @@ from PIL import Image
 
 from ap2serve.format.preprocessing import Preprocessing
 from ap2serve.serving import decoding
+from ap2serve.serving.watchdog import Watchdog
 from tests.serve.helpers import encoded
 
 
@@ -24,12 +25,12 @@ def test_large_pictures_decode_one_at_a_time_and_let_small_ones_pass(monkeypatch
         return decode(image, *arguments)
 
     async def scenario():
-        decoder = decoding.Decoder(threads=4, max_megapixels=1)
-        *slow, quick = (
-            asyncio.create_task(decoder.pixels([decoding.Upload("", data)], range(1), preprocessing))
-            for data in [large] * 6 + [small]
-        )
-        assert (await quick == 20).all()
+        decoder = decoding.Decoder(4, 1, Watchdog(60))
+        slow = [
+            asyncio.create_task(decoder.photo([decoding.Upload("", large)], 0, preprocessing))
+            for _ in range(6)
+        ]
+        assert (await decoder.photo([decoding.Upload("", small)], 0, preprocessing) == 20).all()
         small_done.set()
         assert all((pixels == 200).all() for pixels in await asyncio.gather(*slow))
         decoder.close()

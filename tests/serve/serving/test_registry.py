@@ -20,8 +20,8 @@ def open_registry(tmp_path, monkeypatch):
 
     monkeypatch.setattr(models, "Runtime", runtime)
 
-    def opened(folder=tmp_path, default=None, threads=None):
-        settings = Settings(models=folder, default_model=default, threads=threads)
+    def opened(folder=tmp_path, default=None, threads=None, **more):
+        settings = Settings(models=folder, default_model=default, threads=threads, **more)
         return Registry(settings, choose_device("cpu", threads or 4), Metrics())
 
     return opened
@@ -111,3 +111,29 @@ def test_nothing_to_serve_is_an_error(tmp_path, open_registry):
     copy_bundle(tmp_path / "birds/1", format_version=99)
     with pytest.raises(BundleError, match="version 99"):
         open_registry()
+
+
+def test_the_default_follows_a_lone_model_unless_one_was_chosen(tmp_path, open_registry):
+    copy_bundle(tmp_path / "plants/1")
+    implicit, chosen = open_registry(), open_registry(default="plants")
+    (tmp_path / "plants").rename(tmp_path / "birds")
+    for registry in (implicit, chosen) * 2:
+        registry.refresh()
+    assert implicit.find(None).name == "birds"
+    with pytest.raises(Ap2Error, match="no model 'plants'"):
+        chosen.find(None)
+
+
+def test_only_the_newest_versions_that_load_are_kept(tmp_path, open_registry):
+    for path in ("birds/1", "birds/2", "birds/3", "plants/1"):
+        copy_bundle(tmp_path / path)
+    registry = open_registry(keep_versions=2)
+    assert served(registry) == {"birds": [2, 3], "plants": [1]}
+    copy_bundle(tmp_path / "birds/10")
+    copy_bundle(tmp_path / "birds/11", format_version=99)
+    registry.refresh()
+    assert served(registry)["birds"] == [3, 10]
+    shutil.rmtree(tmp_path / "birds/10")
+    for _ in range(2):
+        registry.refresh()
+    assert served(registry)["birds"] == [2, 3]

@@ -1,0 +1,137 @@
+"""Keeps `--workers` processes serving, and adds up their metrics. Its main loop never waits for a worker.
+
+uvicorn's supervisor and gunicorn both stop every worker when one replacement cannot start.
+"""
+
+import logging
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+
+from ap2serve.errors import Ap2Error
+from ap2serve.serving.logs import log
+from ap2serve.serving.readings import Reading, lasting, merged
+from ap2serve.serving.settings import Settings
+from ap2serve.serving.worker import Link, Report, Served
+
+SILENCE_S = 60  # loading a large model can hold a worker's interpreter for many seconds
+_POLL_S = 1
+_MAX_PAUSE_S = 30  # between attempts to replace a worker
+
+
+class _Worker:
+    def __init__(
+        self, work: Callable[[Link], None], others: Served | None, readings: Callable[[], Reading]
+    ) -> None:
+        context = multiprocessing.get_context("spawn")
+        (self._polls, their_polls), (self._scrapes, their_scrapes) = context.Pipe(), context.Pipe()
+        self.process = context.Process(target=work, args=(Link(their_polls, their_scrapes, others),))
+        with their_polls, their_scrapes:
+            self.process.start()
+        self.report: Report | None = None  # the latest; None until the worker is ready
+        self.started_at = self.heard_at = time.monotonic()
+        self._poller = ThreadPoolExecutor(1)
+        self._pending = self.poll()
+        threading.Thread(target=self._answer_scrapes, args=(readings,), daemon=True).start()
+
+    def poll(self) -> Future[None]:
+        return self._poller.submit(self._ask)
+
+    def trouble(self) -> str | None:
+        """Why the worker must be replaced, if it must."""
+        silent_s = time.monotonic() - self.heard_at
+        if (code := self.process.exitcode) is not None:
+            return f"It exited with status {code}." if code >= 0 else f"Signal {-code} ended it."
+        if self._pending.done():
+            if silent_s > _POLL_S or not self.report:
+                self._pending, self.heard_at = self.poll(), time.monotonic()
+        elif silent_s > SILENCE_S:
+            return f"It did not answer for {SILENCE_S} s."
+        return self.report.problem if self.report else None
+
+    def _ask(self) -> None:
+        with suppress(EOFError, OSError):
+            self._polls.send(None)
+            self.report, self.heard_at = self._polls.recv(), time.monotonic()
+
+    def _answer_scrapes(self, readings: Callable[[], Reading]) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                self._scrapes.recv()
+                self._scrapes.send(readings())
+
+
+class Supervisor:
+    def __init__(self, settings: Settings, work: Callable[[Link], None]) -> None:
+        self._settings, self._work = settings, work
+        self._workers: list[_Worker] = []
+        self._retired: Reading = {}
+        self._lock = threading.Lock()  # so that a scrape counts a worker as present or as retired, never both
+        self._served: Served | None = None  # None until all of the first workers are ready
+        self._pause_s = self._start_at = 0.0
+        self._stopping = False
+
+    def run(self, on_stop: Callable[[], None]) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: setattr(self, "_stopping", True))
+        try:
+            while not self._stopping:
+                self._tend()
+                time.sleep(0.1)
+        finally:
+            on_stop()
+            self._stop_workers()
+
+    def _tend(self) -> None:
+        troubles = {worker: trouble for worker in self._workers if (trouble := worker.trouble())}
+        ready = {worker: worker.report for worker in self._workers if worker.report}
+        healthy = [report for worker, report in ready.items() if worker not in troubles]
+        if ready and (self._served or len(ready) == self._settings.workers):
+            self._served = [*healthy, *ready.values()][0].served
+        if self._served and not healthy:  # there is nobody left to disagree with
+            self._served = self._served._replace(versions=frozenset())
+        for worker, trouble in troubles.items():
+            if self._stopping:  # Ctrl-C reaches the workers too
+                return
+            log(logging.ERROR, "worker lost", pid=worker.process.pid, cause=trouble)
+            self._retire(worker)
+            if not worker.report and not (self._served and healthy):
+                raise Ap2Error("A worker could not start. The log above has the cause.")
+        while len(self._workers) < self._settings.workers and time.monotonic() >= self._start_at:
+            try:
+                self._workers.append(_Worker(self._work, self._served, self._readings))
+            except OSError as error:  # no memory or process to spare; those that run must go on
+                log(logging.ERROR, "worker not started", cause=error.strerror)
+                self._start_at = time.monotonic() + _MAX_PAUSE_S
+
+    def _retire(self, worker: _Worker) -> None:
+        worker.process.kill()
+        with self._lock:
+            self._workers.remove(worker)
+            self._retired = merged([self._retired, lasting(worker.report.reading if worker.report else {})])
+        now = time.monotonic()
+        if worker.report and now - worker.started_at > _MAX_PAUSE_S:
+            self._pause_s = 0
+        self._start_at, self._pause_s = now + self._pause_s, min(2 * self._pause_s or 1, _MAX_PAUSE_S)
+
+    def _readings(self) -> Reading:
+        """A worker that does not answer in time counts as it last reported."""
+        wait([worker.poll() for worker in self._workers.copy() if worker.report], timeout=_POLL_S)
+        with self._lock:
+            reports = [worker.report for worker in self._workers.copy() if worker.report]
+            return merged([*(report.reading for report in reports), self._retired])
+
+    def _stop_workers(self) -> None:
+        for worker in self._workers:
+            worker.process.terminate()
+            if os.name == "posix" and worker.process.pid and worker.process.is_alive():
+                os.kill(worker.process.pid, signal.SIGCONT)  # a stopped process would never see it
+        end = time.monotonic() + self._settings.stop_s
+        for worker in self._workers:
+            worker.process.join(max(0, end - time.monotonic()))
+            worker.process.kill()

@@ -1,0 +1,38 @@
+"""Notices work that never ends. A thread cannot be stopped from outside, so only a restart cures it."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# Work is told to stop at its request's deadline. A pass or a decoder that is under way gets this much longer.
+GRACE_S = 30
+
+
+class Watchdog:
+    def __init__(self, timeout_s: float) -> None:
+        self._limit_s = timeout_s + GRACE_S
+        self._busy_since: dict[str, float] = {}
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Around one piece of the current thread's work."""
+        name = threading.current_thread().name
+        self._busy_since[name] = time.monotonic()
+        try:
+            yield
+        finally:
+            del self._busy_since[name]
+
+    async def watch_event_loop(self) -> None:
+        """A stuck loop answers no probe, but with several workers the others would answer for it."""
+        while True:
+            with self.watching():
+                await asyncio.sleep(1)
+
+    def problem(self) -> str | None:
+        for name, since in self._busy_since.copy().items():
+            if (seconds := time.monotonic() - since) > self._limit_s:
+                return f"The thread {name} has been stuck for {seconds:.0f} s."
+        return None

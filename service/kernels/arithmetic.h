@@ -10,6 +10,7 @@
 #else
 // Forced inlining lets one source take on the instruction set of each loop that calls it.
 #define AP2_INLINE inline __attribute__((always_inline))
+#define AP2_INLINE_LAMBDA __attribute__((always_inline))
 #endif
 
 namespace ap2 {
@@ -49,15 +50,17 @@ AP2_INLINE float eighth_power(float x) {
   return fourth * fourth;
 }
 
-// e^x for x <= 0, as 2^n e^r with |r| <= ln(2)/2. It stops falling at e^-87, the edge of normal floats.
-AP2_INLINE float exp_of_negative(float x) {
-  constexpr float rounder = 12582912.0f;  // adding 1.5 * 2^23 leaves n in the low bits
-  x = larger(-87.0f, x);
+// e^x for x from -87, the edge of normal floats, to 0: as 2^n e^r with |r| <= ln(2)/2.
+AP2_INLINE float exp_within_range(float x) {
+  constexpr float rounder = 12582912.0f + 127;  // adding it leaves n and the exponent's bias in the low bits
   const float shifted = x * 1.44269504f + rounder, n = shifted - rounder;
   const float r = (x - n * 0.693359375f) + n * 2.12194440e-4f;
   const float series = polynomial(r, 1 / 720.0f, 1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 0.5f, 1.0f, 1.0f);
-  return series * same_bits<float>((same_bits<uint32_t>(shifted) + 127u) << 23);
+  return series * same_bits<float>(same_bits<uint32_t>(shifted) << 23);
 }
+
+// It stops falling at e^-87.
+AP2_INLINE float exp_of_negative(float x) { return exp_within_range(larger(-87.0f, x)); }
 
 // ln x for a positive normal x = 2^n m, with m between sqrt(1/2) and sqrt(2), by the series of atanh.
 AP2_INLINE float log_of_positive(float x) {

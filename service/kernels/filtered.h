@@ -1,5 +1,5 @@
-// Ops that only a graph lowered for the CPU has (ap2serve/backend/fusing.py): Relu or FirstDropout, and then a
-// 3x3 depthwise convolution of the variance, which is filtered while its last three lines are still in cache.
+// Ops that only a graph lowered for the CPU has (ap2serve/backend/fusing.py): Relu or FirstDropout, and then
+// a 3x3 depthwise convolution of the variance, which is filtered while it is still in cache.
 #pragma once
 
 #include "loops.h"
@@ -7,12 +7,12 @@
 
 namespace ap2 {
 
-// A source turns a line of the input, from element `first` on, into a line of variances.
+// A source turns a stretch of the input, from element `first` on, into variances.
 struct ReluSource {
   static constexpr bool has_means = true;
   ReluJob job;
 
-  AP2_INLINE void line(int64_t first, int64_t length, float* variances) const {
+  AP2_INLINE void fill(int64_t first, int64_t length, float* variances) const {
     walk_row(ReluJob{job.in + first, {job.out.mean + first, variances}, job.alpha, job.dropout}, 0, length);
   }
 };
@@ -22,7 +22,7 @@ struct FirstDropoutSource {
   const float* mean;
   Dropout dropout;
 
-  AP2_INLINE void line(int64_t first, int64_t length, float* variances) const {
+  AP2_INLINE void fill(int64_t first, int64_t length, float* variances) const {
     walk_row(FirstDropoutJob{mean + first, variances, dropout}, 0, length);
   }
 };
@@ -49,65 +49,75 @@ struct FilterJob {
   Window window;
 };
 
+// The plane's variances, between two lines of zeros.
 template <class Source>
 int64_t scratch_size(const FilterJob<Source>& job) {
-  return 4 * (job.width + 2 * job.window.pad) * job.window.block;
+  return (job.height + 2) * job.width * job.window.block;
+}
+
+// One output, from the columns `first` to `last` of the window. `top` is the middle of its top row.
+template <int first, int last, int64_t block>
+AP2_INLINE void filter_at(const float* top, int64_t line, const float (&taps)[9][block], float* out) {
+#pragma omp simd
+  for (int64_t c = 0; c < block; ++c) {
+    float sum = -0.0f;  // which the compiler may leave out
+#pragma GCC unroll 9
+    for (int tap = 0; tap < 9; ++tap) {
+      const int y = tap / 3, x = tap % 3 - 1;
+      if (x >= first && x <= last) sum += taps[tap][c] * top[y * line + x * block + c];
+    }
+    out[c] = sum;
+  }
 }
 
 template <int64_t block>
-AP2_INLINE void filter_line(const float* const (&lines)[3], const float (&taps)[9][block], int64_t stride,
-                            int64_t places, float* out) {
-  for (int64_t x = 0; x < places; ++x) {
-#pragma omp simd
-    for (int64_t c = 0; c < block; ++c) {
-      float sums[3];
-#pragma GCC unroll 3
-      for (int y = 0; y < 3; ++y) {
-        const float* left = lines[y] + x * stride * block + c;
-        sums[y] = taps[3 * y][c] * left[0] + taps[3 * y + 1][c] * left[block] +
-                  taps[3 * y + 2][c] * left[2 * block];
-      }
-      out[x * block + c] = sums[0] + sums[1] + sums[2];
-    }
-  }
+AP2_INLINE void filter_line(const float* top, int64_t width, Window window, const float (&taps)[9][block],
+                            float* out) {
+  const int64_t line = width * block;
+  if (width == 1) return filter_at<0, 0>(top, line, taps, out);
+  int64_t x = 1;
+  if (window.pad) filter_at<0, 1>(top, line, taps, out), x = window.stride, out += block;
+  for (; x < width - 1; x += window.stride, out += block) filter_at<-1, 1>(top + x * block, line, taps, out);
+  if (window.pad && x == width - 1) filter_at<-1, 0>(top + x * block, line, taps, out);
 }
 
-// `ring` holds the last three padded lines, and after them the means' sums down each column. A line is stored
-// only after the input's line of that number was read, so the outputs may take the inputs' place.
-template <int64_t block, class Source>
-AP2_INLINE void filter_plane(const FilterJob<Source> job, int64_t plane, float* ring) {
-  const auto [_, stride, pad] = job.window;
-  const int64_t length = job.width * block, padded = length + 2 * pad * block;
-  const int64_t places = job.window.places(job.width);
-  float taps[9][block], *sums = ring + 3 * padded;
-  memcpy(taps, job.taps + plane % job.planes_per_image * 9 * block, sizeof taps);
-  std::fill_n(ring, 4 * padded, 0.0f);
-  float* out = job.filtered + plane * job.window.places(job.height) * places * block;
-
-  for (int64_t y = pad, due = 2; y < job.height + 2 * pad; ++y) {  // counting the padding
-    float* newest = ring + y % 3 * padded;
-    if (y < job.height + pad) {
-      const int64_t first = (plane * job.height + y - pad) * length;
-      job.source.line(first, length, newest + pad * block);
-      if constexpr (Source::has_means) {
+// Each channel's average. `sums` is a line of zeros.
+template <int64_t block>
+AP2_INLINE void pool_plane(const float* means, int64_t height, int64_t width, float* sums, float* pooled) {
+  for (int64_t y = 0; y < height; ++y, means += width * block) {
 #pragma omp simd
-        for (int64_t i = 0; i < length; ++i) sums[i] += job.source.job.out.mean[first + i];
-      }
-    } else {
-      std::fill_n(newest, padded, 0.0f);
-    }
-    if (y == due) {
-      filter_line({ring + (y + 1) % 3 * padded, ring + (y + 2) % 3 * padded, newest}, taps, stride, places,
-                  out);
-      out += places * block, due += stride;
-    }
+    for (int64_t i = 0; i < width * block; ++i) sums[i] += means[i];
+  }
+  float totals[block] = {};
+  for (int64_t x = 0; x < width; ++x) {
+#pragma omp simd
+    for (int64_t c = 0; c < block; ++c) totals[c] += sums[x * block + c];
+  }
+  for (int64_t c = 0; c < block; ++c) pooled[c] = totals[c] / (height * width);
+}
+
+// The whole plane is read before any of it is filtered, so the outputs may take the inputs' place.
+template <int64_t block, class Source>
+AP2_INLINE void filter_plane(const FilterJob<Source> job, int64_t plane, float* scratch) {
+  const int64_t line = job.width * block, size = job.height * line;
+  std::fill_n(scratch, line, 0.0f);
+  job.source.fill(plane * size, size, scratch + line);
+  std::fill_n(scratch + line + size, line, 0.0f);
+
+  float taps[9][block];
+  const float* own_taps = job.taps + plane % job.planes_per_image * 9 * block;
+  for (int tap = 0; tap < 9; ++tap) {
+#pragma omp simd
+    for (int64_t c = 0; c < block; ++c) taps[tap][c] = own_taps[tap * block + c];
+  }
+  const int64_t rows = job.window.places(job.height), filtered_line = job.window.places(job.width) * block;
+  for (int64_t y = 0; y < rows; ++y) {
+    const float* top = scratch + (y * job.window.stride + 1 - job.window.pad) * line;
+    filter_line(top, job.width, job.window, taps, job.filtered + (plane * rows + y) * filtered_line);
   }
   if constexpr (Source::has_means) {
-    for (int64_t x = 1; x < job.width; ++x) {
-#pragma omp simd
-      for (int64_t c = 0; c < block; ++c) sums[c] += sums[x * block + c];
-    }
-    for (int64_t c = 0; c < block; ++c) job.pooled[plane * block + c] = sums[c] / (job.height * job.width);
+    const float* means = job.source.job.out.mean + plane * size;
+    pool_plane<block>(means, job.height, job.width, scratch, job.pooled + plane * block);
   }
 }
 

@@ -14,24 +14,30 @@ AP2_INLINE void walk_row(const Row row, int64_t begin, int64_t end) {
   for (int64_t i = begin; i < end; ++i) row(i);
 }
 
-constexpr int64_t tile = 256;
+constexpr int64_t tile = 128;
 
 // In one loop, these formulas are a chain too long for the processor to overlap with the next element's.
+// The next tile's roots and quotients are worked out beside this tile's polynomials, which use other units.
 template <class Row>
 AP2_INLINE void walk_in_stages(const Row row, int64_t begin, int64_t end) {
   alignas(64) float deviation[tile], t[tile], lean[tile], lift[tile], shrink[tile];
-  for (int64_t start = begin; start < end; start += tile) {
-    const int64_t count = std::min(tile, end - start);
+  const auto prepare = [&](int64_t start, int64_t i) AP2_INLINE_LAMBDA {
+    const Standardised gap = standardise(row.gap(start + i));
+    deviation[i] = gap.deviation, t[i] = gap.t;
+  };
+  const auto fit = [&](int64_t i) AP2_INLINE_LAMBDA {
+    const Rectified r = rectify({deviation[i], t[i]});
+    lean[i] = r.lean, lift[i] = r.lift, shrink[i] = r.shrink;
+  };
+  int64_t count = std::min(tile, end - begin);
 #pragma omp simd
-    for (int64_t i = 0; i < count; ++i) {
-      const Standardised gap = standardise(row.gap(start + i));
-      deviation[i] = gap.deviation, t[i] = gap.t;
-    }
+  for (int64_t i = 0; i < count; ++i) prepare(begin, i);
+  for (int64_t start = begin, next; count > 0; start += count, count = next) {
+    next = std::min(tile, end - start - count);
 #pragma omp simd
-    for (int64_t i = 0; i < count; ++i) {
-      const Rectified r = rectify({deviation[i], t[i]});
-      lean[i] = r.lean, lift[i] = r.lift, shrink[i] = r.shrink;
-    }
+    for (int64_t i = 0; i < next; ++i) fit(i), prepare(start + count, i);
+#pragma omp simd
+    for (int64_t i = next; i < count; ++i) fit(i);
 #pragma omp simd
     for (int64_t i = 0; i < count; ++i) row.finish(start + i, {lean[i], lift[i], shrink[i]});
   }
@@ -47,23 +53,25 @@ AP2_INLINE void walk(const Job& job, int64_t columns, int64_t begin, int64_t end
   }
 }
 
-// Pooled rows are short, so windows from many rows are gathered into tiles: first their top and bottom
-// halves, with all the left columns before all the right ones.
+// Pooled rows are short, so windows from many rows are gathered: first their top and bottom halves, with all
+// the left columns before all the right ones.
 template <int64_t block>
-AP2_INLINE void walk_windows(const MaxPoolJob& job, int64_t columns, int64_t begin, int64_t end) {
-  alignas(64) float means[2][2 * tile], variances[2][2 * tile];
+AP2_INLINE void walk_windows(const MaxPoolJob job, int64_t columns, int64_t begin, int64_t end) {
+  constexpr int64_t most = 256;
+  alignas(64) float means[2][2 * most], variances[2][2 * most];
   int64_t r = begin / columns, column = begin % columns;
   MaxPoolJob::Row row = job.row(r);
-  for (int64_t start = begin; start < end; start += tile) {
-    const int64_t count = std::min(tile, end - start);
+  for (int64_t start = begin; start < end; start += most) {
+    const int64_t count = std::min(most, end - start);
     for (int64_t i = 0; i < count; i += block, column += block) {
       if (column == columns) row = job.row(++r), column = 0;
       for (int side = 0; side < 2; ++side) {
         const int64_t from = 2 * column + side * block, to = side * count + i;
-        memcpy(means[0] + to, row.top.mean + from, block * sizeof(float));
-        memcpy(means[1] + to, row.bottom.mean + from, block * sizeof(float));
-        memcpy(variances[0] + to, row.top.variance + from, block * sizeof(float));
-        memcpy(variances[1] + to, row.bottom.variance + from, block * sizeof(float));
+#pragma omp simd
+        for (int64_t c = 0; c < block; ++c) {  // memcpy would move half a vector at a time
+          MomentsOut{means[0], variances[0]}.store(to + c, row.top[from + c]);
+          MomentsOut{means[1], variances[1]}.store(to + c, row.bottom[from + c]);
+        }
       }
     }
     const MomentsIn top{means[0], variances[0]}, bottom{means[1], variances[1]};

@@ -10,16 +10,16 @@ namespace ap2 {
 
 // Logit::deviation at every point, a stretch at a time so that the sums stay in registers.
 AP2_INLINE void fill_deviations(const Logit logit, float* deviations) {
-  constexpr int vectors = 8;
+  constexpr int held = 8;
   int64_t first = 0;
-  for (; first + vectors * 8 <= logit.count; first += vectors * 8) {
-    Eight sums[vectors];
-    for (int v = 0; v < vectors; ++v) sums[v] = eights(logit.points + first)[v];
+  for (; first + held * span <= logit.count; first += held * span) {
+    Vector sums[held];
+    for (int v = 0; v < held; ++v) sums[v] = vectors(logit.points + first)[v];
     for (int64_t r = 0; r < logit.rank; ++r) {
-      const Eight* direction = eights(logit.basis + r * logit.count + first);
-      for (int v = 0; v < vectors; ++v) sums[v] += logit.mixing[r] * direction[v];
+      const Vector* direction = vectors(logit.basis + r * logit.count + first);
+      for (int v = 0; v < held; ++v) sums[v] += logit.mixing[r] * direction[v];
     }
-    for (int v = 0; v < vectors; ++v) eights(deviations + first)[v] = logit.std * sums[v];
+    for (int v = 0; v < held; ++v) vectors(deviations + first)[v] = logit.std * sums[v];
   }
   for (int64_t q = first; q < logit.count; ++q) deviations[q] = logit.deviation(q);
 }

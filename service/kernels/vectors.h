@@ -6,23 +6,30 @@
 
 namespace ap2 {
 
-// Eight floats at any address.
-typedef float Eight __attribute__((vector_size(32), aligned(4), may_alias));
+// A vector that is wider than the registers is slow, and NEON's hold four floats.
+#ifdef __x86_64__
+constexpr int span = 8;
+#else
+constexpr int span = 4;
+#endif
 
-AP2_INLINE const Eight* eights(const float* floats) { return reinterpret_cast<const Eight*>(floats); }
-AP2_INLINE Eight* eights(float* floats) { return reinterpret_cast<Eight*>(floats); }
+// It may lie at any float's address.
+typedef float Vector __attribute__((vector_size(4 * span), aligned(4), may_alias));
+
+AP2_INLINE const Vector* vectors(const float* floats) { return reinterpret_cast<const Vector*>(floats); }
+AP2_INLINE Vector* vectors(float* floats) { return reinterpret_cast<Vector*>(floats); }
 
 AP2_INLINE float dot(const float* a, const float* b, int64_t count) {
-  typedef float Four __attribute__((vector_size(16)));
-  Eight sums[4] = {};
+  Vector sums[4] = {};
   int64_t i = 0;
-  for (; i + 32 <= count; i += 32) {
-    for (int v = 0; v < 4; ++v) sums[v] += eights(a + i)[v] * eights(b + i)[v];
+  for (; i + 4 * span <= count; i += 4 * span) {
+    for (int v = 0; v < 4; ++v) sums[v] += vectors(a + i)[v] * vectors(b + i)[v];
   }
-  for (; i + 8 <= count; i += 8) sums[0] += *eights(a + i) * *eights(b + i);
-  const Eight s = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-  const Four half = Four{s[0], s[1], s[2], s[3]} + Four{s[4], s[5], s[6], s[7]};
-  float sum = (half[0] + half[2]) + (half[1] + half[3]);
+  for (; i + span <= count; i += span) sums[0] += *vectors(a + i) * *vectors(b + i);
+  const Vector all = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  float sum = 0;
+  for (int lane = 0; lane < span; lane += 4)
+    sum += (all[lane] + all[lane + 1]) + (all[lane + 2] + all[lane + 3]);
   for (; i < count; ++i) sum += a[i] * b[i];
   return sum;
 }

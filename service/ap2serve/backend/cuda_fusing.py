@@ -115,12 +115,16 @@ class _Fuser:
         return window if window and self._shapes[conv.input[1]][0] == channels else None
 
     def _take_bias(self, mean: str) -> str | None:
-        """Removes the bias of the convolution that makes this mean. The larger of two moves with both."""
+        """Removes the bias of the convolution that makes this mean. A maximum or a sum would pass it on."""
         maker = self._makers.get(mean)
         if maker is None or self._only_reader(mean) is None:
             return None
         if (maker.domain, maker.op_type) == (DOMAIN, "MaxPool2x2") and mean == maker.output[0]:
             return self._take_bias(maker.input[0])
+        if maker.op_type == "Add":
+            shape = self._shapes.get(mean, (0, 0))[1:]
+            terms = (name for name in maker.input if self._shapes.get(name, ())[1:] == shape)
+            return next(filter(None, map(self._take_bias, terms)), None)
         return maker.input.pop() if maker.op_type == "Conv" and len(maker.input) == 3 else None
 
     def _only_reader(self, name: str) -> NodeProto | None:

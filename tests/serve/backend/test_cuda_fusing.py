@@ -37,6 +37,7 @@ def test_the_zoo_keeps_its_numbers(bundle, graph):
     [
         (None, 0, 2),
         ("pooling", 0, 2),
+        ("a residual sum", 0, 2),
         ("stride", 0, 2),
         ("the convolution's output is read again", 1, 2),
         ("the convolution's output is a result", 1, 2),
@@ -55,6 +56,8 @@ def test_a_layer_is_fused_as_far_as_is_safe(twist, biases_left, convolutions):
     weight, bias = (net.constant(draw(-1, 1, shape).astype("f")) for shape in ((5, 3, 1, 1), 5))
     before = net.plain("Conv", image, weight, bias), net.conv(image, 3, 5, squared=True)
     pooled = net.custom("MaxPool2x2", *before) if twist == "pooling" else before
+    if twist == "a residual sum":
+        pooled = net.plain("Add", before[1], before[0]), before[1]
     mean, variance = net.custom("Relu", *pooled, alpha=0.1, dropout=0.2)
     taps = net.constant(draw(0, 1, (10 if twist == "two filters to a channel" else 5, 1, 3, 3)).astype("f"))
     geometry = {"stride": {"strides": [2, 2]}, "dilation": {"dilations": [2, 2]}}.get(twist, {})

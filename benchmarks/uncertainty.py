@@ -88,11 +88,13 @@ class Checks:
 
     def _sampled_probabilities(self, samples):
         """With and without the temperature, from one set of samples."""
-        sessions = (Session(self.bundle.graph(name), self.device) for name in ("mc-stem", "mc"))
-        sampler = Sampler(*sessions, chunk_rows(self.manifest.largest_activation, "cpu"))
-        logits = np.concatenate(
-            [sampler.logits(x, samples, 0) for x in self.test.inputs(self.manifest.preprocessing)]
+        stem, body = (Session(self.bundle.graph(name), self.device) for name in ("mc-stem", "mc"))
+        sampler = Sampler(body, chunk_rows(self.manifest.largest_activation, "cpu"))
+        values = (
+            {"input": x, **dict(zip(stem.output_names, stem.run({"input": x}), strict=True))}
+            for x in self.test.inputs(self.manifest.preprocessing)
         )
+        logits = np.concatenate([sampler.logits(batch, samples, 0) for batch in values])
         found = {}
         for suffix, temperature in (("", self.manifest.calibration.temperatures["mc"]), (":none", 1)):
             tally = SoftmaxTally()

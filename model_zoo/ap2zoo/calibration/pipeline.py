@@ -84,7 +84,6 @@ class _Runs:
         self._network, self._preprocessing, self._exact, self._seed = network, preprocessing, exact, seed
         self._graphs, self._likelihood = Graphs(network), likelihood
         self._device = choose_device("cpu", torch.get_num_threads())
-        self._rows = chunk_rows(anatomy.largest_activation(network), "cpu")
 
     def match_own_noise(self, data: Pixels, effort: float) -> tuple[Match, Tensor]:
         """The fit, and the sampled logits of the first images of `data`."""
@@ -92,14 +91,15 @@ class _Runs:
         plan = budget(anatomy.cost(network, noisy), network.output.shape[0], len(data), effort)
         log.info("Matching AP2 to %d samples of each of %d images", plan.samples, plan.images)
         stem, body = Session(self._graphs.mc_stem(), self._device), Session(self._graphs.mc(), self._device)
-        sampler = Sampler(stem, body, self._rows)
+        sampler = Sampler(body, chunk_rows(anatomy.largest_sampled_activation(network), "cpu"))
         known: list[list[Tensor]] = []
         samples = []
         # The stem's outputs are kept, so that it does not run in every step of the fit.
         for inputs in data.take(slice(plan.images)).inputs(self._preprocessing):
             outputs = stem.run({INPUT: inputs})
             known.append([torch.from_numpy(output) for output in outputs])
-            samples.append(sampler.logits(inputs, plan.samples, self._seed, stem_outputs=outputs))
+            values = {INPUT: inputs, **dict(zip(stem.output_names, outputs, strict=True))}
+            samples.append(sampler.logits(values, plan.samples, self._seed))
         columns = zip(anatomy.stem_outputs(network), zip(*known, strict=True), strict=True)
         logits = torch.from_numpy(np.concatenate(samples))
         problem = Problem(
@@ -117,9 +117,11 @@ class _Runs:
         inputs = self._preprocessing.normalise(data.values[: plan.images])
         levels = np.resize(np.array(_NOISE_LEVELS, np.float32), len(inputs))
         graph = self._graphs.mc_noise(pixel_precision(self._preprocessing))
-        sampler = Sampler(None, Session(graph, self._device), self._rows)
+        sampler = Sampler(
+            Session(graph, self._device), chunk_rows(anatomy.largest_activation(network), "cpu")
+        )
         samples = [
-            sampler.logits(image[None], plan.samples, self._seed, level)
+            sampler.logits({INPUT: image[None]}, plan.samples, self._seed, level)
             for image, level in zip(inputs, levels.tolist(), strict=True)
         ]
         variances = torch.from_numpy(levels)[:, None, None, None]

@@ -65,6 +65,15 @@ def largest_activation(network: Network) -> int:
     return int(max(math.prod(network.input_shape), *sizes))
 
 
+def largest_sampled_activation(network: Network) -> int:
+    """The same among the values that each sample has for itself: the stem's outputs, and all after them."""
+    noisy = noisy_nodes(network)
+    inner = (node.attributes.get("largest_activation", 1) for node in network.nodes if node.name in noisy)
+    return int(
+        max([1, *inner, *(math.prod(network.shape_of(name)) for name in (*noisy, *stem_outputs(network)))])
+    )
+
+
 def has_opaque_stem(network: Network) -> bool:
     """Such a stem has no moment rule, so it cannot carry input noise, and it cannot be trained."""
     return any(node.op == "opaque" for node in network.nodes)

@@ -46,6 +46,7 @@ def assemble(task: Task, out: Path, seed: int = 0) -> Bundle:
         name=out.resolve().name,
         version=1,
         largest_activation=anatomy.largest_activation(task.network),
+        largest_sampled_activation=anatomy.largest_sampled_activation(task.network),
         provenance=dict(task.provenance),
     )
     files = _graph_files(task)

@@ -62,7 +62,7 @@ def verify(bundle: Bundle, task: Task, inputs: NDArray[Any]) -> Runtime:
         runtime: Runtime = Runtime(bundle, choose_device("cpu", torch.get_num_threads()))
         for graph in task.graphs:
             for field, found in task.as_checked(
-                runtime.outputs_to_check(runtime.load(graph), inputs)
+                runtime.outputs_to_check(graph, runtime.load(graph), inputs)
             ).items():
                 if not (error := relative_error(found, expected[f"{graph.name}/{field}"])) <= _TOLERANCE:
                     raise BundleError(f"{graph.name} gives {field} that are off by {error:.2g}.")

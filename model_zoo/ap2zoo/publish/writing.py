@@ -29,8 +29,8 @@ def write_bundle(bundle: Bundle, folder: Path) -> Path:
     check_writable(folder)
     staging = _staging(folder)
     try:
-        for name, content in bundle.files.items():
-            _write(staging / name, content)
+        for name in bundle.files:
+            _write(staging / name, bundle.file(name))
         while True:
             version = max((int(path.name) for path in versions_in(folder)), default=0) + 1
             fields = bundle.manifest.model_dump(mode="json") | {"version": version}

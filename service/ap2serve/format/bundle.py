@@ -1,10 +1,12 @@
 """Finding and reading bundles. docs/bundles.md describes the format."""
 
+import copy
 import hashlib
 import io
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
@@ -18,6 +20,7 @@ from pydantic import ValidationError
 from typing_extensions import TypeVar
 
 from ap2serve.errors import BundleError, first_problem
+from ap2serve.format.large_file import LARGE_BYTES, LargeFile
 from ap2serve.format.manifest import FORMAT_VERSION, Manifest
 
 DEFAULT_MODEL = "fashion-mnist"
@@ -31,30 +34,42 @@ AnyManifest = TypeVar("AnyManifest", bound=Manifest, default=Any)
 
 @dataclass(frozen=True)
 class Bundle(Generic[AnyManifest]):
-    """Held whole in memory, so that files changed on disk cannot affect a model in use."""
+    """Read and verified when it is opened, so that files changed on disk cannot reach a model in use."""
 
     path: Path
     manifest: AnyManifest
-    files: dict[str, bytes] = field(repr=False)
+    files: Mapping[str, bytes | LargeFile] = field(repr=False)
 
-    def file(self, name: str) -> bytes:
+    def file(self, name: str, span: slice = slice(None)) -> bytes:
         if name not in self.files:
             raise BundleError(f"The manifest of {self.path} lists no {name}. Export the bundle again.")
-        return self.files[name]
+        return self.files[name][span]
+
+    def has(self, graph: str) -> bool:
+        return f"{graph}.onnx" in self.files
 
     def graph(self, name: str) -> onnx.ModelProto:
-        """A graph with its weights, which on disk all graphs share as external data."""
+        return self.with_weights(self.outline(name))
+
+    def outline(self, name: str) -> onnx.ModelProto:
+        """A graph without its weights, which on disk all graphs share as external data."""
         try:
-            model = onnx.load_from_string(self.file(f"{name}.onnx"))
+            return onnx.load_from_string(self.file(f"{name}.onnx"))
+        except DecodeError as error:
+            raise self._not_a_graph(name, error) from error
+
+    def with_weights(self, outline: onnx.ModelProto) -> onnx.ModelProto:
+        model = copy.deepcopy(outline)
+        try:
             for tensor in model.graph.initializer:
                 if tensor.data_location == onnx.TensorProto.EXTERNAL:
                     where = {entry.key: entry.value for entry in tensor.external_data}
                     start = int(where["offset"])
-                    tensor.raw_data = self.file(where["location"])[start : start + int(where["length"])]
+                    tensor.raw_data = self.file(where["location"], slice(start, start + int(where["length"])))
                     tensor.data_location = onnx.TensorProto.DEFAULT
                     del tensor.external_data[:]
-        except (DecodeError, KeyError, ValueError) as error:
-            raise BundleError(f"{self.path / name}.onnx is not a graph of a bundle: {error}") from error
+        except (KeyError, ValueError) as error:
+            raise self._not_a_graph(model.graph.name, error) from error
         return model
 
     def checks(self) -> dict[str, NDArray[Any]]:
@@ -68,7 +83,10 @@ class Bundle(Generic[AnyManifest]):
 
     def samples(self) -> dict[str, bytes]:
         """Example pictures, by file name."""
-        return {name: content for name, content in self.files.items() if name.startswith(SAMPLE_PREFIX)}
+        return {name: self.file(name) for name in self.files if name.startswith(SAMPLE_PREFIX)}
+
+    def _not_a_graph(self, name: str, error: Exception) -> BundleError:
+        return BundleError(f"{self.path / name}.onnx is not a graph of a bundle: {error}")
 
 
 def read_bundle(path: Path, schemas: Mapping[str, type[Manifest]]) -> Bundle:
@@ -82,13 +100,19 @@ def read_bundle(path: Path, schemas: Mapping[str, type[Manifest]]) -> Bundle:
         problem = first_problem(error)
         where = problem.path or "its top level"
         raise BundleError(f"{path / MANIFEST} is invalid at {where}: {problem.message}") from error
-    contents = {name: _read(path / name) for name in manifest.checksums}
-    for name, content in contents.items():
-        if hashlib.sha256(content).hexdigest() != manifest.checksums[name]:
-            raise BundleError(
-                f"{path / name} does not match its checksum: it is damaged or half copied. Copy it again."
-            )
-    return Bundle(path, manifest, contents)
+    return Bundle(
+        path, manifest, {name: _verified(path / name, sha) for name, sha in manifest.checksums.items()}
+    )
+
+
+def _verified(path: Path, checksum: str) -> bytes | LargeFile:
+    with _reading(path):
+        content = LargeFile(path) if path.stat().st_size > LARGE_BYTES else path.read_bytes()
+    if checksum != (
+        content.checksum if isinstance(content, LargeFile) else hashlib.sha256(content).hexdigest()
+    ):
+        raise BundleError(f"{path} does not match its checksum: it is damaged or half copied. Copy it again.")
+    return content
 
 
 def find_bundles(folder: Path) -> list[Path]:
@@ -151,9 +175,10 @@ def _subfolders(folder: Path) -> list[Path]:
         return []
 
 
-def _read(path: Path) -> bytes:
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        return path.read_bytes()
+        yield
     except OSError as error:
         raise BundleError(f"{path} cannot be read: {error.strerror}. Is the bundle whole?") from error
 
@@ -161,7 +186,8 @@ def _read(path: Path) -> bytes:
 def _manifest_fields(folder: Path) -> dict[str, Any]:
     path = folder / MANIFEST
     try:
-        fields = json.loads(_read(path))
+        with _reading(path):
+            fields = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise BundleError(f"{path} is not JSON: {error}") from error
     found = fields.get("format_version") if isinstance(fields, dict) else None

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, PositiveInt
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -20,7 +20,8 @@ class Manifest(Record):
     task: str
     name: str = Field(min_length=1)
     version: PositiveInt
-    largest_activation: PositiveInt  # values in the largest tensor of one sample; sizes the chunks of mc-N
+    largest_activation: PositiveInt  # values in the largest tensor of one sample; sizes a pass
+    largest_sampled_activation: PositiveInt | None = None  # the same after the stem; sizes the chunks of mc-N
     quality: dict[str, JsonValue] = Field(default_factory=dict)
     provenance: dict[str, JsonValue] = Field(default_factory=dict)
     checksums: dict[FileName, str] = Field(default_factory=dict)  # SHA-256 of every other file

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ap2serve.backend.devices import Device
 from ap2serve.format.bundle import Bundle
 from ap2serve.inference.options import Options
-from ap2serve.inference.runtime import Runtime
+from ap2serve.inference.runtime import Batch, Runtime
 from ap2serve.inference.task import Columns, joined
 
 
@@ -52,14 +52,13 @@ class Model:
     ) -> Answers:
         """Runs every method in `options` on one batch."""
         task, runtime = self.task, self.runtime
-        scores, timings_ms = {}, {}
+        batch, scores, timings_ms = Batch(task.network_input(inputs)), {}, {}
         for method in options.methods:
-            runtime.load(
-                task.graph(method, options.calibration, options.input_variance)
-            )  # is not to be timed
-            start = time.perf_counter()
+            # Loading is not timed. The stem is, for each method that needs it, though it runs only once.
+            session = runtime.load(task.graph(method, options.calibration, options.input_variance))
+            start = time.perf_counter() - (batch.stem_s or 0) * runtime.needs_stem(session)
             scores[method] = runtime.run(
-                inputs,
+                batch,
                 method,
                 calibration=options.calibration,
                 input_variance=options.input_variance,
@@ -67,5 +66,5 @@ class Model:
                 cancelled=cancelled,
             )
             timings_ms[method] = (time.perf_counter() - start) * 1000
-        scores = task.complete(scores, lambda method: runtime.run(inputs, method))
+        scores = task.complete(scores, lambda method: runtime.run(batch, method))
         return Answers({method: task.columns(s, method, options) for method, s in scores.items()}, timings_ms)

@@ -1,24 +1,38 @@
 """Runs a bundle's graphs on a device."""
 
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Generic
 
 import numpy as np
 from numpy.typing import NDArray
+from onnx import ModelProto
 
 from ap2serve.backend.devices import Device
+from ap2serve.backend.memory import release_freed_memory
 from ap2serve.backend.sessions import Session
 from ap2serve.errors import Ap2Error, BundleError
 from ap2serve.format.bundle import AnyManifest, Bundle
-from ap2serve.format.graphs import CHECK_INPUT_VARIANCE, CHECK_SAMPLES, CHECK_SEED, STEM, Graph
+from ap2serve.format.graphs import CHECK_INPUT_VARIANCE, CHECK_SAMPLES, CHECK_SEED, GRAPHS, MC, STEM, Graph
 from ap2serve.inference.sampling import Sampler, chunk_rows
+from ap2serve.inference.stem import is_worth_sharing, share_stem
 from ap2serve.inference.task import TASKS, AnyScores, Columns, Floats, Task, joined
 
 CHECK_TOLERANCE = 2e-3
 
 # Values in one pass's largest tensor. Larger batches are split: on a CPU they only fall out of cache.
 _PASS_VALUES = {"cpu": 1 << 20, "cuda": 1 << 27}
+
+
+class Batch:
+    """The network's input, and the stem's outputs once a method has needed them."""
+
+    def __init__(self, tensor: Floats) -> None:
+        self.tensor = tensor
+        self.values: Columns = {"input": tensor}
+        self.stem_s: float | None = None
 
 
 class Runtime(Generic[AnyManifest, AnyScores]):
@@ -29,15 +43,17 @@ class Runtime(Generic[AnyManifest, AnyScores]):
         self.task: Task[AnyManifest, AnyScores] = TASKS[self.manifest.task](self.manifest)
         self.device = device
         self._bundle, self._native = bundle, native
-        self._loaded: dict[Graph, Session | Sampler] = {}
+        self._loaded: dict[Graph, Session] = {}
         self._loading = threading.Lock()
         self._pass_size = max(_PASS_VALUES[device.name] // self.manifest.largest_activation, 1)
+        self._rewritten: dict[str, ModelProto] = {}
+        self._stem = self._open_stem() if MC in self.task.usual_graphs else None
         usual = [self.load(graph) for graph in self.task.usual_graphs]
-        self.kernels: str = next(runner.kernels for runner in usual if isinstance(runner, Session))
+        self.kernels: str = usual[0].kernels
 
     def run(
         self,
-        inputs: NDArray[Any],
+        inputs: NDArray[Any] | Batch,
         method: str,
         *,
         calibration: str = "full",
@@ -45,79 +61,110 @@ class Runtime(Generic[AnyManifest, AnyScores]):
         seed: int = 0,
         cancelled: Callable[[], bool] | None = None,
     ) -> AnyScores:
-        """Scores a batch of the task's inputs by `ap1`, `ap2` or `mc-N`."""
-        task = self.task
-        runner = self.load(task.graph(method, calibration, input_variance))
-        tensor, temperature = task.network_input(inputs), task.temperature(method, calibration)
-        outputs = self._outputs(runner, tensor, method, temperature, input_variance, seed, cancelled)
+        """Scores the task's inputs by `ap1`, `ap2` or `mc-N`. Methods that get one `Batch` share its stem."""
+        task, graph = self.task, self.task.graph(method, calibration, input_variance)
+        batch = inputs if isinstance(inputs, Batch) else Batch(task.network_input(inputs))
+        temperature = task.temperature(method, calibration)
+        outputs = self._outputs(
+            graph, self.load(graph), batch, method, temperature, input_variance, seed, cancelled
+        )
         return task.scores(outputs, method, calibration)
 
-    def load(self, graph: Graph) -> Session | Sampler:
+    def load(self, graph: Graph) -> Session:
         if graph not in self._loaded:
             with self._loading:
                 if graph not in self._loaded:
                     self._loaded[graph] = self._open(graph)
+                    release_freed_memory()
         return self._loaded[graph]
 
-    def outputs_to_check(self, runner: Session | Sampler, inputs: NDArray[Any]) -> Columns:
+    def needs_stem(self, session: Session) -> bool:
+        return self._stem is not None and not set(self._stem.output_names).isdisjoint(session.input_names)
+
+    def outputs_to_check(self, graph: Graph, session: Session, inputs: NDArray[Any]) -> Columns:
         """A graph's own outputs, under the settings of the stored checks."""
-        tensor = self.task.network_input(inputs)
-        return self._outputs(runner, tensor, f"mc-{CHECK_SAMPLES}", 1.0, CHECK_INPUT_VARIANCE, CHECK_SEED)
+        batch = Batch(self.task.network_input(inputs))
+        return self._outputs(
+            graph, session, batch, f"mc-{CHECK_SAMPLES}", 1.0, CHECK_INPUT_VARIANCE, CHECK_SEED
+        )
 
     def _outputs(
         self,
-        runner: Session | Sampler,
-        tensor: Floats,
+        graph: Graph,
+        session: Session,
+        batch: Batch,
         method: str,
         temperature: float,
         input_variance: float,
         seed: int,
         cancelled: Callable[[], bool] | None = None,
     ) -> Columns:
-        if isinstance(runner, Sampler):
-            samples = int(method.removeprefix("mc-"))
-            return runner.tallied(
-                self.task.tally, tensor, samples, seed, temperature, input_variance, cancelled
-            )
-        settings = {"temperature": temperature, "input_variance": input_variance}
-        feeds = {
-            name: np.array([settings[name]], np.float32) for name in runner.input_names if name in settings
-        }
-        parts = (tensor[start : start + self._pass_size] for start in range(0, len(tensor), self._pass_size))
-        return joined(
-            [
-                dict(zip(runner.output_names, runner.run({"input": part, **feeds}), strict=True))
-                for part in parts
-            ]
+        if self._stem and batch.stem_s is None and self.needs_stem(session):
+            start = time.perf_counter()
+            batch.values |= self._in_passes(self._stem, batch)
+            batch.stem_s = time.perf_counter() - start
+        if graph.family != "mc":
+            return self._in_passes(session, batch, temperature=temperature, input_variance=input_variance)
+        sampler, samples = Sampler(session, self._rows(graph)), int(method.removeprefix("mc-"))
+        return sampler.tallied(
+            self.task.tally, batch.values, samples, seed, temperature, input_variance, cancelled
         )
 
-    def _open(self, graph: Graph) -> Session | Sampler:
-        def session(name: str, max_rows: int) -> Session:
-            return Session(self._bundle.graph(name), self.device, native=self._native, max_rows=max_rows)
+    def _in_passes(self, session: Session, batch: Batch, **settings: float) -> Columns:
+        parts = []
+        for start in range(0, len(batch.tensor), self._pass_size):
+            feeds = {
+                name: np.array([settings[name]], np.float32)
+                if name in settings
+                else batch.values[name][start : start + self._pass_size]
+                for name in session.input_names
+            }
+            parts.append(dict(zip(session.output_names, session.run(feeds), strict=True)))
+        return joined(parts)
 
-        images = min(self._pass_size, self.device.batch_size)
-        rows = chunk_rows(self.manifest.largest_activation, self.device.name)
+    def _rows(self, graph: Graph) -> int:
+        """How many samples run at a time."""
+        after_stem = None if graph.input_noise else self.manifest.largest_sampled_activation
+        return chunk_rows(after_stem or self.manifest.largest_activation, self.device.name)
+
+    def _open_stem(self) -> Session:
+        with self._blaming(STEM):
+            stem = self._bundle.outline(STEM)
+            if is_worth_sharing(stem):
+                whole = [g.name for g in GRAPHS if g != MC and not g.input_noise and self._bundle.has(g.name)]
+                self._rewritten = {STEM: stem} | {name: self._bundle.outline(name) for name in whole}
+                share_stem(stem, (self._rewritten[name] for name in whole))
+            return self._session(STEM)
+
+    def _open(self, graph: Graph) -> Session:
+        with self._blaming(graph.name):
+            session = self._session(graph.name, self._rows(graph) if graph.family == "mc" else None)
+            self._check(graph, session)
+        return session
+
+    def _session(self, name: str, max_rows: int | None = None) -> Session:
+        model = self._bundle.with_weights(self._rewritten.get(name) or self._bundle.outline(name))
+        max_rows = max_rows or min(self._pass_size, self.device.batch_size)
+        return Session(model, self.device, native=self._native, max_rows=max_rows)
+
+    @contextmanager
+    def _blaming(self, name: str) -> Iterator[None]:
         try:
-            body = session(graph.name, rows if graph.family == "mc" else images)
-            runner: Session | Sampler = body
-            if graph.family == "mc":
-                runner = Sampler(None if graph.input_noise else session(STEM, images), body, rows)
-            self._check(graph, runner, CHECK_TOLERANCE * body.tolerance_factor)
+            yield
         except Ap2Error:
             raise
         except Exception as error:  # onnxruntime's errors share no base class
-            raise BundleError(f"{self._bundle.path / graph.name}.onnx does not run: {error}") from error
-        return runner
+            raise BundleError(f"{self._bundle.path / name}.onnx does not run: {error}") from error
 
-    def _check(self, graph: Graph, runner: Session | Sampler, tolerance: float) -> None:
+    def _check(self, graph: Graph, session: Session) -> None:
         task, stored, where = self.task, self._bundle.checks(), f"{self._bundle.path / graph.name}.onnx"
-        outputs = self.outputs_to_check(runner, stored[task.checked_on])
+        outputs = self.outputs_to_check(graph, session, stored[task.checked_on])
         if (width := next(iter(outputs.values())).shape[1]) != len(task.output_names):
             raise BundleError(f"{where} has {width} {task.outputs_are}, unlike its manifest.")
         outputs.pop("distance", None)  # stored as a novelty, which depends on the manifest's quantiles
         for field, found in outputs.items():
             error = relative_error(found, stored[f"{graph.name}/{field}"])
-            if not error <= tolerance:
+            if not error <= CHECK_TOLERANCE * session.tolerance_factor:
                 raise BundleError(
                     f"{where} gives {field} that are off by {error:.2g} from its stored check on "
                     f"{self.device.name}. Its manifest was edited, or this hardware computes it wrongly."

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,16 +37,19 @@ def sample_keys(inputs: Floats, seed: int, samples: range) -> NDArray[np.int64]:
 
 
 class Sampler:
-    """`stem` runs once for an image and `body` once for each sample. Under input noise there is no stem."""
+    """Runs an mc graph, `rows` samples at a time.
 
-    def __init__(self, stem: Session | None, body: Session, rows: int) -> None:
-        self._stem, self._body, self._rows = stem, body, rows
+    Its methods take `values`, with a row for each image: the `input`, and the stem's outputs if the graph reads them.
+    """
+
+    def __init__(self, body: Session, rows: int) -> None:
+        self._body, self._rows = body, rows
 
     @np.errstate(invalid="ignore")  # an overflow is refused later, by its row
     def tallied(
         self,
         new_tally: Callable[[], Tally],
-        inputs: Floats,
+        values: Columns,
         samples: int,
         seed: int,
         temperature: float = 1.0,
@@ -54,49 +57,39 @@ class Sampler:
         cancelled: Callable[[], bool] | None = None,
     ) -> Columns:
         parts = []
-        for group in self._groups(inputs, samples):
+        for group in self._groups(values, samples):
             tally = new_tally()
             for logits in self._blocks(group, samples, seed, input_variance, cancelled):
                 tally.add(logits.astype(np.float64) / temperature)
             parts.append(tally.outputs())
         return joined(parts)
 
-    def logits(
-        self,
-        inputs: Floats,
-        samples: int,
-        seed: int,
-        input_variance: float = 0.0,
-        stem_outputs: Sequence[Floats] = (),
-    ) -> Floats:
-        """Every sample's logits, as (images, samples, classes). Given `stem_outputs`, the stem does not run."""
-        groups = zip(*(self._groups(values, samples) for values in (inputs, *stem_outputs)), strict=True)
-        blocks = (self._blocks(group, samples, seed, input_variance, None, known) for group, *known in groups)
+    def logits(self, values: Columns, samples: int, seed: int, input_variance: float = 0.0) -> Floats:
+        """Every sample's logits, as (images, samples, classes)."""
+        blocks = (
+            self._blocks(group, samples, seed, input_variance) for group in self._groups(values, samples)
+        )
         return np.concatenate([np.concatenate(list(of_group), 1) for of_group in blocks])
 
-    def _groups(self, inputs: Floats, samples: int) -> Iterator[Floats]:
+    def _groups(self, values: Columns, samples: int) -> Iterator[Columns]:
         size = max(self._rows // samples, 1)
-        return (inputs[start : start + size] for start in range(0, len(inputs), size))
+        for start in range(0, len(values["input"]), size):
+            yield {name: rows[start : start + size] for name, rows in values.items()}
 
     def _blocks(
         self,
-        group: Floats,
+        group: Columns,
         samples: int,
         seed: int,
         input_variance: float,
         cancelled: Callable[[], bool] | None = None,
-        stem_outputs: Sequence[Floats] = (),
     ) -> Iterator[Floats]:
         """Logits for up to `_MAX_CHUNK_ROWS` samples at a time, so that numpy's overhead is paid rarely."""
-        feeds: dict[str, NDArray[np.generic]]
-        if self._stem is None:
-            feeds = {"input": group, "input_variance": np.array([input_variance], np.float32)}
-        else:
-            stem_outputs = stem_outputs or self._stem.run({"input": group})
-            feeds = dict(zip(self._stem.output_names, stem_outputs, strict=True))
+        known = group | {"input_variance": np.array([input_variance], np.float32)}
+        feeds = {name: known[name] for name in self._body.input_names if name in known}
         for first in range(0, samples, _MAX_CHUNK_ROWS):
-            keys = sample_keys(group, seed, range(first, min(first + _MAX_CHUNK_ROWS, samples)))
-            rows = np.arange(len(group)).repeat(keys.shape[1])
+            keys = sample_keys(group["input"], seed, range(first, min(first + _MAX_CHUNK_ROWS, samples)))
+            rows = np.arange(len(keys)).repeat(keys.shape[1])
             size = math.ceil(keys.size / math.ceil(keys.size / self._rows))
             logits = []
             for start in range(0, keys.size, size):

@@ -104,14 +104,6 @@ def test_novelty_interpolates_between_the_familiar_distances(runtime):
     np.testing.assert_allclose(runtime.run(INPUTS, "ap2").novelty, expected, atol=1e-9)
 
 
-def test_a_sampler_given_the_stems_outputs_does_not_run_the_stem(runtime, monkeypatch):
-    stem, body = (Session(BUNDLE.graph(name), runtime.device) for name in ("mc-stem", "mc"))
-    sampler = sampling.Sampler(stem, body, rows=7)
-    expected, outputs = sampler.logits(INPUTS, 2, seed=0), stem.run({"input": INPUTS})
-    monkeypatch.delattr(stem, "_runner")
-    np.testing.assert_allclose(sampler.logits(INPUTS, 2, seed=0, stem_outputs=outputs), expected, atol=1e-5)
-
-
 def test_sampling_stops_when_cancelled(runtime):
     answers = iter([False, False, True])
     with pytest.raises(Cancelled):

@@ -1,0 +1,67 @@
+"""The stem is shared by the methods of a request. The released fixture stands in for a backbone."""
+
+import time
+
+import numpy as np
+import pytest
+
+from ap2serve.backend.devices import choose_device
+from ap2serve.backend.sessions import Session
+from ap2serve.format.bundle import resolve
+from ap2serve.format.graphs import STEM
+from ap2serve.inference import stem
+from ap2serve.inference.model import Model
+from ap2serve.inference.options import parse_options
+from ap2serve.tasks import open_bundle
+from tests.surface import FIXTURES
+
+CPU = choose_device("cpu", 1)
+
+
+def shared(bundle, monkeypatch):
+    monkeypatch.setattr(stem, "MIN_SHARED_WEIGHTS", 0)
+    return Model(bundle, CPU)
+
+
+@pytest.mark.parametrize("source", [FIXTURES / "bundle-v1", FIXTURES / "regression-v1", "cifar10"])
+def test_sharing_changes_no_answer(source, monkeypatch):
+    bundle = open_bundle(resolve(source))
+    whole, cut = Model(bundle, CPU), shared(bundle, monkeypatch)
+    inputs = whole.task.made_up_inputs(5)
+    for given in ({"compare": "ap1,mc-7"}, {"method": "mc-3"}, {"calibration": "none"}):
+        options = parse_options({**given, "seed": 1}.items())
+        expected, found = (model.answer(inputs, options).columns for model in (whole, cut))
+        for method, columns in expected.items():
+            assert found[method].keys() == columns.keys()
+            for field, values in columns.items():
+                np.testing.assert_allclose(found[method][field], values, rtol=1e-3, atol=1e-5, err_msg=field)
+
+
+def test_no_weight_of_the_stem_is_in_another_graph():
+    bundle = open_bundle(resolve("fashion-mnist"))
+    first, *others = (bundle.outline(name) for name in (STEM, "ap1", "ap2", "ap2-raw"))
+
+    def weights(model):
+        return {tensor.name for tensor in model.graph.initializer if tensor.external_data}
+
+    assert all(weights(first) & weights(model) for model in others)
+    stem.share_stem(first, others)
+    for model in others:
+        assert not weights(first) & weights(model)
+        assert "input" not in [value.name for value in model.graph.input]
+
+
+def test_the_stem_runs_once_and_counts_in_every_methods_time(monkeypatch):
+    model = shared(open_bundle(resolve("fashion-mnist")), monkeypatch)
+    runs, run = [], Session.run
+
+    def slowly(session, feeds):
+        if "input" in feeds:
+            runs.append(session)
+            time.sleep(0.2)
+        return run(session, feeds)
+
+    monkeypatch.setattr(Session, "run", slowly)
+    answers = model.answer(model.task.made_up_inputs(1), parse_options([("compare", "ap1,mc-2")]))
+    assert len(runs) == 1
+    assert min(answers.timings_ms.values()) >= 200

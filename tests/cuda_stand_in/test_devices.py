@@ -41,11 +41,11 @@ def test_all_the_work_goes_to_the_gpu_that_was_named(monkeypatch, steps):
 
 def test_a_forked_process_is_told_why_it_cannot_use_the_gpu():
     script = """if True:
-        import os
+        import multiprocessing
         from ap2serve.backend.devices import choose_device
         from ap2serve.backend.gpu import gpu_at
         choose_device("cuda")
-        os.wait() if os.fork() else gpu_at(0).call(print)
+        multiprocessing.get_context("fork").Process(target=gpu_at(0).call, args=[print]).start()
     """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
     assert "Start processes with `spawn`" in done.stderr

@@ -8,6 +8,8 @@ import click
 from ap2serve.errors import OptionError
 from ap2serve.internal import DEFAULT_MODEL, open_bundle, resolve
 from ap2zoo.commands.common import DATA_HELP, calibration_options, refuse_other_options, zoo_command
+from ap2zoo.commands.reading import data_options
+from ap2zoo.data.options import DataOptions
 from ap2zoo.publish.task import Settings
 from ap2zoo.tasks import TASKS
 
@@ -24,15 +26,18 @@ from ap2zoo.tasks import TASKS
     type=click.Path(path_type=Path),
     help="The folder that gets the new version.  [default: the model's own; bundles/NAME for a built-in one]",
 )
+@data_options
 @calibration_options
 @zoo_command
-def calibrate(model: str, data: str, out: Path | None, effort: float, exact: bool, seed: int) -> None:
+def calibrate(
+    model: str, data: str, reading: DataOptions, out: Path | None, effort: float, exact: bool, seed: int
+) -> None:
     """Refit a bundle's calibration on your own data, into a new version. The old one stays as it is."""
     bundle = open_bundle(resolve(model))
     out = out or _default_out(bundle.path)
     task = TASKS[bundle.manifest.task]
     refuse_other_options(task, "calibrate")
-    click.echo(task.recalibrate(bundle, data, out, Settings(exact, effort, seed)))
+    click.echo(task.recalibrate(bundle, data, reading, out, Settings(exact, effort, seed)))
 
 
 def _default_out(version: Path) -> Path:

@@ -10,7 +10,9 @@ import torch
 from ap2serve.errors import OptionError
 from ap2serve.internal import DEFAULT_MODEL, ImageTask, device_option, open_bundle, parse_options, resolve
 from ap2zoo.commands.common import DATA_HELP, torch_device, zoo_command
+from ap2zoo.commands.reading import data_options
 from ap2zoo.data.images import Images
+from ap2zoo.data.options import DataOptions
 from ap2zoo.data.sources import open_data
 from ap2zoo.evaluation import layers
 from ap2zoo.ir.storage import read_network
@@ -27,11 +29,13 @@ from ap2zoo.moments.base import Moments
 @click.option("--paper", is_flag=True, help="Use the approximations as the paper prints them.")
 @click.option("--format", "form", type=click.Choice(["table", "json"], case_sensitive=False), default="table")
 @click.option("--seed", type=click.IntRange(0, 2**53 - 1), default=0, help="Makes the run repeatable.")
+@data_options
 @device_option
 @zoo_command
 def diagnose(
     model: str,
     data: str,
+    reading: DataOptions,
     images: int,
     samples: int,
     input_variance: float,
@@ -48,7 +52,7 @@ def diagnose(
         raise OptionError(f"{manifest.name} does not offer input noise. Leave out --input-variance.")
     if not noise and not manifest.capabilities.dropout:
         raise OptionError(f"{manifest.name} has no dropout, so all samples are alike. Give --input-variance.")
-    unlabelled = Images(open_data(data).for_evaluation().sources, None)
+    unlabelled = Images(open_data(data, reading).for_evaluation().sources, None)
     chosen = unlabelled.take(np.random.default_rng(seed).permutation(len(unlabelled))[:images])
     clean = torch.from_numpy(preprocessing.normalise(chosen.load(preprocessing, ()).values))
     inputs = noisy_input(clean, torch.tensor(noise), preprocessing) if noise else Moments(clean)

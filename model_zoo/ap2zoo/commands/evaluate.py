@@ -18,6 +18,8 @@ from ap2serve.internal import (
     resolve,
 )
 from ap2zoo.commands.common import DATA_HELP, refuse_other_options, zoo_command
+from ap2zoo.commands.reading import data_options
+from ap2zoo.data.options import DataOptions
 from ap2zoo.evaluation.comparison import Request, Variant
 from ap2zoo.tasks import TASKS
 from ap2zoo.tasks.image_task import USUAL_VARIANTS
@@ -55,11 +57,13 @@ _COUNT = click.IntRange(0)
 @click.option(
     "--out", type=click.Path(dir_okay=False, path_type=Path), help="A file to write instead of printing."
 )
+@data_options
 @device_option
 @zoo_command
 def evaluate(
     model: str,
     data: str,
+    reading: DataOptions,
     methods: str,
     coverage: float | None,
     form: str | None,
@@ -76,7 +80,7 @@ def evaluate(
     runtime: Runtime = Runtime(open_bundle(resolve(model)), choose_device(device, torch.get_num_threads()))
     task = TASKS[runtime.manifest.task]
     refuse_other_options(task, "evaluate")
-    _emit(task.evaluate(runtime, data, Request(variants, coverage, form, **sizes)), out)
+    _emit(task.evaluate(runtime, data, reading, Request(variants, coverage, form, **sizes)), out)
 
 
 def _variants(text: str) -> list[Variant]:

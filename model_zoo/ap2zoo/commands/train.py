@@ -20,7 +20,9 @@ from ap2zoo.commands.common import (
     torch_device,
     zoo_command,
 )
+from ap2zoo.commands.reading import data_options, pixel_options
 from ap2zoo.commands.train_table import table_options, train_table
+from ap2zoo.data.options import DataOptions
 from ap2zoo.data.sources import open_data
 from ap2zoo.ir.anatomy import has_opaque_stem
 from ap2zoo.passes.simplify import simplify
@@ -102,11 +104,14 @@ def _recipe_option(flag: str, text: str, **details: Any) -> Callable[[Command], 
 @click.option("--input-noise/--no-input-noise", default=True, help="Offer input_variance, where possible.")
 @device_option
 @click.option("--compile", "compiled", is_flag=True, help="Compile the step; on a GPU, also use bfloat16.")
+@data_options
+@pixel_options
 @table_options
 @calibration_options
 @zoo_command
 def train(
     data: str,
+    reading: DataOptions,
     out: Path,
     samples: int,
     input_noise: bool,
@@ -121,14 +126,14 @@ def train(
 ) -> None:
     """Train with analytic dropout, calibrate and export. After a kill, the same command resumes.
 
-    With --target it trains a regression, which takes only --ignore, --hidden, --dropout, --effort, --seed
-    and --threads, and does not resume.
+    With --target it trains a regression, which takes only --ignore, --hidden, --encoding, --dropout, --effort,
+    --seed and --threads, and does not resume.
     """
     if target or given_flags().keys() & {"ignore", "hidden"}:
         settings = {"dropout": choices["dropout"], "effort": effort, "seed": choices["seed"]}
-        click.echo(train_table(data, out, target, ignore, hidden, **settings))
+        click.echo(train_table(data, reading, out, target, ignore, hidden, **settings))
         return
-    device, data_set = torch_device(device), open_data(data)
+    device, data_set = torch_device(device), open_data(data, reading)
     recipe = _recipe(choices, len(data_set.main))
     check_writable(out)
     _, preprocessing, training, validation = prepared = prepare(data_set, recipe)

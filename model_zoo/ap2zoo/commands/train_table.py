@@ -9,6 +9,7 @@ import click
 from ap2serve.errors import DataError, OptionError
 from ap2serve.internal import quoted
 from ap2zoo.commands.common import Command, given_flags, refuse_other_options
+from ap2zoo.data.options import DataOptions
 from ap2zoo.data.table import Table
 from ap2zoo.publish.writing import check_writable, write_bundle
 from ap2zoo.tasks.perceptron import HIDDEN, RATES, train_bundle
@@ -42,6 +43,7 @@ def table_options(command: Command) -> Command:
 
 def train_table(
     data: str,
+    reading: DataOptions,
     out: Path,
     target: Sequence[str],
     ignore: Sequence[str],
@@ -57,7 +59,7 @@ def train_table(
     rates = [dropout] if "dropout" in given_flags() else RATES
     if not 0 < rates[0] < 1:
         raise OptionError("--dropout must be above 0 and below 1.")
-    widths, table = _widths(hidden), Table(Path(data), target)
+    widths, table = _widths(hidden), Table(Path(data), target, reading.encoding)
     targets = list(dict.fromkeys(map(table.name, target)))
     inputs = table.names_besides([*targets, *ignore])
     if not inputs:

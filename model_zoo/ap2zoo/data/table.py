@@ -26,11 +26,11 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 class Table:
     """The header is the first row that has one of `expected`. Names match in any letter case and spacing."""
 
-    def __init__(self, path: Path, expected: Sequence[str]) -> None:
+    def __init__(self, path: Path, expected: Sequence[str], encoding: str | None = None) -> None:
         self._path = path = path.expanduser()
         if path.is_file() and path.stat().st_size > MAX_TABLE_BYTES:
             raise DataError(f"{path} is over the limit of {MAX_TABLE_BYTES // 10**6} MB. Use a sample of it.")
-        text = read_csv_text(path)
+        text = read_csv_text(path, encoding)
         self._delimiter, self._header = _find_header(text, expected, path)
         below = (row for row in csv_rows(text, self._delimiter, path) if row.line > self._header.line)
         # Two files joined end to end repeat the header.

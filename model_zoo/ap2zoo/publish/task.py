@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ap2serve.internal import Bundle, Graph, Manifest, Runtime
+from ap2zoo.data.options import DataOptions
 from ap2zoo.evaluation.comparison import Request
 from ap2zoo.ir.network import Network
 from ap2zoo.lowering.graphs import Scope
@@ -71,12 +72,14 @@ class Task(ABC):
 
     @classmethod
     @abstractmethod
-    def recalibrate(cls, bundle: Bundle, data: str, out: Path, settings: Settings) -> Path:
+    def recalibrate(
+        cls, bundle: Bundle, data: str, reading: DataOptions, out: Path, settings: Settings
+    ) -> Path:
         """`ap2 calibrate`. Writes the next version in `out`, and returns its folder."""
 
     @classmethod
     @abstractmethod
-    def evaluate(cls, runtime: Runtime, data: str, request: Request) -> str:
+    def evaluate(cls, runtime: Runtime, data: str, reading: DataOptions, request: Request) -> str:
         """`ap2 evaluate`."""
 
 

@@ -33,6 +33,7 @@ from ap2zoo.calibration.parts import Parts, divide
 from ap2zoo.calibration.pipeline import calibrate
 from ap2zoo.calibration.stages import Stage
 from ap2zoo.data.images import Pixels
+from ap2zoo.data.options import DataOptions
 from ap2zoo.data.sources import open_data
 from ap2zoo.errors import ModelError
 from ap2zoo.evaluation.comparison import Request, Variant, add_corruptions, add_distances, compare
@@ -198,7 +199,9 @@ class ImageTask(Task):
         return without
 
     @classmethod
-    def recalibrate(cls, bundle: Bundle[ImageManifest], data: str, out: Path, settings: Settings) -> Path:
+    def recalibrate(
+        cls, bundle: Bundle[ImageManifest], data: str, reading: DataOptions, out: Path, settings: Settings
+    ) -> Path:
         manifest = bundle.manifest
         task = cls(
             read_network(bundle),
@@ -208,7 +211,7 @@ class ImageTask(Task):
             provenance=recalibrated(manifest),
             samples=bundle.samples(),
         )
-        images = open_data(data).for_calibration().load(manifest.preprocessing, manifest.classes)
+        images = open_data(data, reading).for_calibration().load(manifest.preprocessing, manifest.classes)
         if images.labels is None:
             log.warning(
                 "The images have no labels, so the new version has no temperatures or prediction sets."
@@ -216,10 +219,10 @@ class ImageTask(Task):
         return task.publish(out, divide(images, manifest.classes, settings.seed), settings)
 
     @classmethod
-    def evaluate(cls, runtime: ImageRuntime, data: str, request: Request) -> str:
+    def evaluate(cls, runtime: ImageRuntime, data: str, reading: DataOptions, request: Request) -> str:
         from ap2zoo.evaluation.report import html_report, json_report  # only this needs matplotlib
 
-        manifest, images = runtime.manifest, _labelled_images(data, runtime, request.limit)
+        manifest, images = runtime.manifest, _labelled_images(data, reading, runtime, request.limit)
         has_noise, labels = manifest.capabilities.dropout, np.asarray(images.labels)
         variants = request.variants or [v for v in USUAL_VARIANTS if has_noise or v.method == "ap1"]
 
@@ -243,11 +246,11 @@ class ImageTask(Task):
         return "\n\n".join(map(str, shown))
 
 
-def _labelled_images(source: str, runtime: ImageRuntime, limit: int | None) -> Pixels:
+def _labelled_images(source: str, reading: DataOptions, runtime: ImageRuntime, limit: int | None) -> Pixels:
     """In random order, so that the first few are a fair sample."""
-    images = open_data(source).for_evaluation()
+    images = open_data(source, reading).for_evaluation()
     if images.labels is None:
-        raise DataError(f"The images in {source} have no labels. Put each class's in a folder of its name.")
+        raise DataError(f"The images in {source} have no labels. Give class folders or a label file.")
     chosen = images.take(np.random.default_rng(0).permutation(len(images))[:limit])
     return chosen.load(runtime.manifest.preprocessing, runtime.manifest.classes)
 

@@ -28,6 +28,7 @@ from ap2serve.internal import (
     printable,
 )
 from ap2serve.tasks.regression import Noise, Normal, RegressionCalibration, RegressionManifest, means_and_stds
+from ap2zoo.data.options import DataOptions
 from ap2zoo.data.rows import Columns, Rows
 from ap2zoo.data.table import Table
 from ap2zoo.errors import ModelError
@@ -66,9 +67,9 @@ _Runtime = Runtime[RegressionManifest, Normal]
 class Regression(Task, name="regression"):
     checked_inputs = 8
     only_options: ClassVar[Mapping[str, Collection[str]]] = {
-        "train": ("target", "ignore", "hidden", "dropout", "effort", "seed"),
-        "calibrate": ("seed",),
-        "evaluate": ("methods", "coverage", "form", "device"),
+        "train": ("target", "ignore", "hidden", "dropout", "effort", "seed", "encoding"),
+        "calibrate": ("seed", "encoding"),
+        "evaluate": ("methods", "coverage", "form", "device", "encoding"),
     }
 
     columns: Columns
@@ -111,21 +112,26 @@ class Regression(Task, name="regression"):
 
     @classmethod
     def recalibrate(
-        cls, bundle: Bundle[RegressionManifest], data: str, out: Path, settings: Settings
+        cls,
+        bundle: Bundle[RegressionManifest],
+        data: str,
+        reading: DataOptions,
+        out: Path,
+        settings: Settings,
     ) -> Path:
         manifest = bundle.manifest
-        rows, columns = _rows_for(manifest, data), Columns(manifest.inputs, manifest.targets)
+        rows, columns = _rows_for(manifest, data, reading), Columns(manifest.inputs, manifest.targets)
         check_writable(out)
         network, provenance = read_network(bundle), recalibrated(manifest)
         return write_bundle(calibrated_bundle(out, network, columns, rows, settings.seed, provenance), out)
 
     @classmethod
-    def evaluate(cls, runtime: _Runtime, data: str, request: Request) -> str:
+    def evaluate(cls, runtime: _Runtime, data: str, reading: DataOptions, request: Request) -> str:
         if request.form == "html":
             raise OptionError(
                 "The HTML report is for classifiers. For a regression, use --format table or json."
             )
-        manifest, rows = runtime.manifest, _rows_for(runtime.manifest, data)
+        manifest, rows = runtime.manifest, _rows_for(runtime.manifest, data, reading)
         found = {
             str(v): quality(runtime, rows, *v, request.coverage if v.is_conformal(runtime) else None)
             for v in request.variants or map(Variant, _METHODS)
@@ -234,9 +240,9 @@ def quality(
     }
 
 
-def _rows_for(manifest: RegressionManifest, data: str) -> Rows:
+def _rows_for(manifest: RegressionManifest, data: str, reading: DataOptions) -> Rows:
     inputs, targets = ([column.name for column in columns] for columns in (manifest.inputs, manifest.targets))
-    return Table(Path(data), targets + inputs).rows(inputs, targets)
+    return Table(Path(data), targets + inputs, reading.encoding).rows(inputs, targets)
 
 
 def _finite(values: Tensor) -> Floats:

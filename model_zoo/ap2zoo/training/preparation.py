@@ -36,6 +36,7 @@ class Prepared(NamedTuple):
 
 def prepare(data: DataSet, recipe: Recipe) -> Prepared:
     training_images, validation_images = _split(data, recipe)
+    pixel_settings = recipe.model_dump(include={"antialias", "white_level"}, exclude_defaults=True)
     torch.manual_seed(recipe.seed)
     if recipe.pretrained:
         if recipe.width != 1 or recipe.normalisation or recipe.dropout_mode == "none":
@@ -43,6 +44,7 @@ def prepare(data: DataSet, recipe: Recipe) -> Prepared:
                 f"{recipe.arch} is pretrained, so it takes no --width, --normalisation or --dropout-mode none."
             )
         network, preprocessing = backbones.pretrained(recipe, len(data.classes))
+        preprocessing = preprocessing.model_copy(update=pixel_settings)
         loaded = (images.load(preprocessing, data.classes) for images in (training_images, validation_images))
         return Prepared(network, preprocessing, *loaded)
     if recipe.tune != "all":
@@ -51,7 +53,7 @@ def prepare(data: DataSet, recipe: Recipe) -> Prepared:
         )
     shape = _input_shape(data.main, recipe.size)
     network = untrained(recipe, shape, len(data.classes))
-    unscaled = Preprocessing(input_shape=shape, mean=(0,) * shape[0], std=(1,) * shape[0])
+    unscaled = Preprocessing(input_shape=shape, mean=(0,) * shape[0], std=(1,) * shape[0], **pixel_settings)
     training = training_images.load(unscaled, data.classes)
     validation = validation_images.load(unscaled, data.classes)
     return Prepared(network, _standardising(unscaled, training), training, validation)
@@ -70,9 +72,11 @@ def untrained(recipe: Recipe, shape: Sequence[int], classes: int) -> Network:
 
 
 def _split(data: DataSet, recipe: Recipe) -> tuple[Images, Images]:
+    if not data.main:
+        raise DataError("The data has no training split with labels. Add one, in a folder such as train/.")
     if data.main.labels is None or len(data.classes) < 2:
         raise DataError(
-            "Training needs at least two classes. Put each class's images in a folder of its name."
+            "Training needs at least two classes. Put each class's images in a folder of its name, or add a label file."
         )
     counts = data.main.counts()
     (commonest, most), *_, (rarest, fewest) = counts.most_common()

@@ -48,6 +48,8 @@ class Recipe(BaseModel):
     normalisation: Normalisation | None = None  # None: the architecture's own
     optimiser: Optimiser = "adamw"
     search_epochs: int = Field(0, ge=0)  # of each trial in the search for a learning rate
+    antialias: bool = True
+    white_level: int | None = None
 
     @classmethod
     def chosen(cls, arch: str, images: int, **choices: Any) -> Self:
@@ -59,7 +61,9 @@ class Recipe(BaseModel):
             return cls(arch=arch, **given)
         # Few images, or a head on cached features, need more epochs and can afford them.
         fewest, most = FINE_TUNING_EPOCHS
-        epochs = most if given.get("tune") == "head" else min(max(_IMAGES_TO_SEE // images, fewest), most)
+        epochs = (
+            most if given.get("tune") == "head" else min(max(_IMAGES_TO_SEE // max(images, 1), fewest), most)
+        )
         return cls.model_validate({"arch": arch, "epochs": epochs, **FINE_TUNING, **given})
 
     @property

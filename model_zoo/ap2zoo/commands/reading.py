@@ -1,0 +1,56 @@
+"""The options that say how data is read, and how its pictures become pixels."""
+
+import functools
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ap2zoo.commands.common import Command
+from ap2zoo.data.options import DataOptions
+
+_OPTIONS = (
+    click.option("--image-column", metavar="NAME", help="Of a label file: a heading, or a number from 1."),
+    click.option(
+        "--label-column", metavar="NAME", multiple=True, help="Likewise. Repeat it for columns of 0 and 1."
+    ),
+    click.option("--label-separator", metavar="TEXT", help="What stands between several labels in one cell."),
+    click.option(
+        "--image-folder",
+        type=click.Path(exists=True, file_okay=False, path_type=Path),
+        help="Where a label file's images are.  [default: its own folder]",
+    ),
+    click.option(
+        "--encoding",
+        metavar="NAME",
+        help="Of text files that are not Unicode: cp1251, cp932...  [default: cp1252]",
+    ),
+)
+
+
+def data_options(command: Command) -> Command:
+    """The command gets them together, as `reading`."""
+
+    @functools.wraps(command)
+    def run(**options: Any) -> None:
+        reading = DataOptions(**{field.name: options.pop(field.name) for field in fields(DataOptions)})
+        command(reading=reading, **options)
+
+    wrapped: Command = run
+    for option in reversed(_OPTIONS):
+        wrapped = option(wrapped)
+    return wrapped
+
+
+def pixel_options(command: Command) -> Command:
+    white_level = click.option(
+        "--white-level",
+        type=click.IntRange(1, 2**32 - 1),
+        metavar="N",
+        help="The level that is white in deep images: 4095 for 12 bits.  [default: the highest possible]",
+    )
+    antialias = click.option(
+        "--antialias/--no-antialias", default=True, help="Without it, resize as OpenCV and albumentations do."
+    )
+    return white_level(antialias(command))

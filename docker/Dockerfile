@@ -3,6 +3,7 @@
 #   docker build -f docker/Dockerfile -t ap2serve:0.1.0-gpu --target gpu .
 # The secret `pip.conf` and the secret `ca.crt` are optional: see docs/docker.md.
 ARG BASE=docker.io/library/debian:12.15-slim
+ARG LICENCES="MIT AND MIT-CMU AND Apache-2.0 AND BSD-3-Clause AND PSF-2.0 AND MPL-2.0 AND LGPL-3.0-or-later AND LicenseRef-Debian"
 
 FROM ${BASE} AS base
 RUN apt-get update \
@@ -47,9 +48,11 @@ RUN pip wheel --no-deps --no-build-isolation . \
 
 
 FROM base AS server
+# docs/docker.md says which part is under which.
+ARG LICENCES
 LABEL org.opencontainers.image.title=ap2serve \
       org.opencontainers.image.description="An inference server for image classifiers that says how sure it is" \
-      org.opencontainers.image.licenses=MIT
+      org.opencontainers.image.licenses="${LICENCES}"
 # A folder mounted on /models hides the built-in model.
 RUN useradd --uid 10001 --user-group --no-log-init --home-dir /tmp --shell /usr/sbin/nologin ap2 \
  && mkdir /models \
@@ -68,6 +71,8 @@ ENTRYPOINT ["tini", "--", "ap2"]
 CMD ["serve"]
 
 FROM server AS gpu
+ARG LICENCES
+LABEL org.opencontainers.image.licenses="${LICENCES} AND LicenseRef-NVIDIA-Proprietary"
 COPY --from=gpu-build /opt/ap2 /opt/ap2
 COPY --from=gpu-build /staged/opt/ap2 /opt/ap2
 # `cuda` refuses to start without a GPU. Some clusters mount the driver in /usr/local/nvidia.

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ap2serve.errors import Ap2Error
 from ap2serve.format.preprocessing import Preprocessing
-from ap2serve.images.formats import open_image
+from ap2serve.images.formats import open_image, pixels_held
 from ap2serve.images.loading import decode
 from ap2serve.serving.watchdog import Watchdog
 
@@ -120,7 +120,7 @@ class Decoder:
         name, data = uploads[index]
         try:
             image = open_image(io.BytesIO(data), name, self._max_megapixels)
-            return decode(image, preprocessing, name) if image.width * image.height <= max_pixels else None
+            return decode(image, preprocessing, name) if pixels_held(image) <= max_pixels else None
         except Ap2Error as error:
             error.index = index
             raise

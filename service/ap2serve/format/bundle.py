@@ -22,6 +22,7 @@ from typing_extensions import TypeVar
 from ap2serve.errors import BundleError, first_problem
 from ap2serve.format.large_file import LARGE_BYTES, LargeFile
 from ap2serve.format.manifest import FORMAT_VERSION, Manifest
+from ap2serve.text import quoted
 
 DEFAULT_MODEL = "fashion-mnist"
 MANIFEST = "manifest.json"
@@ -97,9 +98,7 @@ def read_bundle(path: Path, schemas: Mapping[str, type[Manifest]]) -> Bundle:
     try:
         manifest = schema.model_validate(fields)
     except ValidationError as error:
-        problem = first_problem(error)
-        where = problem.path or "its top level"
-        raise BundleError(f"{path / MANIFEST} is invalid at {where}: {problem.message}") from error
+        raise _refusal(path / MANIFEST, error) from error
     return Bundle(
         path, manifest, {name: _verified(path / name, sha) for name, sha in manifest.checksums.items()}
     )
@@ -158,6 +157,21 @@ def resolve(model: str | Path, version: int | None = None) -> Path:
     if version not in versions:
         raise BundleError(f"{model} has no version {version}, only {', '.join(map(str, versions))}.")
     return versions[version]
+
+
+def _refusal(manifest: Path, error: ValidationError) -> BundleError:
+    """A later release may add a field, or a word for one, without a new format version."""
+    for fault in error.errors():
+        is_new_word = fault["type"] == "literal_error" and isinstance(fault["input"], str)
+        if is_new_word or fault["type"] == "extra_forbidden":
+            where = quoted(".".join(map(str, fault["loc"])))
+            what = f"{quoted(fault['input'])} as {where}" if is_new_word else f"the field {where}"
+            return BundleError(
+                f"{manifest} has {what}, which this release does not know. "
+                "Upgrade ap2serve, or if the file was edited, check the spelling."
+            )
+    problem = first_problem(error)
+    return BundleError(f"{manifest} is invalid at {problem.path or 'its top level'}: {problem.message}")
 
 
 def _has_manifest(folder: Path) -> bool:

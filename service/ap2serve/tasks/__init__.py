@@ -1,11 +1,14 @@
 """The kinds of model. Each file here that defines a `Task` with a name adds one."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from pkgutil import iter_modules
 
+from ap2serve.errors import BundleError, OptionError
 from ap2serve.format.bundle import Bundle, read_bundle
+from ap2serve.format.graphs import GRAPHS
 from ap2serve.inference.task import TASKS, Task
 
 __all__ = ["TASKS", "open_bundle"]
@@ -17,5 +20,18 @@ for _module in iter_modules(__path__):
 def open_bundle(path: Path, kind: Callable[..., Task] = Task) -> Bundle:
     """One version's folder, with the manifest that its task defines. A task that is not of `kind` is refused."""
     bundle = read_bundle(path, {name: task.manifest_type for name, task in TASKS.items()})
-    TASKS[bundle.manifest.task](bundle.manifest).expect(kind)
+    _check_promises(bundle, TASKS[bundle.manifest.task](bundle.manifest).expect(kind))
     return bundle
+
+
+def _check_promises(bundle: Bundle, task: Task) -> None:
+    """What an edited manifest could say that would only fail at the first request."""
+    if (shape := bundle.checks()[task.checked_on].shape[1:]) != task.input_shape:
+        raise BundleError(
+            f"The graphs of {bundle.path} take inputs of shape {shape}, but its manifest says "
+            f"{task.input_shape}. Undo the edit, or export the model again."
+        )
+    for graph in GRAPHS:
+        with suppress(OptionError):  # the manifest does not offer it
+            offered = task.graph(graph.family, "none" if graph.raw else "full", float(graph.input_noise))
+            bundle.file(f"{offered.name}.onnx", slice(0))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, FiniteFloat, field_validator
+from pydantic import Field, field_validator
 
 from ap2serve.errors import OptionError
 from ap2serve.format.graphs import AP1, AP2, MC, Graph, family, graph_for
@@ -16,17 +16,25 @@ from ap2serve.format.manifest import Manifest, Positive, Record, require_distinc
 from ap2serve.format.preprocessing import Preprocessing
 from ap2serve.inference.options import Options
 from ap2serve.inference.task import Columns, Info, Signature, Task, TensorMetadata, tensors_of
+from ap2serve.tasks.conformal import Ascending, Family
 from ap2serve.tasks.scores import Scores
 
 
 class Calibration(Record):
     """What was fitted outside the graphs. The keys are the method families `ap1`, `ap2` and `mc`."""
 
-    temperatures: dict[str, Positive] = Field(default_factory=dict)
-    conformal_scores: dict[str, list[FiniteFloat]] = Field(default_factory=dict)  # ascending; one an image
+    temperatures: dict[Family, Positive] = Field(default_factory=dict)
+    conformal_scores: dict[Family, Ascending] = Field(default_factory=dict)  # one for each image
     # Of familiar images' distances, at evenly spaced levels.
-    novelty_quantiles: list[FiniteFloat] = Field(default_factory=list)
+    novelty_quantiles: Ascending = Field(default_factory=list)
     images: dict[str, int] = Field(default_factory=dict)  # how many images each stage used
+
+    @field_validator("conformal_scores")
+    @classmethod
+    def _are_from_0_to_1(cls, fitted: dict[str, list[float]]) -> dict[str, list[float]]:
+        if any(scores and not 0 <= scores[0] <= scores[-1] <= 1 for scores in fitted.values()):
+            raise ValueError("the scores must lie from 0 to 1")
+        return fitted
 
 
 class Capabilities(Record):

@@ -14,10 +14,10 @@ from pydantic import Field, FiniteFloat, model_validator
 from ap2serve.errors import OptionError
 from ap2serve.format.graphs import AP1, AP2, MC, Graph, graph_for
 from ap2serve.format.manifest import Manifest, Positive, Record, require_distinct
-from ap2serve.inference.options import Options
+from ap2serve.inference.options import Method, Options
 from ap2serve.inference.sampling import Means
 from ap2serve.inference.task import Columns, Floats, Info, Signature, Task, refuse_overflow, tensors_of
-from ap2serve.tasks.conformal import score_limits
+from ap2serve.tasks.conformal import Ascending, score_limits
 
 _NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
@@ -55,7 +55,7 @@ class Noise(Record):
 class RegressionCalibration(Record):
     variance_match: list[Positive]  # for each target, sampling's variance over AP2's
     noise: Noise
-    conformal_scores: dict[str, list[list[_NonNegative]]]  # by method, then by target; ascending
+    conformal_scores: dict[Method, list[Ascending]]  # by method, then by target
 
 
 class RegressionManifest(Manifest):
@@ -76,6 +76,8 @@ class RegressionManifest(Manifest):
         )
         if any(len(values) != len(self.targets) for values in lists):
             raise ValueError("the calibration needs one entry for each target")
+        if any(one and one[0] < 0 for scores in fitted.conformal_scores.values() for one in scores):
+            raise ValueError("conformal scores cannot be negative")
         if any(len(set(map(len, scores))) > 1 for scores in fitted.conformal_scores.values()):
             raise ValueError("each target needs the same number of conformal scores")
         return self

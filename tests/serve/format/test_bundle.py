@@ -23,6 +23,10 @@ def edit_manifest(folder, change):
     (folder / "manifest.json").write_text(json.dumps(fields))
 
 
+def setting(part, **changes):
+    return lambda folder: edit_manifest(folder, lambda fields: fields[part].update(changes))
+
+
 def test_the_built_in_bundle_is_small_and_holds_no_pickle():
     files = list(BUILT_IN.iterdir())
     assert sum(path.stat().st_size for path in files) <= 2_000_000
@@ -79,6 +83,15 @@ def test_a_manifest_saved_by_a_windows_editor_opens(copy):
         ),
         (lambda folder: edit_manifest(folder, lambda m: m["checksums"].pop("ap1.onnx")), "lists no ap1.onnx"),
         (lambda folder: edit_manifest(folder, lambda m: m["preprocessing"].update(std=[1])), "stored check"),
+        (setting("preprocessing", input_shape=[1, 32, 32]), r"shape \(1, 28, 28\), but its manifest"),
+        (setting("calibration", temperatures={"AP2": 2.0}), "AP2.*keys are ap1, ap2 and mc"),
+        (setting("calibration", conformal_scores={"Ap2": [0.1]}), "keys are"),
+        (setting("calibration", conformal_scores={"ap2": [0.9, 0.1]}), "ascending"),
+        (setting("calibration", conformal_scores={"ap2": [10, 90]}), "from 0 to 1"),
+        (setting("calibration", from_the_future=1), "field 'calibration.from_the_future'.*Upgrade"),
+        (setting("preprocessing", interpolation="area"), "'area'.*Upgrade"),
+        (setting("calibration", novelty_quantiles=[2, 1]), "ascending"),
+        (lambda folder: edit_manifest(folder, lambda m: m["checksums"].pop("mc-noise.onnx")), "no mc-noise"),
     ],
 )
 def test_a_bad_bundle_is_refused_with_its_cause(copy, damage, message):

@@ -29,6 +29,7 @@ from ap2serve.format.graphs import (
 from ap2serve.format.manifest import Manifest
 from ap2serve.format.op_definitions import DOMAIN, DOMAIN_VERSION, OPSET, functions
 from ap2serve.format.preprocessing import Interpolation, Preprocessing
+from ap2serve.format.staging import staging, write_durably
 from ap2serve.images.folders import image_files, is_stray
 from ap2serve.images.formats import DEFAULT_MAX_MEGAPIXELS, EXTENSIONS, align_pillow_limit
 from ap2serve.images.png import as_png
@@ -101,6 +102,8 @@ __all__ = [
     "relative_error",
     "resolve",
     "sample_keys",
+    "staging",
     "standardise",
     "versions_in",
+    "write_durably",
 ]

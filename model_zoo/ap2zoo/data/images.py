@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import tempfile
 import unicodedata
 from collections import Counter
@@ -126,4 +127,13 @@ def _allocate(shape: tuple[int, ...]) -> NDArray[np.uint8]:
 
 def disk_array(shape: tuple[int, ...], dtype: type[_Element]) -> NDArray[_Element]:
     with tempfile.TemporaryFile() as backing:  # the mapping outlives the handle
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        try:
+            if hasattr(os, "posix_fallocate"):  # or a disk that fills up later kills the process, with SIGBUS
+                os.posix_fallocate(backing.fileno(), 0, size)
+        except OSError as error:
+            raise DataError(
+                f"{tempfile.gettempdir()} cannot hold {size / 1e9:.2g} GB of images: {error.strerror}. "
+                "Free some space, or point TMPDIR at a larger disk."
+            ) from error
         return np.memmap(backing, dtype, "w+", shape=shape)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ap2serve.errors import DataError
+from ap2serve.internal import staging
 from ap2zoo.data import cifar
 
 log = logging.getLogger(__name__)
@@ -72,17 +73,14 @@ def fetch(name: str) -> Path:
 
 def _download(url: str, md5: str, target: Path) -> None:
     log.info("Downloading %s", url)
-    partial = target.with_name(f".{target.name}.{os.getpid()}")
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with urllib.request.urlopen(url, timeout=_TIMEOUT_S) as reply, partial.open("wb") as file:
-            shutil.copyfileobj(reply, file)
-        found = hashlib.md5(partial.read_bytes(), usedforsecurity=False).hexdigest()
-        if found != md5:
-            raise DataError(f"{url} has the checksum {found}, not the published {md5}. It was discarded.")
-        partial.replace(target)
+        with staging(target.parent) as staged:
+            partial = staged / target.name
+            with urllib.request.urlopen(url, timeout=_TIMEOUT_S) as reply, partial.open("wb") as file:
+                shutil.copyfileobj(reply, file)
+            found = hashlib.md5(partial.read_bytes(), usedforsecurity=False).hexdigest()
+            if found != md5:
+                raise DataError(f"{url} has the checksum {found}, not the published {md5}. It was discarded.")
+            partial.replace(target)
     except (OSError, http.client.HTTPException) as error:
         raise DataError(f"{url} cannot be downloaded: {error}. Put the file in {target.parent}.") from error
-    finally:
-        if partial.exists():
-            partial.unlink()

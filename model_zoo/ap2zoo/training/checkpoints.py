@@ -1,7 +1,6 @@
 """Checkpoints: one safetensors file a run, replaced atomically, and found again by its recipe and data."""
 
 import hashlib
-import os
 from pathlib import Path
 
 import torch
@@ -11,6 +10,7 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from ap2serve.errors import DataError
+from ap2serve.internal import staging, write_durably
 from ap2zoo.training.recipe import Recipe
 
 FORMAT_VERSION = 1
@@ -36,13 +36,15 @@ class Checkpoint:
             "step": str(step),
             "learning_rate": repr(learning_rate),
         }
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        partial = self.path.with_suffix(".partial")
-        with partial.open("wb") as file:
-            file.write(save({key: t.detach().cpu().contiguous() for key, t in tensors.items()}, metadata))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(self.path)
+        content = save({key: t.detach().cpu().contiguous() for key, t in tensors.items()}, metadata)
+        try:
+            with staging(self.path.parent) as staged:
+                write_durably(staged / self.path.name, content).replace(self.path)
+        except OSError as error:
+            raise DataError(
+                f"The checkpoint {self.path} cannot be written: {error.strerror}. "
+                "Once it can, the same command resumes from the last one."
+            ) from error
 
     def restore(self, weights: dict[str, Tensor], optimiser: torch.optim.Optimizer) -> int:
         """Loads the run's state, if it has any, and returns the number of steps done."""

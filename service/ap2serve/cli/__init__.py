@@ -1,5 +1,7 @@
 """The `ap2` command. A subcommand is imported only when it runs, so that serving never loads torch."""
 
+import errno
+import os
 import sys
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
@@ -29,6 +31,15 @@ def _commands() -> dict[str, EntryPoint]:
     return built_in | {entry.name: entry for entry in entry_points(group=_GROUP)}
 
 
+def _flush_output() -> None:
+    """Here, where a full disk can be explained. What cannot be written is dropped, or Python would try at exit."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
+
+
 class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_commands())
@@ -44,7 +55,17 @@ class _LazyGroup(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            try:
+                return super().invoke(ctx)
+            finally:
+                _flush_output()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            raise click.ClickException(
+                f"{error.filename or 'The output'} is incomplete: {error.strerror}. "
+                "Free some space, or write to another disk."
+            ) from error
         except Ap2Error as error:
             raise click.ClickException(str(error)) from error
         except ModuleNotFoundError as error:

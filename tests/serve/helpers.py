@@ -13,18 +13,14 @@ import tempfile
 import textwrap
 import time
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 
 import httpx
 import numpy as np
-import pi_heif
-import pillow_heif
 from prometheus_client.parser import text_string_to_metric_families
 
 from ap2serve.format.bundle import resolve
-
-pillow_heif.register_heif_opener()  # for its encoder
-pi_heif.register_heif_opener()  # the server's own decoder takes its place back
 
 BUNDLE = resolve("fashion-mnist")
 SAMPLE_FILES = sorted(BUNDLE.glob("sample-*.png"))
@@ -33,6 +29,9 @@ AP2 = [sys.executable, "-m", "ap2serve"]
 
 
 def encoded(image, kind="PNG", **settings):
+    if kind == "HEIF":  # only the dev extra has an encoder, and other environments use this file too
+        import_module("pillow_heif").register_heif_opener()
+        import_module("pi_heif").register_heif_opener()  # the server's own decoder takes its place back
     file = io.BytesIO()
     image.save(file, kind, **settings)
     return file.getvalue()

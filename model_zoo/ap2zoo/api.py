@@ -2,24 +2,23 @@
 
 import logging
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
-from pydantic import ValidationError
 from torch import nn
 
-from ap2serve.errors import OptionError, first_problem
-from ap2serve.internal import Interpolation, Preprocessing
+from ap2serve.errors import OptionError
+from ap2serve.internal import Interpolation
 from ap2zoo.calibration.parts import divide
-from ap2zoo.data.images import listed
 from ap2zoo.data.sources import open_data
 from ap2zoo.errors import ModelError
+from ap2zoo.frontends.class_names import class_names
+from ap2zoo.frontends.inputs import preprocessing_for, size_of
+from ap2zoo.frontends.loading import open_source
 from ap2zoo.frontends.pytorch.agreement import check_agreement
-from ap2zoo.frontends.pytorch.trace import trace
+from ap2zoo.frontends.source import Source, Wishes
 from ap2zoo.ir import anatomy
 from ap2zoo.ir.network import Network
 from ap2zoo.passes.simplify import simplify
@@ -35,18 +34,26 @@ _COMPARED_IMAGES = 5
 _MAX_WEIGHT_BYTES = 1.9e9  # an ONNX graph holds 2 GiB
 
 
+class _Default(str):
+    """Yields to what a source supplies, unlike the same word when a caller gives it."""
+
+
+_BILINEAR: Any = _Default("bilinear")
+_RGB: Any = _Default("rgb")
+
+
 def export(
-    model: nn.Module,
+    model: nn.Module | str | Path | Source,
     out: str | Path,
     *,
-    input_shape: Sequence[int],
-    classes: Sequence[str],
-    mean: float | Sequence[float],
-    std: float | Sequence[float],
+    input_shape: Sequence[int] | None = None,
+    classes: Sequence[str] | None = None,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
     resize: int | Sequence[int] | None = None,
     crop: int | Sequence[int] | None = None,
-    interpolation: Interpolation = "bilinear",
-    channel_order: Literal["rgb", "bgr"] = "rgb",
+    interpolation: Interpolation = _BILINEAR,
+    channel_order: Literal["rgb", "bgr"] = _RGB,
     background: Sequence[int] = (0, 0, 0),
     calibration_data: str | Path | None = None,
     input_noise: bool | None = None,
@@ -57,76 +64,45 @@ def export(
 ) -> Path:
     """Writes the model as the next version in the folder `out`, prints what it found, and returns the version.
 
+    `model` is a module, `"timm/NAME"`, `"hf/OWNER/NAME"`, a folder saved by transformers, or an ONNX file.
+    Options are needed only for what it does not supply itself, and override what it does.
+
     `input_shape` is (channels, height, width), and `classes` follow the order of the logits. `mean` and `std`
     apply to pixels from 0 to 1. `resize` and `crop` are torchvision's `Resize` and `CenterCrop`; with neither,
     pictures are stretched. `input_noise` is offered where the model allows it, unless False; True also admits
     a model with no dropout. `paper` gives the layers the paper's printed approximations, for comparison.
     docs/own-model.md has the rest.
     """
-    details = {"interpolation": interpolation, "channel_order": channel_order, "background": background}
-    preprocessing = _preprocessing(input_shape, mean, std, resize, crop, details)
-    names, folder = _class_names(classes), Path(out).expanduser()
+    given: dict[str, Any] = {
+        "input_shape": input_shape,
+        "mean": mean,
+        "std": std,
+        "resize": resize,
+        "crop": crop,
+    }
+    given |= {"interpolation": interpolation, "channel_order": channel_order, "background": background}
+    given = {name: value for name, value in given.items() if not isinstance(value, _Default)}
+    size, folder = size_of(input_shape), Path(out).expanduser()
     if not (0 < effort < math.inf and 0 <= seed < 2**53):
         raise OptionError("effort must be positive, and seed a whole number from 0 to below 2⁵³.")
     with printing(err=False):
         data = None if calibration_data is None else open_data(calibration_data)
-        network = replace(simplify(trace(model, preprocessing.input_shape)), paper=paper)
+        source = model if isinstance(model, Source) else open_source(model, Wishes(size=size))
+        preprocessing, names = preprocessing_for(source, given), class_names(source, classes)
+        network = replace(simplify(source.traced(preprocessing.input_shape).network), paper=paper)
         _check_fit(network, names, input_noise)
         _report_sites(network)
         parts, pixels = None, made_up_pictures(preprocessing, _COMPARED_IMAGES)
         if data is not None:
             parts = divide(data.for_calibration().load(preprocessing, names), names, seed)
             pixels = parts.fitting.values[:_COMPARED_IMAGES]
-        gap = check_agreement(model, network, preprocessing, pixels)
+        gap = check_agreement(source.model, network, preprocessing, pixels)
         log.info("Agreement: ap1 is within %.1e of the model's own softmax", gap)
         check_writable(folder)
         offers_noise = input_noise is not False and not anatomy.has_opaque_stem(network)
-        provenance = {"model": type(model).__name__, "difference_from_model": gap}
+        provenance = {"model": source.name, "difference_from_model": gap}
         task = Classification(network, preprocessing, names, offers_noise, provenance=provenance)
         return task.publish(folder, parts, Settings(exact, effort, seed))
-
-
-def _preprocessing(
-    input_shape: Sequence[int], mean: Any, std: Any, resize: Any, crop: Any, details: dict[str, Any]
-) -> Preprocessing:
-    shape = tuple(np.ravel(input_shape).tolist())
-    if len(shape) != 3 or shape[0] not in (1, 3):
-        raise OptionError(
-            f"The input's shape must be (channels, height, width) with 1 or 3 channels, not {shape}."
-        )
-    if crop is not None:
-        if np.ravel(crop).tolist() * (2 // np.size(crop)) != list(shape[1:]):
-            raise OptionError(
-                f"The crop is what the model sees, so it must be {shape[1]}×{shape[2]}, not {crop}."
-            )
-        resize = resize or max(shape[1:])
-    if resize is not None and np.size(resize) == 1:
-        resize = np.ravel(resize).item()
-    levels = {"mean": np.ravel(mean).tolist(), "std": np.ravel(std).tolist()}
-    levels = {name: values * shape[0] if len(values) == 1 else values for name, values in levels.items()}
-    # torchvision names its interpolations by an enum.
-    details["interpolation"] = getattr(details["interpolation"], "value", details["interpolation"])
-    try:
-        preprocessing = Preprocessing.model_validate(
-            {"input_shape": shape, "resize": resize, **levels, **details}
-        )
-    except ValidationError as error:
-        field, _, message = first_problem(error)
-        raise OptionError(f"{field}: {message}." if field else f"{message}.") from error
-    if max(map(abs, preprocessing.mean)) > 2:
-        raise OptionError("mean and std apply to pixels from 0 to 1. Divide both by 255.")
-    return preprocessing
-
-
-def _class_names(classes: Sequence[str]) -> list[str]:
-    if isinstance(classes, str | set | frozenset | dict) or len(classes) < 2:
-        raise OptionError("classes must be a list of at least two names, in the order of the model's logits.")
-    names = [str(name) for name in classes]
-    if not all(name.strip() for name in names):
-        raise OptionError("A class has an empty name.")
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise OptionError(f"Several classes are called {listed(repeated)}. Give each a name of its own.")
-    return names
 
 
 def _check_fit(network: Network, classes: Sequence[str], input_noise: bool | None) -> None:

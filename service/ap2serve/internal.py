@@ -4,7 +4,7 @@ It is no public surface: the two packages are released together. `make lint` ref
 """
 
 from ap2serve.api import as_rows
-from ap2serve.backend.devices import choose_device, parse_device
+from ap2serve.backend.devices import choose_device, import_onnxruntime, parse_device
 from ap2serve.backend.sessions import Session
 from ap2serve.cli.device_option import device_option
 from ap2serve.format.bundle import (
@@ -91,6 +91,7 @@ __all__ = [
     "functions",
     "graph_for",
     "image_files",
+    "import_onnxruntime",
     "interleaved_medians",
     "is_stray",
     "open_bundle",

@@ -1,14 +1,10 @@
 """`ap2 train` on pretrained backbones."""
 
-import json
-
 import numpy as np
 import pytest
 import timm
-import torch
 from click.testing import CliRunner
 from PIL import Image
-from safetensors.torch import save_file
 
 from ap2serve import Predictor
 from ap2serve.cli import main
@@ -16,8 +12,8 @@ from ap2zoo.ir.anatomy import noise_sources
 from ap2zoo.training import backbones
 from ap2zoo.training.freezing import trained_nodes
 from ap2zoo.training.recipe import Recipe
+from tests.timm.models import RESNET, saved_locally
 
-RESNET = "resnet18.a1_in1k"
 COLOURS = {"1": (200, 40, 40), "2": (40, 200, 40), "10": (40, 40, 200)}
 
 
@@ -62,16 +58,6 @@ def assert_tells_the_colours(out):
     reply = Predictor.load(out).predict([photo(colour, random) for colour in COLOURS.values()])
     assert reply.classes == [answer.label for answer in reply.predictions] == list(COLOURS)
     assert all(min(answer.logit_variances) > 0 for answer in reply.predictions)
-
-
-def saved_locally(folder, architecture, **arguments):
-    """With random weights, laid out as the hub has it."""
-    torch.manual_seed(0)
-    model = timm.create_model(architecture, **arguments)
-    config = {"architecture": architecture, "model_args": arguments, "pretrained_cfg": model.pretrained_cfg}
-    (folder / "config.json").write_text(json.dumps(config))
-    save_file(model.state_dict(), folder / "model.safetensors")
-    return f"timm/local-dir:{folder}"
 
 
 def test_photos_become_a_served_model(photos, tmp_path):

@@ -156,3 +156,15 @@ def test_dropout_is_inserted_into_a_copy(options, sites):
 def test_a_pattern_that_fits_nothing_is_refused():
     with pytest.raises(ModelError, match=r"'layer1'.*'conv', 'classifier'"):
         ap2zoo.insert_dropout(Around(dropped), 0.2, after=["conv", "layer1"])
+
+
+def test_a_wrapper_may_pass_on_any_arguments(tmp_path):
+    class Wrapper(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = Around(dropped)
+
+        def forward(self, *inputs, **options):
+            return self.inner(*inputs, **options)
+
+    assert_ap1_is_the_model(runtime_of(export(Wrapper(), tmp_path)), Wrapper())

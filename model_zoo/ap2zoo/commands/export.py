@@ -1,7 +1,6 @@
 """`ap2 export`."""
 
 import ast
-import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, get_args
@@ -11,9 +10,10 @@ import click
 from ap2serve.internal import Interpolation
 from ap2zoo import api
 from ap2zoo.commands.common import DATA_HELP, calibration_options, zoo_command
-from ap2zoo.frontends.loading import build_model, load_weights, read_classes
-
-log = logging.getLogger(__name__)
+from ap2zoo.frontends.class_names import read_classes
+from ap2zoo.frontends.inputs import size_of
+from ap2zoo.frontends.loading import open_source
+from ap2zoo.frontends.source import Wishes
 
 
 def _numbers(kind: type[float]) -> Callable[[str], list[float]]:
@@ -42,9 +42,13 @@ def _arguments(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...
 
 
 @click.command()
-@click.argument("model")
+@click.argument("source")
 @click.option(
-    "--arg", "arguments", multiple=True, callback=_arguments, help="NAME=VALUE for MODEL's call; repeatable."
+    "--arg",
+    "arguments",
+    multiple=True,
+    callback=_arguments,
+    help="NAME=VALUE for making the model; repeatable.",
 )
 @click.option(
     "--weights",
@@ -54,19 +58,17 @@ def _arguments(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...
 @click.option(
     "--out", required=True, type=click.Path(path_type=Path), help="The model's folder; gets a new version."
 )
-@click.option(
-    "--input-shape", required=True, type=_numbers(int), help="Channels, height and width: 3,224,224."
-)
-@click.option("--classes", required=True, help="In the logits' order: cat,dog, or a file with a name a line.")
-@click.option("--mean", required=True, type=_numbers(float), help="Of each channel, for pixels from 0 to 1.")
-@click.option("--std", required=True, type=_numbers(float), help="Likewise.")
+@click.option("--input-shape", type=_numbers(int), help="Channels, height and width: 3,224,224.")
+@click.option("--classes", help="In the logits' order: cat,dog, or a file with a name a line.")
+@click.option("--mean", type=_numbers(float), help="Of each channel, for pixels from 0 to 1.")
+@click.option("--std", type=_numbers(float), help="Likewise.")
 @click.option(
     "--resize",
     type=_numbers(int),
     help="The shorter side, or height and width, before the centre is cropped.  [default: stretch to fit]",
 )
-@click.option("--interpolation", type=click.Choice(get_args(Interpolation)), default="bilinear")
-@click.option("--channel-order", type=click.Choice(["rgb", "bgr"]), default="rgb")
+@click.option("--interpolation", type=click.Choice(get_args(Interpolation)), help="[default: bilinear]")
+@click.option("--channel-order", type=click.Choice(["rgb", "bgr"]), help="[default: rgb]")
 @click.option("--background", type=_numbers(int), default="0,0,0", help="What shows through transparency.")
 @click.option("--calibration-data", "--data", help=f"Images that were not trained on. {DATA_HELP}")
 @click.option(
@@ -79,14 +81,21 @@ def _arguments(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...
 )
 @calibration_options
 @zoo_command
-def export(model: str, arguments: dict[str, Any], weights: Path | None, classes: str, **options: Any) -> None:
-    """Turn a PyTorch model into a bundle.
+def export(
+    source: str, arguments: dict[str, Any], weights: Path | None, classes: str | None, **options: Any
+) -> None:
+    """Turn a trained classifier into a bundle. SOURCE is one of:
 
-    MODEL is package.module:name or file.py:name, and names an nn.Module, its class, or a function that makes it.
+    \b
+      timm/NAME, hf/OWNER/NAME  bring their own preprocessing and class names
+      FOLDER                    as transformers saved it; likewise
+      FILE.onnx                 needs --classes, --mean and --std
+      file.py:name              an nn.Module, its class, or a function that makes
+      package.module:name       it; these need --input-shape too
+
+    An option overrides what the source brings.
     """
-    names, module = read_classes(classes), build_model(model, arguments)
-    if weights:
-        load_weights(module, weights)
-    else:
-        log.warning("No --weights were given, so the bundle gets those that %s comes with.", model)
-    click.echo(api.export(module, classes=names, **options))
+    names = None if classes is None else read_classes(classes)
+    opened = open_source(source, Wishes(arguments, weights, size_of(options["input_shape"])))
+    given = {name: value for name, value in options.items() if value is not None}
+    click.echo(api.export(opened, classes=names, **given))

@@ -49,9 +49,11 @@ log = logging.getLogger(__name__)
 def _recipe_option(flag: str, text: str, **details: Any) -> Callable[[Command], Command]:
     name = flag.removeprefix("--").replace("-", "_")
     default = Recipe.model_fields[name].default
-    for_timm = FINE_TUNING | {"epochs": "{} to {}".format(*FINE_TUNING_EPOCHS)}
+    fine_tuning = FINE_TUNING | {"epochs": "{} to {}".format(*FINE_TUNING_EPOCHS)}
     others = [
-        f"for {case}, {table[name]}" for case, table in (("timm", for_timm), ("sgd", SGD)) if name in table
+        f"for {case}, {table[name]}"
+        for case, table in (("a backbone", fine_tuning), ("sgd", SGD))
+        if name in table
     ]
     if others:
         text += f"  [default: {default}; {'; '.join(others)}]"
@@ -64,7 +66,9 @@ def _recipe_option(flag: str, text: str, **details: Any) -> Callable[[Command], 
 @click.option(
     "--out", required=True, type=click.Path(path_type=Path), help="The model's folder; gets a new version."
 )
-@_recipe_option("--arch", f"{', '.join(ARCHITECTURES)}, or timm/NAME for a pretrained backbone.")
+@_recipe_option(
+    "--arch", f"{', '.join(ARCHITECTURES)}, or timm/NAME or hf/OWNER/NAME for a pretrained backbone."
+)
 @_recipe_option(
     "--tune", "What is trained and gets dropout; the rest is frozen.", type=click.Choice(get_args(Tune))
 )

@@ -1,30 +1,61 @@
-"""Builds a user's model from an import path and a weights file, and reads its class names."""
+"""Opens whatever a user names as the model to export."""
 
 import importlib
 import importlib.util
+import logging
 import os
-import pickle
 import sys
-import unicodedata
 from collections.abc import Mapping
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import nn
 
-from ap2serve.errors import Ap2Error, DataError
-from ap2serve.internal import printable
-from ap2zoo.data.images import listed
-from ap2zoo.data.text import read_text
+from ap2serve.errors import Ap2Error
 from ap2zoo.errors import ModelError
+from ap2zoo.frontends.huggingface import is_saved_folder, transformers_classifier
+from ap2zoo.frontends.onnx_files.reading import onnx_classifier
 from ap2zoo.frontends.pytorch.capture import first_line
+from ap2zoo.frontends.source import HUB_PREFIX, TIMM_PREFIX, Source, Wishes
+from ap2zoo.frontends.timm_models import timm_classifier
+from ap2zoo.frontends.weights import load_weights
 
-_STATE_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net")
-_WRAPPER_PREFIXES = ("", "module.", "_orig_mod.", "model.")
-_MAX_CLASS_FILE_BYTES = 1 << 24
+log = logging.getLogger(__name__)
+
+
+def open_source(model: nn.Module | str | Path, wishes: Wishes) -> Source:
+    if not isinstance(model, str | Path):
+        return Source(type(model).__name__, model)
+    name, path = str(model), Path(model).expanduser()
+    in_file = name.rpartition(":")[0].endswith(".py")
+    if is_saved_folder(name):
+        return transformers_classifier(name, wishes)
+    if path.suffix.lower() == ".onnx" and not in_file:
+        return onnx_classifier(path, wishes)
+    if name.startswith(HUB_PREFIX) and not in_file:
+        return transformers_classifier(name, wishes)
+    if name.startswith(TIMM_PREFIX) and not in_file:
+        return timm_classifier(name, wishes)
+    if ":" not in name or os.path.exists(path):  # noqa: PTH110  (Path raises on long names)
+        raise ModelError(_not_a_source(name, path))
+    module = build_model(name, wishes.arguments)
+    if wishes.weights:
+        load_weights(module, wishes.weights)
+    else:
+        log.warning("No --weights were given, so the bundle gets those that %s comes with.", name)
+    return Source(type(module).__name__, module)
+
+
+def _not_a_source(name: str, path: Path) -> str:
+    if os.path.isdir(path):  # noqa: PTH112
+        return f"{name} has no config.json, so it is no folder that transformers' save_pretrained wrote."
+    if os.path.isfile(path) and path.suffix != ".py":  # noqa: PTH113
+        return f"{name} is no ONNX file. If it holds weights, name their model first: file.py:name --weights {name}"
+    return (
+        f"{name!r} names no model. Write timm/NAME, hf/OWNER/NAME, a folder saved by transformers, FILE.onnx, "
+        "file.py:name or package.module:name."
+    )
 
 
 def build_model(path: str, arguments: Mapping[str, Any]) -> nn.Module:
@@ -56,66 +87,3 @@ def _imported(source: str) -> Any:
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
-
-
-def load_weights(model: nn.Module, file: Path) -> None:
-    """From safetensors, or from a state dict or checkpoint of `torch.save`. No code in the file is run."""
-    state = _read_state(file)
-    wanted = model.state_dict().keys()
-    renamed = (
-        {key.removeprefix(prefix): value for key, value in state.items()} for prefix in _WRAPPER_PREFIXES
-    )
-    state = max(renamed, key=lambda candidate: len(wanted & candidate.keys()))
-    try:
-        missing, unexpected = model.load_state_dict(state, strict=False)
-    except RuntimeError as error:
-        raise ModelError(f"{file} does not fit the model. {' '.join(str(error).split()[:60])}") from error
-    if missing or unexpected:
-        lacks = f" It lacks {listed(missing, 5)}." if missing else ""
-        extra = f" The model has no {listed(unexpected, 5)}." if unexpected else ""
-        raise ModelError(f"{file} does not fit the model.{lacks}{extra}")
-
-
-def _read_state(file: Path) -> dict[str, Tensor]:
-    try:
-        state = (
-            load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
-        )
-    except pickle.UnpicklingError as error:
-        raise ModelError(
-            f"{file} is damaged, or holds pickled objects, whose loading could run any code. "
-            "Save the weights alone, with torch.save(model.state_dict(), path), or call ap2zoo.export in Python."
-        ) from error
-    except Exception as error:  # zip, pickle and safetensors each raise their own
-        raise ModelError(f"{file} cannot be read as weights: {first_line(error)}") from error
-    if isinstance(state, Mapping):
-        state = next((state[key] for key in _STATE_KEYS if isinstance(state.get(key), Mapping)), state)
-    if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
-        raise ModelError(f"{file} holds no state dict. Save one with torch.save(model.state_dict(), path).")
-    return dict(state)
-
-
-def read_classes(names_or_file: str) -> list[str]:
-    """Names with commas between them, or a text file with one name a line."""
-    if "," in names_or_file and not os.path.isfile(names_or_file):  # noqa: PTH113  (Path raises on long names)
-        names = names_or_file.split(",")
-    else:
-        names = [line for line in _read_text(Path(names_or_file)).splitlines() if line.strip()]
-    names = [unicodedata.normalize("NFC", " ".join(name.split())) for name in names]
-    if damaged := [name for name in names if printable(name) != name]:
-        raise DataError(f"The class name {listed(damaged)} holds control characters. Remove them.")
-    return names
-
-
-def _read_text(file: Path) -> str:
-    try:
-        if file.stat().st_size > _MAX_CLASS_FILE_BYTES:
-            raise DataError(f"{file} is too large for a list of classes.")
-        text = read_text(file)
-    except OSError as error:
-        raise DataError(
-            f"{file} cannot be read: {error.strerror}. Give a file of class names, or names with commas between."
-        ) from error
-    if text is None:
-        raise DataError(f"{file} is not a text file. Save it in UTF-8, with one class name a line.")
-    return text

@@ -60,6 +60,7 @@ class Recorder:
     def __init__(self) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.stored: dict[str, Tensor] = {}
+        self.functions: dict[tuple[str, str], onnx.FunctionProto] = {}  # of an imported file's loop
         self._constants: dict[tuple[Any, ...], onnx.TensorProto] = {}
         self._inputs: list[onnx.ValueInfoProto] = []
 
@@ -130,10 +131,14 @@ class Recorder:
         ]
         graph = helper.make_graph(_fuse_dropout(nodes[::-1]), name, self._inputs, results, initializers)
         opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid(DOMAIN, DOMAIN_VERSION)]
+        imported = [
+            self.functions[key] for key in self.functions.keys() & {(n.domain, n.op_type) for n in nodes}
+        ]
+        opsets += [helper.make_opsetid(function.domain, 1) for function in imported]
         return helper.make_model(
             graph,
             opset_imports=opsets,
-            functions=_definitions(nodes),
+            functions=_definitions(nodes) + imported,
             ir_version=_IR_VERSION,
             producer_name="ap2serve",
         )

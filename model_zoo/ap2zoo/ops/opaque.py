@@ -4,6 +4,8 @@ The weight `graph` is the serialised model. Its large tensors are the node's oth
 stores them once.
 """
 
+import math
+
 import onnx
 import torch
 from onnx import numpy_helper
@@ -17,8 +19,25 @@ from ap2zoo.ir.symbols import Symbol
 from ap2zoo.moments.base import Moments
 
 GRAPH = "graph"
+STEM = "(stem)"  # the node's name, which is no module's path
+_SHARED_FROM_VALUES = 256  # smaller tensors may be shapes, which must stay in the graph
 
 _sessions = WeakTensorKeyDictionary()
+
+
+def take_weights(graph: onnx.GraphProto) -> dict[str, Tensor]:
+    """Moves the large tensors out of the graph."""
+    weights = {}
+    for index in reversed(range(len(graph.initializer))):
+        tensor = graph.initializer[index]
+        if tensor.data_type == onnx.TensorProto.FLOAT and math.prod(tensor.dims) >= _SHARED_FROM_VALUES:
+            weights[tensor.name] = torch.tensor(numpy_helper.to_array(tensor))
+            del graph.initializer[index]
+    return weights
+
+
+def as_weight(model: onnx.ModelProto) -> Tensor:
+    return torch.frombuffer(bytearray(model.SerializeToString()), dtype=torch.uint8)
 
 
 def _plain(layer: Layer, x: Tensor) -> Tensor:
@@ -46,7 +65,9 @@ def _session(layer: Layer) -> Session:
 
 
 def _inlined(layer: Layer, x: Symbol) -> Tensor:
-    recorder, graph = x.recorder, _model(layer).graph
+    recorder, model = x.recorder, _model(layer)
+    graph = model.graph
+    recorder.functions |= {(function.domain, function.name): function for function in model.functions}
     labels = {"": "", graph.input[0].name: x.label}
     labels |= {role: recorder.label(weight) for role, weight in layer.weights.items()}
     for constant in graph.initializer:

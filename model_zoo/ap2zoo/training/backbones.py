@@ -1,33 +1,29 @@
-"""Pretrained backbones from timm, each with a new classifier and its own preprocessing."""
+"""Pretrained backbones from timm and Hugging Face, each with a new classifier and its own preprocessing."""
 
 import logging
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
-
-from torch import nn
 
 from ap2serve.internal import Preprocessing
 from ap2zoo.errors import ModelError
-from ap2zoo.frontends.pytorch.capture import first_line
-from ap2zoo.frontends.pytorch.trace import trace
+from ap2zoo.frontends.huggingface import transformers_backbone
+from ap2zoo.frontends.inputs import check_resize
+from ap2zoo.frontends.source import TIMM_PREFIX, Source
+from ap2zoo.frontends.timm_models import timm_backbone
 from ap2zoo.ir import anatomy
 from ap2zoo.ir.network import Network, Node
 from ap2zoo.ir.op import OPS, Elementwise
 from ap2zoo.training.freezing import trained_nodes
-from ap2zoo.training.recipe import TIMM_PREFIX, Recipe
+from ap2zoo.training.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
 
 def pretrained(recipe: Recipe, classes: int) -> tuple[Network, Preprocessing]:
     """With dropout before the classifier, and inside whichever blocks are trained."""
-    model = _create(recipe, classes)
-    config: Mapping[str, Any] = model.pretrained_cfg  # type: ignore[assignment]
-    preprocessing = _preprocessing(config, recipe.size)
-    if config.get("fixed_input_size") and preprocessing.input_shape != tuple(config["input_size"]):
-        model = _create(recipe, classes, img_size=recipe.size)
-    network = trace(model, preprocessing.input_shape)
+    backbone = timm_backbone if recipe.arch.startswith(TIMM_PREFIX) else transformers_backbone
+    source = backbone(recipe.arch, (recipe.size,) * 2 if recipe.size else None, classes, recipe.dropout)
+    preprocessing = _preprocessing(source, recipe.size)
+    network = source.traced(preprocessing.input_shape).network
     if not anatomy.noise_sources(network):
         raise ModelError(f"{recipe.arch} has no dropout before its classifier. Choose another backbone.")
     if anatomy.has_opaque_stem(network):
@@ -41,36 +37,20 @@ def pretrained(recipe: Recipe, classes: int) -> tuple[Network, Preprocessing]:
     return network, preprocessing
 
 
-def _create(recipe: Recipe, classes: int, **options: Any) -> nn.Module:
-    try:
-        import timm
-    except ImportError as error:
+def _preprocessing(source: Source, size: int | None) -> Preprocessing:
+    if not source.preprocessing:
         raise ModelError(
-            f"{recipe.arch} needs the timm extra. Run: pip install 'ap2serve[zoo,timm]'"
-        ) from error
-    name = recipe.arch.removeprefix(TIMM_PREFIX)
-    try:
-        model: nn.Module = timm.create_model(
-            name, pretrained=True, num_classes=classes, drop_rate=recipe.dropout, **options
+            f"{source.name} has no preprocessor_config.json. Save its image processor there too."
         )
-    except Exception as error:  # timm, the hub's client and the network each raise their own
-        raise ModelError(
-            f"timm cannot load {name!r}: {first_line(error)}\n"
-            "timm.list_pretrained() lists the names; timm/local-dir:PATH reads a downloaded model."
-        ) from error
-    return model
-
-
-def _preprocessing(config: Mapping[str, Any], size: int | None) -> Preprocessing:
-    """timm's evaluation transform."""
-    channels, height, width = config["input_size"]
-    height, width = size or height, size or width
-    resize = tuple(int(side / min(config.get("crop_pct") or 0.875, 1)) for side in (height, width))
-    squashed = config.get("crop_mode") == "squash"
-    fields = {"input_shape": (channels, height, width), "resize": resize if squashed else max(resize)}
-    return Preprocessing.model_validate(
-        fields | {key: config[key] for key in ("mean", "std", "interpolation")}
-    )
+    check_resize(source, "--size", size is not None)
+    fields = dict(source.preprocessing)
+    if source.foreign_resize:
+        fields |= {
+            "input_shape": (fields["input_shape"][0], size, size),
+            "resize": size,
+            "interpolation": "bicubic",
+        }
+    return Preprocessing.model_validate(fields)
 
 
 def _with_dropout(network: Network, trained: set[str], rate: float) -> Network:

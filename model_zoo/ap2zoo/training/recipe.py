@@ -4,7 +4,9 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-TIMM_PREFIX = "timm/"
+from ap2zoo.frontends.source import HUB_PREFIX, TIMM_PREFIX
+
+_PRETRAINED = (TIMM_PREFIX, HUB_PREFIX)
 
 Tune = Literal["all", "last-stage", "head"]
 DropoutMode = Literal["analytic", "standard", "none"]
@@ -57,7 +59,7 @@ class Recipe(BaseModel):
         given = {name: choice for name, choice in choices.items() if choice is not None}
         if given.get("optimiser") == "sgd":
             given = SGD | given
-        if not arch.startswith(TIMM_PREFIX):
+        if not arch.startswith(_PRETRAINED):
             return cls(arch=arch, **given)
         # Few images, or a head on cached features, need more epochs and can afford them.
         fewest, most = FINE_TUNING_EPOCHS
@@ -68,7 +70,7 @@ class Recipe(BaseModel):
 
     @property
     def pretrained(self) -> bool:
-        return self.arch.startswith(TIMM_PREFIX)
+        return self.arch.startswith(_PRETRAINED)
 
     @property
     def all_epochs(self) -> int:

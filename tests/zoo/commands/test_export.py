@@ -5,12 +5,11 @@ import sys
 
 import pytest
 import torch
-from safetensors.torch import save_file
-from torch import nn
 
 from ap2serve.errors import DataError
 from ap2zoo.errors import ModelError
-from ap2zoo.frontends.loading import build_model, load_weights, read_classes
+from ap2zoo.frontends.class_names import read_classes
+from ap2zoo.frontends.loading import build_model
 from tests.zoo.models import assert_ap1_is_the_model, runtime_of
 
 SOURCE = """
@@ -91,49 +90,6 @@ def test_a_bad_import_path_is_explained(path, message):
         build_model(path, {})
 
 
-SAVERS = {
-    "plain.safetensors": save_file,
-    "legacy.pth": lambda state, path: torch.save(state, path, _use_new_zipfile_serialization=False),
-    "checkpoint.tar": lambda state, path: torch.save({"epoch": 3, "model_state_dict": state}, path),
-    "parallel.pt": lambda state, path: torch.save(
-        {f"module.{key}": value for key, value in state.items()}, path
-    ),
-    "lightning.ckpt": lambda state, path: torch.save(
-        {"state_dict": {f"model.{k}": v for k, v in state.items()}}, path
-    ),
-}
-
-
-@pytest.mark.parametrize("name", SAVERS)
-def test_weights_load_as_people_save_them(name, tmp_path):
-    saved, fresh = nn.Linear(3, 2), nn.Linear(3, 2)
-    SAVERS[name](saved.state_dict(), tmp_path / name)
-    load_weights(fresh, tmp_path / name)
-    assert torch.equal(fresh.weight, saved.weight)
-
-
-class MakesAFolder:
-    def __reduce__(self):
-        return os.mkdir, ("unpickled",)
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ({"weight": MakesAFolder()}, "pickled objects"),
-        (nn.Linear(3, 2), "state_dict"),
-        ({"weight": torch.zeros(2, 3), "gain": torch.ones(1)}, "lacks 'bias'. The model has no 'gain'"),
-        (nn.Linear(3, 5).state_dict(), "size mismatch for weight"),
-        (torch.zeros(3), "no state dict"),
-    ],
-)
-def test_other_files_are_refused_and_never_run(content, message, tmp_path):
-    torch.save(content, "weights.pt")
-    with pytest.raises(ModelError, match=message):
-        load_weights(nn.Linear(3, 2), tmp_path / "weights.pt")
-    assert not (tmp_path / "unpickled").exists()
-
-
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_class_names_are_read_from_any_editor_s_file(encoding, tmp_path):
     (tmp_path / "classes.txt").write_bytes("crème brûlée \r\ntench,\xa0Tinca tinca\r\n\r\n".encode(encoding))
@@ -148,3 +104,26 @@ def test_a_class_name_with_a_control_character_is_refused():
 def test_a_missing_class_file_is_not_taken_for_a_class():
     with pytest.raises(DataError, match=r"classes\.txt cannot be read"):
         read_classes("classes.txt")
+
+
+def test_names_that_a_file_repeats_get_their_index(tmp_path):
+    (tmp_path / "classes.txt").write_text("tench\ncrane\nhen\ncrane\n")
+    assert read_classes("classes.txt") == ["tench", "crane (1)", "hen", "crane (3)"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["their_model.py:net"], "Give --input-shape, --mean, --std."),
+        (["their_model.py:net", "--input-shape", "1,10,10", "--mean", "0", "--std", "1"], "Give --classes"),
+        (["microsoft/resnet-50"], "hf/OWNER/NAME"),
+        (["their_model.py"], "file.py:name"),
+        (["best.pt"], "--weights best.pt"),
+        (["."], "no config.json"),
+        (["x" * 5000], "names no model"),
+    ],
+)
+def test_what_is_missing_is_named(words, message, ap2, tmp_path):
+    (tmp_path / "best.pt").touch()
+    result = ap2("export", *words, "--out", "mine")
+    assert (result.exit_code > 0, message in result.stderr) == (True, True), result.output

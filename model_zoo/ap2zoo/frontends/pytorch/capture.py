@@ -34,9 +34,13 @@ def capture(model: nn.Module, input_shape: Sequence[int]) -> Capture:
             module.eval()
     hook = clone.register_forward_hook(lambda _, __, output: class_scores(output))
     example = torch.zeros(EXAMPLE_BATCH, *input_shape)
+    any_batch: Any = (
+        torch.export.ShapesCollection()
+    )  # by tensor, so that the forward's signature does not matter
+    any_batch[example] = {0: torch.export.Dim.DYNAMIC}
     try:
         with torch.no_grad(), WholeDraws():
-            program = torch.export.export(clone, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+            program = torch.export.export(clone, (example,), dynamic_shapes=any_batch)
     except ModelError:
         raise
     except Exception as error:  # the model's own code runs here, and may raise anything

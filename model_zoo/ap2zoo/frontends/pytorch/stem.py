@@ -9,7 +9,6 @@ from dataclasses import replace
 
 import onnx
 import torch
-from onnx import numpy_helper
 from torch import Tensor, fx
 
 from ap2serve.internal import OPSET
@@ -17,10 +16,7 @@ from ap2zoo.errors import ModelError
 from ap2zoo.frontends.pytorch import calls
 from ap2zoo.frontends.pytorch.capture import EXAMPLE_BATCH, Capture, first_line
 from ap2zoo.ir.network import INPUT, Network, Node
-from ap2zoo.ops.opaque import GRAPH
-
-_NAME = "(stem)"  # no module's path
-_SHARED_FROM_VALUES = 256  # smaller tensors may be shapes, which must stay in the graph
+from ap2zoo.ops.opaque import GRAPH, STEM, as_weight, take_weights
 
 
 def with_opaque_stem(
@@ -31,14 +27,14 @@ def with_opaque_stem(
     module = _as_module(captured, stem, list(outputs.values()))
     weights = _exported(module, network.input_shape)
     sizes = (calls.values_per_image(call) for call in stem)
-    keys = {role: f"{_NAME}/{role}" for role in weights}
+    keys = {role: f"{STEM}/{role}" for role in weights}
     row = (sum(map(math.prod, shapes.values())),)
-    nodes = [Node(_NAME, "opaque", (INPUT,), row, {"largest_activation": max(*sizes, *row)}, keys)]
+    nodes = [Node(STEM, "opaque", (INPUT,), row, {"largest_activation": max(*sizes, *row)}, keys)]
     start = 0
     for name, shape in shapes.items():
         span = {"axis": 1, "start": start, "stop": start + math.prod(shape), "step": 1}
         if len(shapes) > 1:
-            nodes.append(Node(f"{_NAME}/{name}", "slice", (_NAME,), (math.prod(shape),), span))
+            nodes.append(Node(f"{STEM}/{name}", "slice", (STEM,), (math.prod(shape),), span))
         nodes.append(Node(name, "reshape", (nodes[-1].name,), shape))
         start += math.prod(shape)
     rest = [node for node in network.nodes if node.name not in outputs]
@@ -95,17 +91,12 @@ def _exported(module: fx.GraphModule, input_shape: Sequence[int]) -> dict[str, T
 def _split(model: onnx.ModelProto) -> dict[str, Tensor]:
     """The large tensors by name, and the rest of the model as bytes."""
     graph = model.graph
-    weights = {}
-    for index in reversed(range(len(graph.initializer))):
-        tensor = graph.initializer[index]
-        if tensor.data_type == onnx.TensorProto.FLOAT and math.prod(tensor.dims) >= _SHARED_FROM_VALUES:
-            weights[tensor.name] = torch.tensor(numpy_helper.to_array(tensor))
-            del graph.initializer[index]
+    weights = take_weights(graph)
     # The exporter's notes hold paths of the user's files.
     del graph.value_info[:], graph.metadata_props[:]
     for item in (*graph.node, *graph.input, *graph.output, *graph.initializer):
         item.ClearField("metadata_props")
-    return weights | {GRAPH: torch.frombuffer(bytearray(model.SerializeToString()), dtype=torch.uint8)}
+    return weights | {GRAPH: as_weight(model)}
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
 
 from torch import fx, nn
 
@@ -19,9 +20,24 @@ log = logging.getLogger(__name__)
 _SOFTMAX_ENDINGS = (["softmax"], ["log_softmax"], ["log", "softmax"], ["exp", "log_softmax"])
 
 
+class Traced(NamedTuple):
+    """A final softmax is not in the network, since the bundle applies its own. A final sigmoid is its last node."""
+
+    network: Network
+    ending: Literal["softmax", "sigmoid"] | None
+
+
 def trace(model: nn.Module, input_shape: Sequence[int]) -> Network:
     """The model's graph with dropout on and batch norm on its running statistics. The model is not changed."""
-    return without_cancelled_terms(_converted(capture(model, input_shape), input_shape))
+    return trace_with_ending(model, input_shape).network
+
+
+def trace_with_ending(model: nn.Module, input_shape: Sequence[int]) -> Traced:
+    captured = capture(model, input_shape)
+    network = without_cancelled_terms(_converted(captured, input_shape))
+    if _before_softmax(captured.output) is not captured.output:
+        return Traced(network, "softmax")
+    return Traced(network, "sigmoid" if network.output.op == "sigmoid" else None)
 
 
 def _converted(captured: Capture, input_shape: Sequence[int]) -> Network:

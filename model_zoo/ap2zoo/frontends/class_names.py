@@ -1,0 +1,73 @@
+"""Class names: from the user, from a file, or from the model's source."""
+
+import logging
+import os
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from ap2serve.errors import DataError, OptionError
+from ap2serve.internal import printable
+from ap2zoo.data.images import listed
+from ap2zoo.data.text import read_text
+from ap2zoo.frontends.source import Source
+
+log = logging.getLogger(__name__)
+
+_MAX_CLASS_FILE_BYTES = 1 << 24
+
+
+def class_names(source: Source, given: Sequence[str] | None) -> list[str]:
+    classes = _numbered(_tidied(source.classes)) if given is None and source.classes else given
+    if classes is None:
+        raise OptionError(f"{source.name} brings no class names. Give --classes, in the order of its logits.")
+    if isinstance(classes, str | set | frozenset | dict) or len(classes) < 2:
+        raise OptionError("classes must be a list of at least two names, in the order of the model's logits.")
+    names = [str(name) for name in classes]
+    if not all(name.strip() for name in names):
+        raise OptionError("A class has an empty name.")
+    if repeated := _repeated(names):
+        raise OptionError(f"Several classes are called {listed(repeated)}. Give each a name of its own.")
+    return names
+
+
+def read_classes(names_or_file: str) -> list[str]:
+    """Names with commas between them, or a text file with one name a line."""
+    if "," in names_or_file and not os.path.isfile(names_or_file):  # noqa: PTH113  (Path raises on long names)
+        return _tidied(names_or_file.split(","))
+    return _numbered(_tidied([line for line in _read_text(Path(names_or_file)).splitlines() if line.strip()]))
+
+
+def _tidied(names: Sequence[str]) -> list[str]:
+    names = [unicodedata.normalize("NFC", " ".join(str(name).split())) for name in names]
+    if damaged := [name for name in names if printable(name) != name]:
+        raise DataError(f"The class name {listed(damaged)} holds control characters. Remove them.")
+    return names
+
+
+def _repeated(names: Sequence[str]) -> list[str]:
+    return [name for name, count in Counter(names).items() if count > 1]
+
+
+def _numbered(names: list[str]) -> list[str]:
+    """Published lists repeat names: ImageNet's has a crane that flies and one that lifts."""
+    repeated = set(_repeated(names))
+    numbered = {index: f"{name} ({index})" for index, name in enumerate(names) if name in repeated}
+    if numbered:
+        log.info("Classes that share a name get their index: %s", listed(list(numbered.values()), 4))
+    return [numbered.get(index, name) for index, name in enumerate(names)]
+
+
+def _read_text(file: Path) -> str:
+    try:
+        if file.stat().st_size > _MAX_CLASS_FILE_BYTES:
+            raise DataError(f"{file} is too large for a list of classes.")
+        text = read_text(file)
+    except OSError as error:
+        raise DataError(
+            f"{file} cannot be read: {error.strerror}. Give a file of class names, or names with commas between."
+        ) from error
+    if text is None:
+        raise DataError(f"{file} is not a text file. Save it in UTF-8, with one class name a line.")
+    return text

@@ -1,0 +1,197 @@
+"""Reads a classifier's ONNX file."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from onnx import GraphProto, ModelProto, TensorProto, inliner
+from torch import Tensor, nn
+
+from ap2serve.errors import OptionError
+from ap2serve.internal import OPSET, import_onnxruntime
+from ap2zoo.data.images import listed
+from ap2zoo.errors import ModelError
+from ap2zoo.frontends.onnx_files.last_layer import ENDINGS, LastLayer, last_layer
+from ap2zoo.frontends.onnx_files.stems import Feed, Stem, all_nodes
+from ap2zoo.frontends.pytorch.trace import Traced
+from ap2zoo.frontends.source import Source, Wishes, explained
+from ap2zoo.ir.network import INPUT, Network, Node
+from ap2zoo.ir.run import run_plain
+from ap2zoo.ops.opaque import GRAPH, STEM, as_weight, take_weights
+
+log = logging.getLogger(__name__)
+
+_CLASSIFIER = "classifier"
+_MAX_FILE_BYTES = 2**31  # protobuf's own limit
+_TOLERANCE = 1e-3
+
+
+class OnnxClassifier(nn.Module):
+    """The file itself, as onnxruntime runs it, for an export to be compared with."""
+
+    def __init__(self, path: Path, feed: Feed, output: str) -> None:
+        super().__init__()
+        self.path, self.feed, self.output = path, feed, output
+
+    def forward(self, images: Tensor) -> Tensor:
+        onnxruntime = import_onnxruntime()
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+        session = onnxruntime.InferenceSession(self.path, options, ["CPUExecutionProvider"])
+        size = self.feed.batch or 1
+        fed = images.permute(0, 2, 3, 1) if self.feed.channels_last else images
+        fed = fed.round().byte() if self.feed.whole_levels else fed
+        padded = np.resize(fed.numpy(), (-(-len(images) // size), size, *self.feed.shape))
+        rows = [session.run([self.output], {self.feed.name: part})[0].reshape(size, -1) for part in padded]
+        return torch.from_numpy(np.concatenate(rows)[: len(images)])
+
+
+def onnx_classifier(path: Path, wishes: Wishes) -> Source:
+    if wishes.arguments or wishes.weights:
+        raise OptionError(f"{path} holds its own weights, so it takes no --weights or --arg.")
+    original, layer, model, weights = _read(path, wishes.size)
+    feed, width = original.feed, layer.weight.shape[1]
+    with explained(f"{path} cannot be converted to ONNX opset {OPSET}", f"Export it with opset {OPSET}."):
+        shapes = {name: weight.shape for name, weight in weights.items()}
+        stem = Stem(model, shapes, feed, layer.features, width)
+    network = _checked(original, stem, {name: weights[name] for name in stem.weights}, layer)
+    supplied: dict[str, object] = {"input_shape": network.input_shape}
+    if feed.whole_levels:
+        supplied |= {"mean": 0, "std": 1 / 255}
+    traced = Traced(
+        network, "sigmoid" if "Sigmoid" in layer.endings else "softmax" if layer.endings else None
+    )
+    return Source(path.name, original, supplied, imported=traced)
+
+
+def _read(
+    path: Path, size: tuple[int, int] | None
+) -> tuple[OnnxClassifier, LastLayer, ModelProto, dict[str, Tensor]]:
+    """The model comes without its large tensors, and the memory that held them is freed on return."""
+    with explained(
+        f"{path} cannot be read as an ONNX model", "Is it whole, with its external data beside it?"
+    ):
+        if path.stat().st_size > _MAX_FILE_BYTES:
+            raise ModelError(f"{path} is larger than the 2 GiB that an ONNX file can hold.")
+        model = onnx.load(path, "protobuf")
+        if not model.graph.node:
+            raise ValueError("it has no graph")
+        if model.functions:
+            model = inliner.inline_local_functions(model, convert_version=True)
+    graph = model.graph
+    foreign = {
+        f"{node.domain}.{node.op_type}" for node in all_nodes(graph) if node.domain not in ("", "ai.onnx")
+    }
+    if foreign:
+        raise ModelError(
+            f"{path} uses ops that are not standard ONNX: {listed(sorted(foreign), 5)}. "
+            "Give the file as it was exported, before any optimiser."
+        )
+    original = OnnxClassifier(path, _feed(graph, path, size), _output(graph, path))
+    _lift_constants(graph)
+    with explained(f"The last layer of {path} cannot be read"):
+        layer = last_layer(graph, original.output, str(path))
+    weights = take_weights(graph)
+    for node in all_nodes(graph):  # exporters' notes hold paths of the user's files
+        node.ClearField("doc_string")
+        node.ClearField("metadata_props")
+    return original, layer, onnx.load_from_string(model.SerializeToString()), weights
+
+
+def _lift_constants(graph: GraphProto) -> None:
+    """Some exporters keep weights and shapes in nodes."""
+    for index, node in reversed(list(enumerate(graph.node))):
+        if node.op_type == "Constant" and node.attribute[0].name == "value":
+            graph.initializer.append(node.attribute[0].t)
+            graph.initializer[-1].name = node.output[0]
+            del graph.node[index]
+
+
+def _feed(graph: GraphProto, path: Path, size: tuple[int, int] | None) -> Feed:
+    stored = {tensor.name for tensor in graph.initializer}  # old files list these as inputs too
+    inputs = [value for value in graph.input if value.name not in stored]
+    if len(inputs) != 1:
+        found = listed([value.name for value in inputs]) or "none"
+        raise ModelError(f"{path} must have one input, the images, and has {found}.")
+    name, kind = inputs[0].name, inputs[0].type.tensor_type
+    if kind.elem_type not in (TensorProto.FLOAT, TensorProto.UINT8):
+        found = TensorProto.DataType.Name(kind.elem_type).lower()
+        raise ModelError(f"{path} takes {found} images. Export it in float32.")
+    batch, *shape = [max(dim.dim_value, 0) for dim in kind.shape.dim] or [0]  # 0 is free
+    last = len(shape) == 3 and shape[0] not in (1, 3) and shape[2] in (1, 3)
+    if len(shape) == 3 and not shape[0] and not last:
+        shape[0] = 3
+    if not (len(shape) == 2 or last or (len(shape) == 3 and shape[0] in (1, 3))):
+        raise ModelError(
+            f"{path} takes {_written([batch, *shape])}, which is no batch of images of 1 or 3 channels."
+        )
+    sides = slice(0, 2) if last else slice(-2, None)
+    if size is None and not all(shape):
+        raise OptionError(f"{path} takes images of any size. Give --input-shape, such as 3,224,224.")
+    if size and any(own not in (0, given) for own, given in zip(shape[sides], size, strict=True)):
+        raise OptionError(f"{path} takes {_written([batch, *shape])}, not images of {size[0]}×{size[1]}.")
+    shape[sides] = size or shape[sides]
+    return Feed(name, tuple(shape), batch or None, last, kind.elem_type == TensorProto.UINT8)
+
+
+def _written(shape: Sequence[int]) -> str:
+    return f"({', '.join(str(size or 'any') for size in shape)})"
+
+
+def _output(graph: GraphProto, path: Path) -> str:
+    """As for a module: the one called `logits`, or else the first that is no label."""
+    names = [value.name for value in graph.output if value.type.tensor_type.elem_type == TensorProto.FLOAT]
+    if not names:
+        raise ModelError(f"{path} has no float32 output. It must give logits or probabilities.")
+    return "logits" if "logits" in names else names[0]
+
+
+def _checked(original: OnnxClassifier, stem: Stem, weights: dict[str, Tensor], layer: LastLayer) -> Network:
+    """With the first form of the stem that gives the file's answers for a batch of another size."""
+    count = 2 if original.feed.batch == 3 else 3
+    images = torch.rand(count, *stem.image_shape, generator=torch.Generator().manual_seed(0))
+    images = images * 255 if original.feed.whole_levels else images
+    with explained(f"onnxruntime cannot run {original.path}"):
+        expected = original(images)
+    if expected.shape[1] != len(layer.bias):
+        raise ModelError(
+            f"{original.path} gives {expected.shape[1]} values for an image, from a last layer of "
+            f"{len(layer.bias)}. It must give one for each class."
+        )
+    for candidate in stem.candidates():
+        network = _network(stem, weights | {GRAPH: as_weight(candidate)}, layer)
+        with suppress(Exception):  # a wrong shape can fail in onnxruntime or in torch
+            found = run_plain(network, {INPUT: images})[_CLASSIFIER]
+            for ending in reversed(layer.endings):
+                found = ENDINGS[ending](found)
+            if (
+                found.shape == expected.shape
+                and (found - expected).abs().max() <= _TOLERANCE * expected.abs().max()
+            ):
+                if candidate.functions:
+                    log.info("%s runs in batches of %d, in a loop.", original.path, original.feed.batch or 1)
+                return network
+    raise ModelError(
+        f"{original.path} gives other answers once it is split at its last layer. "
+        "It must have been exported in evaluation mode, and treat each image alone."
+    )
+
+
+def _network(stem: Stem, stem_weights: dict[str, Tensor], layer: LastLayer) -> Network:
+    """As for a module, a final softmax is left to the bundle, and a final sigmoid stays."""
+    outputs, width = layer.weight.shape
+    stem_keys = {role: f"{STEM}/{role}" for role in stem_weights}
+    keys = {role: f"{_CLASSIFIER}.{role}" for role in ("weight", "bias")}
+    nodes = [
+        Node(STEM, "opaque", (INPUT,), (width,), {"largest_activation": stem.largest_activation}, stem_keys),
+        Node(_CLASSIFIER, "linear", (STEM,), (outputs,), {}, keys),
+    ]
+    if "Sigmoid" in layer.endings:
+        nodes.append(Node("sigmoid", "sigmoid", (_CLASSIFIER,), (outputs,)))
+    weights = {stem_keys[role]: weight for role, weight in stem_weights.items()}
+    weights |= {keys["weight"]: torch.from_numpy(layer.weight), keys["bias"]: torch.from_numpy(layer.bias)}
+    return Network(stem.image_shape, tuple(nodes), weights)

@@ -1,0 +1,64 @@
+"""What is asked of a model's source, and what it gives."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from ap2serve.errors import Ap2Error
+from ap2zoo.errors import ModelError
+from ap2zoo.frontends.pytorch.capture import first_line
+from ap2zoo.frontends.pytorch.trace import Traced, trace_with_ending
+
+TIMM_PREFIX = "timm/"
+HUB_PREFIX = "hf/"
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What the user gave that bears on how the model is built."""
+
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    weights: Path | None = None
+    size: tuple[int, int] | None = None  # the input's height and width
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model, with as much of its preprocessing and class names as it brings."""
+
+    name: str
+    model: nn.Module
+    preprocessing: Mapping[str, Any] = field(default_factory=dict)  # fields of `Preprocessing`
+    classes: Sequence[str] | None = None  # may repeat
+    foreign_resize: str | None = None  # how the source resizes, if we cannot do the same
+    problem_type: str | None = None  # of a Hugging Face config
+    imported: Traced | None = None  # of a model that needs no tracing
+
+    def traced(self, input_shape: Sequence[int]) -> Traced:
+        return self.imported or trace_with_ending(self.model, input_shape)
+
+
+@contextmanager
+def explained(failure: str, advice: str = "") -> Iterator[None]:
+    """For calls into a library, where the hub's client, the network and each format raise their own errors."""
+    try:
+        yield
+    except Ap2Error:
+        raise
+    except Exception as error:
+        raise ModelError(f"{failure}: {first_line(error)}\n{advice}".strip()) from error
+
+
+def needs_extra(name: str, extra: str) -> ModelError:
+    return ModelError(f"{name} needs the {extra} extra. Run: pip install 'ap2serve[zoo,{extra}]'")
+
+
+def has_no_head(name: str, arch: str) -> ModelError:
+    return ModelError(
+        f"{name} is a backbone with no classifier, so it has no classes to predict. "
+        f"Train one on your images: ap2 train --arch {arch} --data PHOTOS --out BUNDLE"
+    )

@@ -13,8 +13,9 @@ export AP2_BUILD_CUDA := 0
 serve: $(SERVE)/.installed
 	$(SERVE)/bin/ap2 serve $(ARGS)
 
+# The tests of one file share their servers and models, so a file stays on one core.
 test: $(DEV)/.installed
-	$(DEV)/bin/pytest $(ARGS)
+	$(DEV)/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: $(DEV)/.installed
 	$(DEV)/bin/ruff check .

@@ -4,7 +4,10 @@ import itertools
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
+import numpy as np
+
 from ap2serve.backend.devices import choose_device
+from ap2serve.backend.gpu import KeptRunner
 from ap2serve.backend.load_check import LoadCheck
 from ap2serve.inference.runtime import Runtime
 from tests.cuda_stand_in.stand_in import configured
@@ -14,8 +17,15 @@ _unused_numbers = itertools.count(1)
 
 @contextmanager
 def unchecked():
-    """No whole model passes its checks at load here, since the provider's kernels compute nothing."""
+    """No whole model passes its checks at load here, since the provider's kernels compute nothing.
+
+    Its outputs would be whatever the memory last held, at times a NaN, so they become zeros.
+    """
+    run = KeptRunner.run
     with ExitStack() as patches:
+        patches.enter_context(
+            patch.object(KeptRunner, "run", lambda *given: [*map(np.zeros_like, run(*given))])
+        )
         for owner, name in ((LoadCheck, "compare"), (Runtime, "_check")):
             patches.enter_context(patch.object(owner, name, lambda *_: None))
         yield

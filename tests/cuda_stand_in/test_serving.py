@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 from fastapi.testclient import TestClient
 
+from ap2serve.backend.sessions import Session
+from ap2serve.errors import GpuMemoryError
 from ap2serve.http.app import create_app
 from ap2serve.inference.runtime import Runtime
 from ap2serve.serving.settings import Settings
@@ -58,10 +60,10 @@ def test_by_default_a_posted_image_goes_through_the_provider_and_our_kernels(ver
 
 def test_the_server_takes_128_images_in_one_pass():
     with client_of() as client:
+        with recording() as many:  # first, since later batches are also limited by how long earlier ones took
+            post(client, 128).raise_for_status()
         with recording() as one:
             post(client).raise_for_status()
-        with recording() as many:
-            post(client, 128).raise_for_status()
     assert len(many.ours) == len(one.ours)
 
 
@@ -173,16 +175,21 @@ def test_a_gpu_that_another_program_has_filled_fails_one_request_too(monkeypatch
         assert post(client, method="mc-1000").status_code == 200
 
 
-@pytest.mark.parametrize("steps", ["", "graphs"])
-def test_a_model_that_does_not_fit_is_refused_and_the_others_serve(tmp_path, monkeypatch, steps):
-    monkeypatch.setenv("AP2_GPU_STEPS", steps)
+def test_a_model_that_does_not_fit_is_refused_and_the_others_serve(tmp_path):
     before = memory_in_use()
-    for name in "abcdefgh":
+    for name in "abcdefghijkl":
         shutil.copytree(BUNDLE, tmp_path / name)
     with unused_gpu() as name, client_of(models=tmp_path, device=name, gpu_memory_mb=12) as client:
         listing = client.get("/models").json()
         assert "out of memory" in str(listing["refused"])
-        assert post(client, model="a").status_code == 200
-        assert memory_in_use() - before <= (
-            30e6 if steps else 12e6
-        )  # a replay's buffers lie outside the limit
+        assert post(client, model=listing["models"][0]["name"]).status_code == 200
+        assert memory_in_use() - before <= 12e6
+
+
+def test_under_graphs_the_weights_cannot_take_memory_past_the_limit(monkeypatch):
+    monkeypatch.setenv("AP2_GPU_STEPS", "graphs")
+    model, before, kept = open_bundle(BUNDLE).graph("ap1"), memory_in_use(), []
+    with own_gpu(memory_mb=5) as gpu, pytest.raises(GpuMemoryError):
+        for _ in range(20):
+            kept.append(Session(model, gpu, max_rows=4))
+    assert kept and memory_in_use() - before <= 6e6  # a replay's buffers lie outside the limit

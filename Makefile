@@ -33,7 +33,7 @@ $(SERVE)/.installed: $(BUILD_INPUTS)
 
 $(DEV)/.installed: $(BUILD_INPUTS)
 	$(PYTHON) -m venv $(DEV)
-	$(DEV)/bin/pip install -c constraints.txt -e '.[cpu,zoo,dev]'
+	$(DEV)/bin/pip install -c constraints.txt -e '.[cpu,zoo,hf,dev]'
 	touch $@
 
 # The kernels: docs/ops.md. Speed: docs/speed.md. GPUs: docs/gpu.md.
@@ -92,24 +92,38 @@ $(GPU_DEV)/.installed: $(BUILD_INPUTS)
 	AP2_BUILD_CUDA=1 $(GPU_DEV)/bin/pip install -c constraints.txt -e '.[gpu,zoo,dev]'
 	touch $@
 
-# Users' models: docs/own-model.md. torchvision needs PyPI's CUDA build of torch (5 GB), so it gets its own environment.
-.PHONY: test-timm check-own-model bench-resnets
-TIMM := .venv-timm
+# Users' models: docs/own-model.md. timm and torchvision stay out of $(DEV); tests/timm/sitecustomize.py says why.
+.PHONY: test-timm test-oldest check-own-model check-sources bench-resnets
+TIMM := build/timm
+WITH_TIMM := PYTHONPATH=$(CURDIR)/$(TIMM)
+OLDEST := .venv-oldest
 
 test-timm: $(TIMM)/.installed
-	TEST_TIMM=1 $(TIMM)/bin/pytest tests/timm $(ARGS)
+	$(WITH_TIMM) TEST_TIMM=1 $(DEV)/bin/pytest tests/timm $(ARGS)
+
+# Every dependency at its declared lower bound. That torch is PyPI's CUDA build, of 5 GB.
+test-oldest: $(OLDEST)/.installed
+	TEST_TIMM=1 $(OLDEST)/bin/pytest $(ARGS)
 
 check-own-model: $(DEV)/.installed
 	$(DEV)/bin/python -m benchmarks.own_model.small $(ARGS)
 
-bench-resnets: $(TIMM)/.installed
-	$(TIMM)/bin/python -m benchmarks.own_model.resnets $(ARGS)
+check-sources: $(TIMM)/.installed
+	$(WITH_TIMM) $(DEV)/bin/python -m benchmarks.own_model.sources $(ARGS)
 
-$(TIMM)/.installed: $(BUILD_INPUTS)
-	$(PYTHON) -m venv $(TIMM)
-	grep -v -e '^torch==' -e '^nvidia-' constraints.txt > $(TIMM)/constraints.txt
-	$(TIMM)/bin/pip install -c $(TIMM)/constraints.txt -e '.[cpu,zoo,timm]' httpx pytest \
-		timm==1.0.32 torch==2.14.1 torchvision==0.29.1
+bench-resnets: $(TIMM)/.installed
+	$(WITH_TIMM) $(DEV)/bin/python -m benchmarks.own_model.resnets $(ARGS)
+
+$(TIMM)/.installed: $(DEV)/.installed tests/timm/sitecustomize.py
+	rm -rf $(TIMM)
+	$(DEV)/bin/pip install --no-deps --no-compile --target $(TIMM) timm==1.0.32 torchvision==0.28.0
+	cp tests/timm/sitecustomize.py $(TIMM)
+	touch $@
+
+$(OLDEST)/.installed: $(BUILD_INPUTS)
+	$(PYTHON) -m venv $(OLDEST)
+	grep -oE '"[a-z0-9-]+(\[[a-z,]+\])?>=[0-9.]+' pyproject.toml | sed -E 's/"|\[.*\]//g; s/>=/==/' > $(OLDEST)/constraints.txt
+	$(OLDEST)/bin/pip install -c $(OLDEST)/constraints.txt -e '.[cpu,zoo,timm,hf,dev]'
 	touch $@
 
 # Images: docs/docker.md. The slow checks of images and deployment: docs/operations.md.

@@ -114,7 +114,7 @@ def build(
     if name not in ARCHITECTURES:
         raise ModelError(
             f"There is no architecture {name!r}. Choose from {', '.join(ARCHITECTURES)}, "
-            "or a pretrained backbone such as timm/resnet18.a1_in1k."
+            "or a pretrained backbone such as timm/resnet18.a1_in1k or hf/facebook/dinov2-small."
         )
     architecture = ARCHITECTURES[name]
     if min(input_shape[1:]) < architecture.smallest_side:

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import re
 import tempfile
 import unicodedata
 from collections import Counter
@@ -100,12 +101,16 @@ def _class_indices(labels: Sequence[str], classes: Sequence[str]) -> NDArray[np.
     for name, index in list(index_of.items()):
         for stand_in in "_- ":
             index_of.setdefault(name.replace("/", stand_in), index)
-        start = name.partition("/")[0]
-        if start != name and sum(other.partition("/")[0] == start for other in classes) == 1:
-            index_of[start] = index
+    # ImageNet's names list synonyms: "tench" stands for "tench, Tinca tinca".
+    starts = [re.split("[/,]", name)[0] for name in list(index_of)[: len(classes)]]
+    counts = Counter(starts)
+    index_of |= {start: index for index, start in enumerate(starts) if counts[start] == 1}
     found = set(labels)
     if not found & index_of.keys() and found <= {str(index) for index in range(len(classes))}:
         return np.array([int(label) for label in labels], np.int64)
+    synsets = {label for label in found - index_of.keys() if re.fullmatch(r"n\d{8}", label)}
+    if len(synsets) == len(classes):  # ImageNet's folders carry WordNet's numbers, in the classes' order
+        index_of = {label: index for index, label in enumerate(sorted(synsets))}
     if unknown := sorted(found - index_of.keys()):
         raise DataError(
             f"The data has labels that the model does not know: {listed(unknown)}. "

@@ -22,6 +22,7 @@ from typing_extensions import TypeVar
 from ap2serve.errors import BundleError, first_problem
 from ap2serve.format.large_file import LARGE_BYTES, LargeFile
 from ap2serve.format.manifest import FORMAT_VERSION, Manifest
+from ap2serve.format.unexported import export_advice
 from ap2serve.text import quoted
 
 DEFAULT_MODEL = "fashion-mnist"
@@ -116,7 +117,7 @@ def _verified(path: Path, checksum: str) -> bytes | LargeFile:
 
 def find_bundles(folder: Path) -> list[Path]:
     """The version folders in a bundle, a model's folder or a folder of models, oldest version first."""
-    if os.access(folder, os.F_OK) and not os.access(folder, os.R_OK | os.X_OK):
+    if os.path.isdir(folder) and not os.access(folder, os.R_OK | os.X_OK):  # noqa: PTH112
         raise BundleError(f"{folder} cannot be read: permission denied. Let this user read and enter it.")
     if _has_manifest(folder):
         return [folder]
@@ -143,9 +144,13 @@ def resolve(model: str | Path, version: int | None = None) -> Path:
         folder = built_in / model
     if folder.name == MANIFEST:
         folder = folder.parent
+    if os.path.isfile(folder) and _has_manifest(folder.parent):  # noqa: PTH113
+        raise BundleError(f"{model} is one file of a bundle. Name its folder, {folder.parent}.")
+    candidates = find_bundles(folder) if os.path.isdir(folder) else []  # noqa: PTH112
+    if not candidates and (advice := export_advice(str(model), folder)):
+        raise BundleError(advice)
     if not os.path.isdir(folder):  # noqa: PTH112  (`is_dir` raises on a name that is too long)
         raise BundleError(f"{model} is neither a bundle's folder nor a built-in model ({', '.join(names)}).")
-    candidates = find_bundles(folder)
     if not candidates:
         raise BundleError(f"{folder} holds no bundle: there is no {MANIFEST} in it or in its versions.")
     models = sorted({str(path.parent if _number(path) else path) for path in candidates})

@@ -11,6 +11,7 @@ from PIL import Image
 
 from ap2zoo.commands.common import torch_device
 from ap2zoo.data.sources import open_data
+from ap2zoo.tasks.classification import SOFTMAX
 from ap2zoo.training.learner import Learner
 from ap2zoo.training.preparation import prepare
 from ap2zoo.training.recipe import Recipe
@@ -34,12 +35,12 @@ def gradient(learner):
     return torch.cat([w.grad.flatten().cpu() for w in learner.weights.values() if w.requires_grad])
 
 
-def main():
-    device, recipe = torch_device(DEVICE), Recipe(arch="all-cnn")
+def main(device=DEVICE, width=1.0):
+    device, recipe = torch_device(device), Recipe(arch="all-cnn", width=width)
     with tempfile.TemporaryDirectory() as folder:
         prepared = prepare(noise_images(Path(folder)), recipe)
-    learner = Learner(prepared, recipe, device, False)
-    found, expected = gradient(learner), gradient(Learner(prepared, recipe, "cpu", False))
+    learner = Learner(prepared, recipe, SOFTMAX, device, False)
+    found, expected = gradient(learner), gradient(Learner(prepared, recipe, SOFTMAX, "cpu", False))
     error = float((found - expected).norm() / expected.norm())
     print(f"The gradient is within {error:.1e} of the CPU's, and 1e-2 is allowed: {verdict(error < 0.01)}.")
     for steps in (1, 1 if device == "cpu" else 20):  # the first round only warms

@@ -79,6 +79,8 @@ class Predictor(_Loaded[ImageManifest]):
         seed: int | None = None,
         input_variance: float = 0.0,
         coverage: float | None = None,
+        coverage_per_class: bool = False,
+        max_error: float | None = None,
         top_k: int | None = None,
     ) -> Reply:
         """Scores paths, encoded bytes, PIL images or uint8 arrays, with the options of `POST /predict`.
@@ -92,6 +94,8 @@ class Predictor(_Loaded[ImageManifest]):
             seed=seed,
             input_variance=input_variance,
             coverage=coverage,
+            coverage_per_class=coverage_per_class,
+            max_error=max_error,
             top_k=top_k,
         )
         names: list[str] = []

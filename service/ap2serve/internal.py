@@ -41,6 +41,8 @@ from ap2serve.inference.runtime import Runtime, relative_error
 from ap2serve.inference.sampling import Sampler, chunk_rows, sample_keys
 from ap2serve.inference.task import TASKS, Floats
 from ap2serve.tasks import open_bundle
+from ap2serve.tasks.decisions import MOST_CALIBRATION_IMAGES, DecisionRule
+from ap2serve.tasks.doubts import CONFIDENCE, all_doubts
 from ap2serve.tasks.image_task import Calibration, ImageManifest, ImageTask
 from ap2serve.tasks.regression import Column, standardise
 from ap2serve.tasks.scores import UNFAMILIAR_ABOVE, Scores, concatenate
@@ -51,6 +53,7 @@ __all__ = [
     "CHECK_INPUT_VARIANCE",
     "CHECK_SAMPLES",
     "CHECK_SEED",
+    "CONFIDENCE",
     "DEFAULT_COVERAGE",
     "DEFAULT_MAX_MEGAPIXELS",
     "DEFAULT_MODEL",
@@ -59,6 +62,7 @@ __all__ = [
     "EXTENSIONS",
     "GRAPHS",
     "MANIFEST",
+    "MOST_CALIBRATION_IMAGES",
     "OPSET",
     "SAMPLE_PREFIX",
     "SEED_LIMIT",
@@ -69,6 +73,7 @@ __all__ = [
     "Bundle",
     "Calibration",
     "Column",
+    "DecisionRule",
     "Floats",
     "Graph",
     "ImageManifest",
@@ -81,6 +86,7 @@ __all__ = [
     "Scores",
     "Session",
     "align_pillow_limit",
+    "all_doubts",
     "as_png",
     "as_rows",
     "bench",

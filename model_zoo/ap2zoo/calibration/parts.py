@@ -6,18 +6,18 @@ from typing import NamedTuple
 import numpy as np
 
 from ap2serve.errors import DataError
+from ap2serve.internal import MOST_CALIBRATION_IMAGES
 from ap2zoo.data.images import Pixels, listed
 from ap2zoo.data.splits import split_by_class
 
 LEAST_IMAGES = 40
 IMAGES_FOR_SETS = 50  # the held-out part of these supports the default coverage
-_MOST_IMAGES = 20_000
 _HELD_OUT_SHARE = 0.4
 _HELD_OUT_SHARE_WITHOUT_LABELS = 0.1
 
 
 class Parts(NamedTuple):
-    """Both in random order. `held_out` fits nothing but the prediction sets."""
+    """Both in random order. `held_out` fits nothing but the prediction sets and the decisions' bounds."""
 
     fitting: Pixels
     held_out: Pixels
@@ -29,7 +29,7 @@ def divide(data: Pixels, classes: Sequence[str], seed: int = 0) -> Parts:
             f"Calibration needs at least {LEAST_IMAGES} images that were not trained on, and has {len(data)}. "
             "A few hundred are better."
         )
-    order = np.random.default_rng(seed).permutation(len(data))[:_MOST_IMAGES]
+    order = np.random.default_rng(seed).permutation(len(data))[:MOST_CALIBRATION_IMAGES]
     if len({data.values[index].tobytes() for index in order[:1000]}) < LEAST_IMAGES / 2:
         raise DataError(
             "The calibration images are nearly all alike, as the model sees them. Give varied ones."

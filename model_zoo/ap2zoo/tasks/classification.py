@@ -1,6 +1,7 @@
 """One class for each image, from a softmax, with a set of classes that holds the true one."""
 
 import logging
+import math
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,7 +14,9 @@ from ap2serve.internal import DEFAULT_COVERAGE, Calibration, Scores
 from ap2serve.tasks.classification import class_scores, prediction_sets
 from ap2serve.tasks.conformal import threshold
 from ap2zoo.calibration.head import Head, HeadInputs, amended, amendments_for
+from ap2zoo.calibration.parts import IMAGES_FOR_SETS, Parts
 from ap2zoo.calibration.stages import ONE_PASS_METHODS, Evidence, temperatures
+from ap2zoo.data.images import listed
 from ap2zoo.evaluation import metrics
 from ap2zoo.evaluation.comparison import Variant
 from ap2zoo.evaluation.scoring import ImageRuntime
@@ -21,6 +24,7 @@ from ap2zoo.evaluation.tables import Measures
 from ap2zoo.likelihood import Likelihood
 from ap2zoo.moments.base import Moments, fused
 from ap2zoo.moments.softmax import log_softmax, softmax_moments
+from ap2zoo.publish.task import Settings
 from ap2zoo.tasks.image_task import ImageTask
 
 log = logging.getLogger(__name__)
@@ -63,17 +67,19 @@ SOFTMAX = Softmax()
 
 
 def conformal_scores(evidence: Evidence, earlier: Calibration) -> dict[str, Any]:
-    held_out, fitted = evidence.held_out, {}
+    held_out, fitted, classes = evidence.held_out, {}, {}
+    labels = held_out.labels.numpy()
     for method in ONE_PASS_METHODS:
         probabilities = held_out.probabilities(method, SOFTMAX, earlier.temperatures[method])
-        scores = class_scores(probabilities.numpy())[np.arange(len(probabilities)), held_out.labels.numpy()]
-        # Rounded up, so that rounding can only widen a set.
-        fitted[method] = sorted((np.ceil(scores * 1e7) / 1e7).tolist())
+        scores = class_scores(probabilities.numpy())[np.arange(len(labels)), labels]
+        scores = np.ceil(scores * 1e7) / 1e7  # up, so that rounding can only widen a set
+        order = np.lexsort((labels, scores))
+        fitted[method], classes[method] = scores[order].tolist(), labels[order].tolist()
     if threshold(fitted["ap2"], DEFAULT_COVERAGE) is None:
         log.warning(
             "%d held-out images are too few for prediction sets at the default coverage.", len(scores)
         )
-    return {"conformal_scores": fitted}
+    return {"conformal_scores": fitted, "conformal_classes": classes}
 
 
 class Classification(ImageTask, name="classification"):
@@ -90,6 +96,19 @@ class Classification(ImageTask, name="classification"):
         "set_coverage": ("set coverage", ".2%"),
         "set_size": ("set size", ".3f"),
     }
+
+    def calibrated(self, parts: Parts, settings: Settings) -> ImageTask:
+        task = super().calibrated(parts, settings)
+        if labels := task.fits.calibration.conformal_classes.get("ap2"):
+            counts = np.bincount(labels, minlength=len(self.classes))
+            needed = math.ceil(round(DEFAULT_COVERAGE / (1 - DEFAULT_COVERAGE), 9))
+            if scarce := [name for name, count in zip(self.classes, counts, strict=True) if count < needed]:
+                log.warning(
+                    "With coverage_per_class at %s, every set will hold %s: a class needs %d held-out images, "
+                    "which takes about %d in the calibration data.",
+                    *(DEFAULT_COVERAGE, listed(scarce), needed, IMAGES_FOR_SETS),
+                )
+        return task
 
     def ap1_outputs(self, logits: Tensor) -> dict[str, Tensor]:
         log_probabilities = logits.log_softmax(1)

@@ -32,6 +32,8 @@ from ap2serve.text import encodable
 @click.option("--seed", metavar="N", help="Makes mc-N repeatable.")
 @click.option("--input-variance", metavar="V", help="Variance of pixel noise, for pixels from 0 to 1.")
 @click.option("--coverage", metavar="P", help="How often the set should hold the true class. Default: 0.95.")
+@click.option("--coverage-per-class", is_flag=True, help="Keep the coverage for every true class.")
+@click.option("--max-error", metavar="P", help="Accept or review each image, with at most this share wrong.")
 @click.option("--top-k", metavar="K", help="Keep only the k likeliest classes in JSON and CSV.")
 @click.option("--format", "output", type=click.Choice(list(WRITERS), case_sensitive=False), default="table")
 @device_option

@@ -10,6 +10,7 @@ import click
 
 from ap2serve.cli.device_option import DEVICE_HELP, DeviceName
 from ap2serve.errors import OptionError
+from ap2serve.inference.options import parse_options
 from ap2serve.serving.keys import read_keys
 from ap2serve.serving.settings import Settings
 
@@ -41,6 +42,11 @@ class _Unsplit(click.types.StringParamType):
     "A bundle, a folder of them, or a zoo name. Default: fashion-mnist.",
 )
 @_option("--default-model", str, "The model for requests that name none.")
+@_option(
+    "--max-error",
+    click.FloatRange(0, 1, min_open=True, max_open=True),
+    "The max_error of requests that give none, where the model offers it.",
+)
 @_option(
     "--reload-s", click.FloatRange(min=0, max=1e6), "How often to scan --models for changes; 0 never does."
 )
@@ -86,6 +92,7 @@ def serve(
     api_key: tuple[str, ...], api_key_file: Path | None, cors_origin: tuple[str, ...], **settings: Any
 ) -> None:
     """Serve one bundle, a folder of bundles, or the built-in fashion-mnist model."""
+    settings["max_error"] = parse_options([("max_error", settings["max_error"])]).max_error  # no NaN
     settings["api_keys"] = read_keys(api_key, api_key_file)
     settings["cors_origins"] = tuple(map(_origin, re.findall(r"[^,\s]+", ",".join(cors_origin))))
     settings["root_path"] = _root_path(settings["root_path"])

@@ -36,6 +36,10 @@ class Writer(ABC):
     def finish(self) -> None:
         self._start_once()
 
+    def _decision(self, estimate: Fields) -> list[str]:
+        """A column that is there only if it was asked for."""
+        return [estimate["decision"] or ""] if self._options.max_error else []
+
     def _start_once(self) -> None:
         # Not before the first batch has run, so that a refused option leaves no half-written output.
         if not self._started:
@@ -51,13 +55,15 @@ class Writer(ABC):
 
 class TableWriter(Writer):
     def _start(self) -> None:
-        columns = (
+        columns: tuple[list[str], ...] = (
             ["file", *self._names],
             ["method", *self._options.methods],
             ["label", *self._model.manifest.classes],
         )
+        if self._options.max_error:
+            columns += (["decision"],)
         self._widths = [min(max(map(len, column)), _MAX_COLUMN) for column in columns]
-        self._row(["file", "method", "label"], "probability", "entropy", "novelty", "prediction set")
+        self._row([column[0] for column in columns], "probability", "entropy", "novelty", "prediction set")
 
     def _write(self, reply: Fields) -> None:
         for estimate in _estimates(reply):
@@ -67,7 +73,7 @@ class TableWriter(Writer):
                 probability += f" ± {estimate['variances'][place] ** 0.5:.3f}"
             novelty = "" if estimate["novelty"] is None else f"{estimate['novelty']:.2f}"
             self._row(
-                [estimate["name"], estimate["method"], estimate["label"]],
+                [estimate["name"], estimate["method"], estimate["label"], *self._decision(estimate)],
                 probability,
                 f"{estimate['entropy']:.3f}",
                 f"{novelty} unfamiliar" if estimate["unfamiliar"] else novelty,
@@ -125,6 +131,7 @@ class CsvWriter(Writer):
             *self._NUMBERS,
             "unfamiliar",
             "prediction_set",
+            *(["decision"] if self._options.max_error else []),
             *self._per_class,
         ]
         self._csv.writerow([*headings, "error"])
@@ -143,6 +150,7 @@ class CsvWriter(Writer):
                     *(_number(estimate[field]) for field in self._NUMBERS),
                     {True: "true", False: "false", None: ""}[estimate["unfamiliar"]],
                     spreadsheet_cell("|".join(estimate["prediction_set"] or [])),
+                    *self._decision(estimate),
                     *map(_number, per_class),
                     "",
                 ]

@@ -12,7 +12,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from ap2serve.errors import Ap2Error
-from ap2serve.http import openapi, predict, status, v2, web
+from ap2serve.http import feedback, openapi, predict, status, v2, web
 from ap2serve.http.errors import RequestError
 from ap2serve.http.gateway import Gateway, noted_error
 from ap2serve.serving.service import Service
@@ -41,7 +41,7 @@ def create_app(settings: Settings, link: Link | None = None) -> Gateway:
         lifespan=lifespan,
         exception_handlers={Ap2Error: _refuse, HTTPException: _refuse_route, Exception: _refuse},
     )
-    for routes in (predict, status, v2, web):
+    for routes in (predict, feedback, status, v2, web):
         app.include_router(routes.router)
     app.mount("/static", web.files)
     openapi.complete(app, with_keys=bool(settings.api_keys))

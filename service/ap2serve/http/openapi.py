@@ -12,6 +12,7 @@ from PIL import Image, ImageDraw
 from ap2serve.http.errors import ErrorReply
 from ap2serve.http.tensors import InferenceRequest
 from ap2serve.inference.options import Options
+from ap2serve.serving.feedback import Feedback
 
 Json = dict[str, Any]
 
@@ -47,8 +48,9 @@ def complete(app: FastAPI, with_keys: bool) -> None:
 
     def document() -> Json:
         spec = FastAPI.openapi(app)
-        request = InferenceRequest.model_json_schema(ref_template="#/components/schemas/{model}")
-        spec["components"]["schemas"] |= request.pop("$defs") | {"InferenceRequest": request}
+        for body in (InferenceRequest, Feedback):
+            schema = body.model_json_schema(ref_template="#/components/schemas/{model}")
+            spec["components"]["schemas"] |= schema.pop("$defs") | {body.__name__: schema}
         if with_keys:
             spec["components"]["securitySchemes"] = {"apiKey": {"type": "http", "scheme": "bearer"}}
             spec["security"] = [{"apiKey": []}]

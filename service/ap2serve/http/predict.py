@@ -11,6 +11,7 @@ from ap2serve.http.uploads import parse_body
 from ap2serve.inference.model import Answers, Model
 from ap2serve.inference.options import Options, parse_options
 from ap2serve.serving.decoding import Upload
+from ap2serve.serving.defaults import with_default_max_error
 from ap2serve.tasks.replies import Reply, reply_fields
 
 router = APIRouter(tags=["Predict"])
@@ -45,7 +46,8 @@ async def read_submission(exchange: Exchange) -> tuple[Model, Options, list[Uplo
     if query := exchange.request.scope["query_string"]:
         given = [*parse_qsl(query.decode(errors="replace"), keep_blank_values=True), *given]
     options = parse_options(given).seeded()
-    return service.registry.classifier(options.model, options.version), options, uploads
+    model = service.registry.classifier(options.model, options.version)
+    return model, with_default_max_error(options, model, service.settings.max_error), uploads
 
 
 async def write_reply(

@@ -24,6 +24,7 @@ from ap2serve.http.tensors import (
 from ap2serve.inference.model import Answers, Model
 from ap2serve.inference.options import Options, parse_options
 from ap2serve.inference.task import TensorMetadata
+from ap2serve.serving.defaults import with_default_max_error
 from ap2serve.text import quoted
 
 router = APIRouter(tags=["Open Inference Protocol"])
@@ -121,6 +122,7 @@ async def _infer(exchange: Exchange) -> Response:
     options = parse_options([*exchange.request.query_params.multi_items(), *ours]).seeded()
     if options.model is not None or options.version is not None:
         raise OptionError("Under /v2, the model and its version go in the path, not in the parameters.")
+    options = with_default_max_error(options, model, exchange.service.settings.max_error)
     answers = await pipeline.answer(model, options, images, exchange.deadline)
     response = await pipeline.decoder.run(
         lambda: _response(model, options, message, answers, binary), answers.size_bytes

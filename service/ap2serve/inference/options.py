@@ -35,6 +35,8 @@ _EXPECTED = {
     "seed": "a whole number from 0, below 2^53",
     "input_variance": "a number from 0 to 1, such as 0.01",
     "coverage": "a number between 0 and 1, such as 0.95",
+    "coverage_per_class": "true or false",
+    "max_error": "a share between 0 and 1, such as 0.02",
     "top_k": "a whole number from 1",
 }
 
@@ -80,9 +82,15 @@ class Options(BaseModel):
     coverage: float | None = Field(
         None, gt=0, lt=1, description="How often the prediction set should hold the true class. Default 0.95."
     )
+    coverage_per_class: bool = Field(
+        False, description="Keep `coverage` for every true class, not only on average."
+    )
+    max_error: float | None = Field(
+        None, gt=0, lt=1, description="Gives a `decision`: at most this share of accepted images is wrong."
+    )
     top_k: int | None = Field(None, ge=1, description="Keep only the k likeliest classes in the lists.")
 
-    @field_validator("version", "seed", "input_variance", "coverage", "top_k", mode="before")
+    @field_validator("version", "seed", "input_variance", "coverage", "max_error", "top_k", mode="before")
     @classmethod
     def _is_not_boolean(cls, value: object) -> object:
         if isinstance(value, bool):
@@ -103,6 +111,8 @@ class Options(BaseModel):
         return {
             "calibration": self.calibration,
             "coverage": self.coverage or DEFAULT_COVERAGE,
+            "coverage_per_class": self.coverage_per_class,
+            "max_error": self.max_error,
             "input_variance": self.input_variance,
             "seed": self.seed,
         }

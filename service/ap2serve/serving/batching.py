@@ -69,6 +69,8 @@ class Batcher:
             options.calibration,
             options.input_variance,
             options.coverage,
+            options.coverage_per_class,
+            options.max_error,
             options.top_k,
         )
         job = _Job(model, options, inputs, future if options.samples else shared, future, photo)

@@ -12,7 +12,9 @@ from ap2serve.format.graphs import family
 from ap2serve.inference.model import Answers, Model
 from ap2serve.inference.options import Options
 from ap2serve.inference.task import Columns
+from ap2serve.serving.feedback import FeedbackMetrics
 from ap2serve.serving.readings import Family, Merge, Reading, Recent, Series, Summarise
+from ap2serve.tasks.decisions import ACCEPT, REVIEW
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
@@ -62,6 +64,8 @@ class Metrics:
         self._unfamiliar = counter("ap2_unfamiliar_images", "Images flagged as unfamiliar.", "model")
         self._entropy = histogram("ap2_entropy_nats", "Entropy of each answer.", _NATS, "model")
         self._set_size = histogram("ap2_prediction_set_size", "Classes in each set.", _SET_SIZES, "model")
+        self._decisions = counter("ap2_decisions", "Images accepted, or sent to review.", "model", "decision")
+        self.feedback = FeedbackMetrics(counter)
         self._in_service: set[tuple[object, ...]] = set()
         # Series that alerts take rates of start at zero, or their first event would not count.
         for code in ("overloaded", "deadline_exceeded", "internal_error", "gpu_out_of_memory"):
@@ -83,6 +87,9 @@ class Metrics:
             now.add((model.name, model.version, device.name, device.provider, model.runtime.kernels))
             self._images(model.name)
             self._unfamiliar(model.name)
+            for decision in (ACCEPT, REVIEW):
+                self._decisions(model.name, decision)
+            self.feedback.start(model)
         for labels in now | self._in_service:
             self._info.labels(*labels).set(labels in now)
         self._in_service = now
@@ -103,6 +110,10 @@ class Metrics:
                 self._entropy(model).observe(entropy)
         if "unfamiliar" in columns and (flagged := columns["unfamiliar"].tolist().count(True)):
             self._unfamiliar(model).inc(flagged)
+        if "decision" in columns:
+            accepted = columns["decision"].tolist().count(ACCEPT)
+            self._decisions(model, ACCEPT).inc(accepted)
+            self._decisions(model, REVIEW).inc(count - accepted)
         if "prediction_set" in columns:
             for size in columns["prediction_set"].sum(axis=1).tolist():
                 self._set_size(model).observe(size)

@@ -15,6 +15,7 @@ from ap2serve.backend.devices import Device
 from ap2serve.errors import Ap2Error, BundleError, OptionError
 from ap2serve.format.bundle import DEFAULT_MODEL, find_bundles, resolve
 from ap2serve.inference.model import Model
+from ap2serve.serving.defaults import announce_default_max_error
 from ap2serve.serving.logs import log, logger
 from ap2serve.serving.metrics import Metrics
 from ap2serve.serving.settings import Settings
@@ -58,6 +59,7 @@ class Registry:
         self._device = device
         self._spare_a_core = settings.threads is None
         self._metrics = metrics
+        self._max_error = settings.max_error
         self._keep_versions = settings.keep_versions or math.inf
         self._unloaded: list[weakref.ref[Model]] = []
         self._chosen_default, self._default = default, others.default if others else None
@@ -170,6 +172,8 @@ class Registry:
             kernels=model.runtime.kernels,
             threads=model.runtime.device.threads,
         )
+        if self._max_error:
+            announce_default_max_error(model, self._max_error)
         return _Entry(fingerprint, model)
 
     def _load(self, path: Path) -> Model:

@@ -10,6 +10,7 @@ from ap2serve.images import DEFAULT_MAX_MEGAPIXELS
 class Settings:
     models: Path | None = None
     default_model: str | None = None
+    max_error: float | None = None
     reload_s: float = 2.0
     keep_versions: int | None = None
 

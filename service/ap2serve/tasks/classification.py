@@ -1,15 +1,19 @@
 """One class for each image, from a softmax, with a set of classes that holds the true one."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ap2serve.inference.options import Options
+from ap2serve.errors import OptionError
+from ap2serve.inference.options import DEFAULT_COVERAGE, Options
 from ap2serve.inference.sampling import Means
 from ap2serve.inference.task import Columns, Floats, TensorMetadata, refuse_overflow, tensors_of
-from ap2serve.tasks.conformal import score_limits
+from ap2serve.tasks.conformal import score_limits, threshold
+from ap2serve.tasks.decisions import ACCEPT, REVIEW, DecisionRule
 from ap2serve.tasks.image_task import ImageManifest, ImageTask
 from ap2serve.tasks.scores import UNFAMILIAR_ABOVE, Scores
 
@@ -27,12 +31,25 @@ _PER_CLASS = ("probabilities", "variances", "logit_means", "logit_variances")
 
 
 class Classification(ImageTask, name="classification"):
+    def __init__(self, manifest: ImageManifest) -> None:
+        super().__init__(manifest)
+        self._class_limits = lru_cache(16)(partial(_class_limits, manifest))
+
+    def info(self) -> dict[str, Any]:
+        rules = self.manifest.calibration.decisions
+        return super().info() | {"lowest_max_error": {m: rule.lowest_max_error for m, rule in rules.items()}}
+
     def output_tensors(self) -> list[TensorMetadata]:
         per_class = dict.fromkeys(_PER_CLASS, "FP32") | {"prediction_set": "BOOL"}
         return tensors_of(_PER_IMAGE) + tensors_of(per_class, len(self.manifest.classes))
 
     def check_options(self, options: Options) -> None:
-        if options.coverage is not None:
+        """A method in `compare` goes without the decision or the sets per class that it cannot offer."""
+        if options.max_error is not None:
+            self._decision_rule(options.method, options, options.max_error)
+        if options.coverage_per_class:
+            self._limits_per_class(options.method, options)
+        elif options.coverage is not None:
             for method in options.methods:
                 _set_limit(
                     self.manifest, method, options.coverage, options.calibration, options.input_variance
@@ -52,14 +69,7 @@ class Classification(ImageTask, name="classification"):
             likeliest = ranking[:, : options.top_k]
             lists = {field: np.take_along_axis(values, likeliest, axis=1) for field, values in lists.items()}
             lists["class_indices"] = likeliest
-        members = prediction_sets(
-            self.manifest,
-            method,
-            probabilities,
-            coverage=options.coverage,
-            calibration=options.calibration,
-            input_variance=options.input_variance,
-        )
+        members = self.sets(probabilities, method, options)
         columns = {
             "class_index": probabilities.argmax(axis=1),
             "confidence": probabilities.max(axis=1),
@@ -69,6 +79,7 @@ class Classification(ImageTask, name="classification"):
             "prediction_set": members,
             "novelty": novelty,
             "unfamiliar": None if novelty is None else novelty > UNFAMILIAR_ABOVE,
+            "decision": self._decisions(scores, method, options),
             _RANKING: None if members is None else ranking,
         }
         return {field: values for field, values in columns.items() if values is not None}
@@ -85,7 +96,58 @@ class Classification(ImageTask, name="classification"):
 
     def tensors(self, columns: Columns) -> dict[str, NDArray[Any] | list[str]]:
         labels = [self.manifest.classes[k] for k in columns["class_index"].tolist()]
-        return {"label": labels, **{field: values for field, values in columns.items() if field != _RANKING}}
+        texts = {"decision": columns["decision"].tolist()} if "decision" in columns else {}
+        return {"label": labels, **{f: values for f, values in columns.items() if f != _RANKING}, **texts}
+
+    def sets(self, probabilities: Floats, method: str, options: Options) -> NDArray[np.bool_] | None:
+        """Which classes are in each image's set, or None where the promise was not fitted."""
+        if options.coverage_per_class:
+            with suppress(OptionError):
+                return class_scores(probabilities) <= self._limits_per_class(method, options)
+            return None
+        return prediction_sets(
+            self.manifest,
+            method,
+            probabilities,
+            coverage=options.coverage,
+            calibration=options.calibration,
+            input_variance=options.input_variance,
+        )
+
+    def _decisions(self, scores: Scores, method: str, options: Options) -> NDArray[np.str_] | None:
+        if options.max_error is not None:
+            with suppress(OptionError):
+                rule = self._decision_rule(method, options, options.max_error)
+                return np.where(rule.accepts(scores, options.max_error), ACCEPT, REVIEW)
+        return None
+
+    def _decision_rule(self, method: str, options: Options, max_error: float) -> DecisionRule:
+        rules = self.manifest.calibration.decisions
+        reason = self._obstacle(rules, "decisions", method, options)
+        if not reason and max_error >= rules[method].lowest_max_error:
+            return rules[method]
+        reason = reason or rules[method].shortfall(max_error)
+        raise OptionError(
+            f"{self.manifest.name} cannot keep a max_error of {max_error}. {reason}.",
+            code="max_error_unavailable",
+        )
+
+    def _limits_per_class(self, method: str, options: Options) -> Floats:
+        fitted = self.manifest.calibration.conformal_classes
+        if reason := self._obstacle(fitted, "sets per class", method, options):
+            raise OptionError(
+                f"{self.manifest.name} cannot keep coverage_per_class. {reason}.", code="coverage_unavailable"
+            )
+        return self._class_limits(method, options.coverage or DEFAULT_COVERAGE)
+
+    def _obstacle(self, fitted: Collection[str], things: str, method: str, options: Options) -> str | None:
+        if not fitted:
+            return f"Version {self.manifest.version} has no fit for {things}. Run `ap2 calibrate` on labelled images"
+        if method not in fitted:
+            return f"Its {things} are fitted for {' and '.join(fitted)}, not for {method}"
+        if options.calibration != "full" or options.input_variance:
+            return f"Its {things} are fitted for calibration=full with no input noise"
+        return None
 
 
 class SoftmaxTally(Means):
@@ -129,6 +191,15 @@ def prediction_sets(
     """Which classes are in each image's set, or None where the promise was not fitted."""
     limit = _set_limit(manifest, method, coverage, calibration, input_variance)
     return None if limit is None else class_scores(probabilities) <= limit
+
+
+def _class_limits(manifest: ImageManifest, method: str, coverage: float) -> Floats:
+    """Each class's threshold comes from its own images. One with too few is in every set."""
+    fitted = manifest.calibration
+    by_class: list[list[float]] = [[] for _ in manifest.classes]
+    for label, score in zip(fitted.conformal_classes[method], fitted.conformal_scores[method], strict=True):
+        by_class[label].append(score)
+    return np.array([np.inf if (limit := threshold(own, coverage)) is None else limit for own in by_class])
 
 
 def _set_limit(

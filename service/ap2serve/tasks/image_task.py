@@ -4,11 +4,11 @@ from abc import abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, field_validator
+from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
 from ap2serve.errors import OptionError
 from ap2serve.format.graphs import AP1, AP2, MC, Graph, family, graph_for
@@ -17,6 +17,7 @@ from ap2serve.format.preprocessing import Preprocessing
 from ap2serve.inference.options import Options
 from ap2serve.inference.task import Columns, Info, Signature, Task, TensorMetadata, tensors_of
 from ap2serve.tasks.conformal import Ascending, Family
+from ap2serve.tasks.decisions import DecisionRule
 from ap2serve.tasks.scores import Scores
 
 
@@ -25,6 +26,8 @@ class Calibration(Record):
 
     temperatures: dict[Family, Positive] = Field(default_factory=dict)
     conformal_scores: dict[Family, Ascending] = Field(default_factory=dict)  # one for each image
+    conformal_classes: dict[Family, list[NonNegativeInt]] = Field(default_factory=dict)  # of those images
+    decisions: dict[Family, DecisionRule] = Field(default_factory=dict)
     # Of familiar images' distances, at evenly spaced levels.
     novelty_quantiles: Ascending = Field(default_factory=list)
     images: dict[str, int] = Field(default_factory=dict)  # how many images each stage used
@@ -56,11 +59,20 @@ class ImageManifest(Manifest):
         require_distinct(classes, "class")
         return classes
 
+    @model_validator(mode="after")
+    def _each_score_has_its_class(self) -> Self:
+        scores = self.calibration.conformal_scores
+        for method, labels in self.calibration.conformal_classes.items():
+            if len(labels) != len(scores.get(method, ())) or max(labels, default=0) >= len(self.classes):
+                raise ValueError("conformal_classes needs a class's index for each conformal score")
+        return self
+
 
 class ModelInfo(Info):
     classes: list[str]
     preprocessing: Preprocessing
     capabilities: Capabilities
+    lowest_max_error: dict[str, float] = Field({}, description="For each method that offers decisions.")
 
 
 class ImageTask(Task[ImageManifest, Scores]):

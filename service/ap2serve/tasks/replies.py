@@ -1,7 +1,7 @@
 """The reply of `POST /predict` and of `Predictor.predict`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -32,6 +32,9 @@ class Estimate(BaseModel):
     )
     novelty: float | None = Field(description="The share of familiar images that look less unusual.")
     unfamiliar: bool | None = Field(description="If true, do not trust the other numbers.")
+    decision: Literal["accept", "review"] | None = Field(
+        None, description="At most `max_error` of the accepted images are wrong. Null without that option."
+    )
 
 
 class Prediction(Estimate):
@@ -41,6 +44,8 @@ class Prediction(Estimate):
 class UsedOptions(BaseModel):
     calibration: str
     coverage: float
+    coverage_per_class: bool = False
+    max_error: float | None = Field(None, description="The request's, or else the server's default.")
     input_variance: float
     seed: int | None = Field(description="Send it back to repeat an `mc-N` answer.")
 

@@ -1,0 +1,156 @@
+"""Earlier predictions with their true labels, counted against what they promised. Nothing is stored."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from prometheus_client import Counter
+from pydantic import BaseModel, ConfigDict, Field
+
+from ap2serve.errors import Ap2Error
+from ap2serve.inference.model import Model
+from ap2serve.tasks.classification import Classification
+from ap2serve.text import quoted
+
+# A model with more classes has them all counted together, under an empty `class` label.
+MOST_LABELLED_CLASSES = 50
+
+
+class FeedbackError(Ap2Error):
+    """Feedback is malformed, or does not fit the model."""
+
+    code = "invalid_feedback"
+
+
+class _Given(BaseModel):
+    """Other fields are passed over, so that a reply can be sent back whole."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
+
+
+class EarlierPrediction(_Given):
+    label: str
+    decision: Literal["accept", "review"] | None = None
+    prediction_set: Annotated[list[str], Field(fail_fast=True)] | None = None
+
+
+class EarlierOptions(_Given):
+    max_error: float | None = Field(None, gt=0, lt=1)
+    coverage: float | None = Field(None, gt=0, lt=1)
+    coverage_per_class: bool = False
+
+
+class Feedback(_Given):
+    model: str | None = Field(None, description="Default: the only or default model.")
+    version: int | None = Field(None, ge=1, description="It need not be in service any more.")
+    options: EarlierOptions = Field(EarlierOptions(), description="As the reply gave them.")
+    predictions: list[EarlierPrediction] = Field(min_length=1, fail_fast=True)
+    labels: list[str | None] = Field(
+        fail_fast=True, description="The true class of each prediction, or null if it is unknown."
+    )
+
+
+@dataclass
+class Tally:
+    images: int = 0
+    errors: int = 0
+
+    def add(self, wrong: bool) -> None:
+        self.images += 1
+        self.errors += wrong
+
+
+@dataclass
+class Verdict:
+    """By the `class` label of the metrics."""
+
+    labels: defaultdict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
+    sets: defaultdict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
+    accepted: Tally = field(default_factory=Tally)
+
+
+def total(tallies: Iterable[Tally]) -> Tally:
+    listed = list(tallies)
+    return Tally(sum(tally.images for tally in listed), sum(tally.errors for tally in listed))
+
+
+def judge(feedback: Feedback, model: Model) -> Verdict:
+    if not isinstance(model.task, Classification):
+        raise FeedbackError(f"{model.name} is a {model.manifest.task} model. Feedback is for classification.")
+    options, verdict, series = feedback.options, Verdict(), _class_labels(model)
+    if len(feedback.labels) != len(feedback.predictions):
+        raise FeedbackError(
+            f"There are {len(feedback.predictions)} predictions and {len(feedback.labels)} labels. "
+            "Give one label for each, or null."
+        )
+    for index, (prediction, truth) in enumerate(zip(feedback.predictions, feedback.labels, strict=True)):
+        members = prediction.prediction_set
+        for name in (prediction.label, truth, *(members or ())):
+            if name is not None and name not in series:
+                advice = "Give classes by name, as /models lists them."
+                raise FeedbackError(f"{model.name} has no class {quoted(name)}. {advice}", index=index)
+        for promise, option in (("decision", "max_error"), ("prediction_set", "coverage")):
+            if getattr(prediction, promise) is not None and getattr(options, option) is None:
+                advice = f"Send the reply's `options` too, or leave `{promise}` out."
+                raise FeedbackError(
+                    f"A {promise} cannot be judged without its {option}. {advice}", index=index
+                )
+        if truth is None:
+            continue
+        verdict.labels[series[truth]].add(prediction.label != truth)
+        if prediction.decision == "accept":
+            verdict.accepted.add(prediction.label != truth)
+        if members is not None:
+            verdict.sets[series[truth] if options.coverage_per_class else ""].add(truth not in members)
+    return verdict
+
+
+def _class_labels(model: Model) -> dict[str, str]:
+    classes = model.task.output_names
+    return {name: name if len(classes) <= MOST_LABELLED_CLASSES else "" for name in classes}
+
+
+class FeedbackMetrics:
+    """The misses that each promise allows are summed too, so that no label has to carry a client's rate."""
+
+    def __init__(self, counter: Callable[..., Callable[..., Counter]]) -> None:
+        by_class, by_promise = ("model", "class"), ("model", "promise", "class")
+        self._images = counter("ap2_feedback_images", "Predictions with a true label.", *by_class)
+        self._errors = counter("ap2_feedback_errors", "Those whose label was wrong.", *by_class)
+        self._checks = counter(
+            "ap2_promise_checks", "Accepted images, and sets, with a true label.", *by_promise
+        )
+        self._misses = counter("ap2_promise_misses", "Those that missed the true class.", *by_promise)
+        self._allowed = counter(
+            "ap2_promise_allowed_misses", "The misses that were allowed for.", *by_promise
+        )
+
+    def start(self, model: Model) -> None:
+        """Series begin at zero, or the first feedback would not count in a rate."""
+        if not isinstance(model.task, Classification):
+            return
+        for promise in ("max_error", "coverage"):
+            self._count_promise((model.name, promise, ""), Tally(), 0)
+        for label in set(_class_labels(model).values()):
+            self._count_promise((model.name, "coverage_per_class", label), Tally(), 0)
+            self._count_labels((model.name, label), Tally())
+
+    def count(self, model: str, verdict: Verdict, options: EarlierOptions) -> None:
+        for label, tally in verdict.labels.items():
+            self._count_labels((model, label), tally)
+        if options.max_error:
+            self._count_promise((model, "max_error", ""), verdict.accepted, options.max_error)
+        if options.coverage:
+            promise = "coverage_per_class" if options.coverage_per_class else "coverage"
+            for label, tally in verdict.sets.items():
+                self._count_promise((model, promise, label), tally, 1 - options.coverage)
+
+    def _count_labels(self, series: tuple[str, str], tally: Tally) -> None:
+        self._images(*series).inc(tally.images)
+        self._errors(*series).inc(tally.errors)
+
+    def _count_promise(self, series: tuple[str, str, str], tally: Tally, allowed_rate: float) -> None:
+        self._checks(*series).inc(tally.images)
+        self._misses(*series).inc(tally.errors)
+        self._allowed(*series).inc(tally.images * allowed_rate)

@@ -9,8 +9,10 @@ import json
 import statistics
 import subprocess
 import tempfile
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 import numpy as np
@@ -47,36 +49,62 @@ WRK_SCRIPT = """
 wrk.method, wrk.headers["Content-Type"], wrk.body = "POST", "application/json", [==[BODY]==]
 function done(summary, latency)
   local errors = summary.errors
-  print(string.format("[%f, %f, %f, %d]", summary.requests / summary.duration * 1e6,
+  print(string.format("[%d, %f, %f, %f, %d]", summary.requests, summary.requests / summary.duration * 1e6,
     latency:percentile(50) / 1e3, latency:percentile(99) / 1e3,
     errors.connect + errors.read + errors.write + errors.status + errors.timeout))
 end
 """
 
 
+class Result(NamedTuple):
+    rate: float
+    p50_ms: float
+    p99_ms: float
+    cpu_ms: float  # of the server, for each answer
+
+
 class Contest:
-    def __init__(self, peers, folder):
-        self.peers, self.folder = peers, folder
-        bundle = open_bundle("built-in")
+    def __init__(self, peers, folder, bundle, picture):
+        self.peers, self.folder, self.bundle, self.picture = peers, folder, bundle, picture
         plain = onnx.utils.Extractor(bundle.graph("ap1")).extract_model(
             ["input", "temperature"], ["probabilities"]
         )
         onnx.save(plain, folder / "plain.onnx")
         (folder / "preprocessing.json").write_text(bundle.manifest.preprocessing.model_dump_json())
-        picture = next(iter(bundle.samples().values()))
-        self.picture = base64.b64encode(picture).decode()
         reply = Predictor.load(bundle.path).predict([picture], method="ap1", calibration="none")
         self.plain_probabilities = reply.predictions[0].probabilities
 
+    @contextmanager
+    def started(self, server, settings):
+        """Gives a function that loads the server, once its answer is checked and every worker is warm."""
+
+        def load(connections, seconds, picture=self.picture, reduced=False):
+            body = launch.body(base64.b64encode(picture).decode(), reduced)
+            (self.folder / "wrk.lua").write_text(WRK_SCRIPT.replace("BODY", json.dumps(body)))
+            before = servers.cpu_seconds(pid)
+            count, *figures = self._wrk(url, connections, seconds)
+            cpu_ms = (servers.cpu_seconds(pid) - before) * 1000 / count
+            for _ in range(4):  # these wait behind what wrk left in the workers' queues
+                assert servers.answer(url, body)
+            return Result(*figures, cpu_ms)
+
+        port, ours = servers.free_port(), {"models": self.bundle.path.absolute()}
+        launch = server(
+            self.peers, self.folder, port, settings | ours if server is servers.ap2serve else settings
+        )
+        with servers.running(launch, port, self.folder, base64.b64encode(self.picture).decode()) as (
+            url,
+            reply,
+            pid,
+        ):
+            self._check(server, reply)
+            load(8, 2)
+            yield load
+
     def trial(self, server, settings, connections, seconds):
         """Requests a second, p50 and p99."""
-        port = servers.free_port()
-        launch = server(self.peers, self.folder, self.picture, port, settings)
-        (self.folder / "wrk.lua").write_text(WRK_SCRIPT.replace("BODY", json.dumps(launch.body)))
-        with servers.running(launch, port, self.folder) as (url, reply):
-            self._check(server, reply)
-            self._load(url, connections, 1)  # until every worker is warm
-            return self._load(url, connections, seconds)
+        with self.started(server, settings) as load:
+            return load(connections, seconds)[:3]
 
     def _check(self, server, reply):
         if server is servers.ap2serve:
@@ -85,7 +113,7 @@ class Contest:
             found = reply["probabilities"] if server is servers.litserve else reply["outputs"][0]["data"]
             np.testing.assert_allclose(found, self.plain_probabilities, atol=1e-4)
 
-    def _load(self, url, connections, seconds):
+    def _wrk(self, url, connections, seconds):
         command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=10s", "-s", "wrk.lua", url]
         output = subprocess.run(command, cwd=self.folder, check=True, capture_output=True, text=True).stdout
         *figures, errors = json.loads(output.splitlines()[-1])
@@ -105,7 +133,8 @@ def described(settings):
 def main(peers, connections, rounds, seconds):
     print_hardware()
     with tempfile.TemporaryDirectory() as folder:
-        contest = Contest(peers.absolute(), Path(folder))
+        bundle = open_bundle("built-in")
+        contest = Contest(peers.absolute(), Path(folder), bundle, next(iter(bundle.samples().values())))
 
         def rate(server, settings):
             found = contest.trial(server, settings, connections, 2)[0]

@@ -12,12 +12,14 @@ class Classifier(litserve.LitAPI):
         self.model = PlainModel(self.threads)
 
     def decode_request(self, request):
-        return self.model.decode(request["images"][0])
+        return self.model.decode(request["images"][0], request["reduced"])
 
     def batch(self, inputs):
         return inputs
 
     def predict(self, pictures):
+        if self.max_batch_size == 1:  # then nothing is batched
+            return self.model.probabilities([pictures])[0].tolist()
         return self.model.probabilities(pictures).tolist()
 
     def encode_response(self, output):

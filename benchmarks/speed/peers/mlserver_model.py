@@ -12,6 +12,7 @@ class Classifier(MLModel):
         return True
 
     async def predict(self, payload):
-        pictures = [self.model.decode(text) for text in payload.inputs[0].data]
+        [images] = payload.inputs
+        pictures = [self.model.decode(text, images.name == "reduced") for text in images.data]
         output = NumpyCodec.encode_output("probabilities", self.model.probabilities(pictures))
         return InferenceResponse(model_name=self.name, outputs=[output])

@@ -1,17 +1,16 @@
 """The models in service, kept in step with their folder."""
 
-import ctypes
 import gc
 import logging
 import math
 import threading
 import weakref
 from collections import Counter
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ap2serve.backend.devices import Device
+from ap2serve.backend.memory import release_freed_memory
 from ap2serve.errors import Ap2Error, BundleError, OptionError
 from ap2serve.format.bundle import DEFAULT_MODEL, find_bundles, resolve
 from ap2serve.inference.model import Model
@@ -149,8 +148,7 @@ class Registry:
             return
         gc.collect()
         self._unloaded = [model for model in self._unloaded if model() is not None]
-        with suppress(AttributeError, OSError, TypeError):  # only glibc has it, and only glibc needs it
-            ctypes.CDLL(None).malloc_trim(0)
+        release_freed_memory()
 
     def _checked(self, path: Path) -> _Entry:
         known, fingerprint = self._entries.get(path), _fingerprint(path)

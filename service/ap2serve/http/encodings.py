@@ -1,8 +1,10 @@
 """JSON and base64, as clients really write them."""
 
-import binascii
 import json
+from contextlib import suppress
 from typing import Any
+
+import pybase64
 
 from ap2serve.errors import ImageError, LimitError
 from ap2serve.http.errors import RequestError
@@ -35,9 +37,11 @@ def decode_base64(text: object, name: str, index: int) -> bytes:
     elif "://" in start:
         message = f"{name} is a URL, and none is ever fetched. Send the file's bytes in base64."
         raise ImageError(message, code="invalid_base64", index=index)
+    with suppress(ValueError):  # the usual spelling needs no copy; binascii would take 15 ms for a photo
+        return pybase64.b64decode(text, validate=True)
     try:
         letters = text.encode("ascii").translate(_URL_SAFE_TO_STANDARD, delete=b" \t\r\n").rstrip(b"=")
-        return binascii.a2b_base64(letters + b"=" * (-len(letters) % 4), strict_mode=True)
+        return pybase64.b64decode(letters + b"=" * (-len(letters) % 4), validate=True)
     except ValueError:
         message = f"{name} is not valid base64. Encode the file's bytes, not its name."
         raise ImageError(message, code="invalid_base64", index=index) from None

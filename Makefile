@@ -176,10 +176,26 @@ $(DEPLOY_TOOLS)/.installed: tests/deploy/environment.yaml
 	$(CONDA) create --yes --prefix $(DEPLOY_TOOLS) --file $<
 	touch $@
 
-.PHONY: bench-load check-schema fuzz
+.PHONY: bench-load bench-photo-load bench-photo-throughput test-clients check-schema fuzz
 
 bench-load: $(DEV)/.installed
 	$(DEV)/bin/python -m benchmarks.serving.load $(ARGS)
+
+bench-photo-load: $(DEV)/.installed
+	$(DEV)/bin/python -m benchmarks.serving.photos $(ARGS)
+
+bench-photo-throughput: $(DEV)/.installed $(PEERS)/.installed
+	$(DEV)/bin/python -m benchmarks.speed.photo_throughput $(ARGS)
+
+test-clients: $(DEV)/.installed .venv-client-kserve/.installed .venv-client-mlserver/.installed
+	CLIENT_ENVIRONMENTS=.venv-client- $(DEV)/bin/pytest tests/clients $(ARGS)
+
+CLIENT.kserve := kserve==0.21.0
+CLIENT.mlserver := mlserver==1.7.1 uvloop==0.21.0
+.venv-client-%/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --no-compile $(CLIENT.$*)
+	touch $@
 
 check-schema: $(DEV)/.fuzzers
 	$(DEV)/bin/python -m benchmarks.serving.schema $(ARGS)

@@ -12,6 +12,7 @@ from torch import nn
 from ap2serve.errors import OptionError
 from ap2serve.internal import Interpolation
 from ap2zoo.calibration.parts import divide
+from ap2zoo.data.options import DataOptions
 from ap2zoo.data.sources import open_data
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.class_names import class_names
@@ -55,7 +56,10 @@ def export(
     interpolation: Interpolation = _BILINEAR,
     channel_order: Literal["rgb", "bgr"] = _RGB,
     background: Sequence[int] = (0, 0, 0),
+    antialias: bool = True,
+    white_level: int | None = None,
     calibration_data: str | Path | None = None,
+    data_options: DataOptions | None = None,
     input_noise: bool | None = None,
     paper: bool = False,
     exact: bool = False,
@@ -71,6 +75,7 @@ def export(
     apply to pixels from 0 to 1. `resize` and `crop` are torchvision's `Resize` and `CenterCrop`; with neither,
     pictures are stretched. `input_noise` is offered where the model allows it, unless False; True also admits
     a model with no dropout. `paper` gives the layers the paper's printed approximations, for comparison.
+    `antialias=False` resizes as OpenCV does, and `white_level` is the level that is white in deep images.
     docs/own-model.md has the rest.
     """
     given: dict[str, Any] = {
@@ -81,12 +86,15 @@ def export(
         "crop": crop,
     }
     given |= {"interpolation": interpolation, "channel_order": channel_order, "background": background}
+    given |= {"antialias": antialias, "white_level": white_level}
     given = {name: value for name, value in given.items() if not isinstance(value, _Default)}
     size, folder = size_of(input_shape), Path(out).expanduser()
     if not (0 < effort < math.inf and 0 <= seed < 2**53):
         raise OptionError("effort must be positive, and seed a whole number from 0 to below 2⁵³.")
     with printing(err=False):
-        data = None if calibration_data is None else open_data(calibration_data)
+        data = (
+            None if calibration_data is None else open_data(calibration_data, data_options or DataOptions())
+        )
         source = model if isinstance(model, Source) else open_source(model, Wishes(size=size))
         preprocessing, names = preprocessing_for(source, given), class_names(source, classes)
         network = replace(simplify(source.traced(preprocessing.input_shape).network), paper=paper)

@@ -10,6 +10,8 @@ import click
 from ap2serve.internal import Interpolation
 from ap2zoo import api
 from ap2zoo.commands.common import DATA_HELP, calibration_options, zoo_command
+from ap2zoo.commands.reading import data_options, pixel_options
+from ap2zoo.data.options import DataOptions
 from ap2zoo.frontends.class_names import read_classes
 from ap2zoo.frontends.inputs import size_of
 from ap2zoo.frontends.loading import open_source
@@ -70,7 +72,9 @@ def _arguments(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...
 @click.option("--interpolation", type=click.Choice(get_args(Interpolation)), help="[default: bilinear]")
 @click.option("--channel-order", type=click.Choice(["rgb", "bgr"]), help="[default: rgb]")
 @click.option("--background", type=_numbers(int), default="0,0,0", help="What shows through transparency.")
+@pixel_options
 @click.option("--calibration-data", "--data", help=f"Images that were not trained on. {DATA_HELP}")
+@data_options
 @click.option(
     "--input-noise/--no-input-noise",
     default=None,
@@ -82,7 +86,12 @@ def _arguments(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...
 @calibration_options
 @zoo_command
 def export(
-    source: str, arguments: dict[str, Any], weights: Path | None, classes: str | None, **options: Any
+    source: str,
+    arguments: dict[str, Any],
+    weights: Path | None,
+    classes: str | None,
+    reading: DataOptions,
+    **options: Any,
 ) -> None:
     """Turn a trained classifier into a bundle. SOURCE is one of:
 
@@ -95,7 +104,7 @@ def export(
 
     An option overrides what the source brings.
     """
-    names = None if classes is None else read_classes(classes)
+    names = None if classes is None else read_classes(classes, reading.encoding)
     opened = open_source(source, Wishes(arguments, weights, size_of(options["input_shape"])))
     given = {name: value for name, value in options.items() if value is not None}
-    click.echo(api.export(opened, classes=names, **given))
+    click.echo(api.export(opened, classes=names, data_options=reading, **given))

@@ -10,7 +10,7 @@ from pathlib import Path
 from ap2serve.errors import DataError, OptionError
 from ap2serve.internal import printable
 from ap2zoo.data.images import listed
-from ap2zoo.data.text import read_text
+from ap2zoo.data.text import ENCODING_ADVICE, read_text
 from ap2zoo.frontends.source import Source
 
 log = logging.getLogger(__name__)
@@ -32,11 +32,12 @@ def class_names(source: Source, given: Sequence[str] | None) -> list[str]:
     return names
 
 
-def read_classes(names_or_file: str) -> list[str]:
+def read_classes(names_or_file: str, encoding: str | None = None) -> list[str]:
     """Names with commas between them, or a text file with one name a line."""
     if "," in names_or_file and not os.path.isfile(names_or_file):  # noqa: PTH113  (Path raises on long names)
         return _tidied(names_or_file.split(","))
-    return _numbered(_tidied([line for line in _read_text(Path(names_or_file)).splitlines() if line.strip()]))
+    lines = _read_text(Path(names_or_file), encoding).splitlines()
+    return _numbered(_tidied([line for line in lines if line.strip()]))
 
 
 def _tidied(names: Sequence[str]) -> list[str]:
@@ -59,15 +60,17 @@ def _numbered(names: list[str]) -> list[str]:
     return [numbered.get(index, name) for index, name in enumerate(names)]
 
 
-def _read_text(file: Path) -> str:
+def _read_text(file: Path, encoding: str | None) -> str:
     try:
         if file.stat().st_size > _MAX_CLASS_FILE_BYTES:
             raise DataError(f"{file} is too large for a list of classes.")
-        text = read_text(file)
+        text = read_text(file, encoding)
     except OSError as error:
         raise DataError(
             f"{file} cannot be read: {error.strerror}. Give a file of class names, or names with commas between."
         ) from error
     if text is None:
-        raise DataError(f"{file} is not a text file. Save it in UTF-8, with one class name a line.")
+        raise DataError(
+            f"{file} is not a text file in a known encoding. Save it in UTF-8, or {ENCODING_ADVICE}."
+        )
     return text

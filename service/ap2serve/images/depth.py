@@ -60,6 +60,7 @@ def check_high_bytes(image: Image.Image, name: str) -> None:
 
 
 def _warn_of_darkness(name: str, used_bits: int, bits: int) -> None:
+    used_bits += used_bits % 2  # as cameras have them
     _warn(
         f"{name} uses only the lowest {used_bits} of its {bits} bits, so it looks dark to the model. If its "
         f"camera's white is {2**used_bits - 1}, train or export the model with --white-level {2**used_bits - 1}."

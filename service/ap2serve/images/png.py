@@ -37,15 +37,19 @@ def read_deep_colour(image: Image.Image, stored_as: str, white_level: int, name:
     again = Image.open(image.fp, formats=["PNG"])
     again.tile = [again.tile[0]._replace(args=_LOW_BYTES[stored_as])]
     grey = stored_as == "LA;16B"
-    levels = (np.asarray(again)[..., 1:2] if grey else np.asarray(again)[..., :3]).astype(np.uint16)
+    bands = [1] if grey else [0, 1, 2]
+    levels = np.empty((image.height, image.width, len(bands)), np.uint16)
+    for place, band in enumerate(bands):  # one at a time, to spare memory
+        levels[..., place] = np.asarray(again.getchannel(band))
     del again
-    for band in range(levels.shape[2]):
-        levels[..., band] |= np.asarray(image.getchannel(band), np.uint16) << 8
+    for place in range(len(bands)):
+        levels[..., place] |= np.asarray(image.getchannel(place), np.uint16) << 8
+    key = image.info.get("transparency")
+    opaque = None if key is None else Image.fromarray((levels != key).any(axis=2))
     shallow = eight_bits(levels, 16, white_level, name)
+    del levels
     result = Image.fromarray(shallow[..., 0] if grey else shallow)
-    result.info = dict(image.info)
-    if image.mode == "RGBA":
-        result.putalpha(image.getchannel("A"))
-    elif key := result.info.pop("transparency", None):
-        result.putalpha(Image.fromarray((levels != key).any(axis=2)))
+    result.info = {field: value for field, value in image.info.items() if field != "transparency"}
+    if alpha := image.getchannel("A") if image.mode == "RGBA" else opaque:
+        result.putalpha(alpha)
     return result

@@ -60,14 +60,12 @@ def in_eight_bits(samples: NDArray[Any], page: TiffPage, white_level: int | None
         colours = _levels(samples[..., :bands], page, white_level if mode in ("L", "RGB") else None, name)
     if page.photometric == PHOTOMETRIC.MINISWHITE:
         colours = ~colours
-    image = Image.frombytes(mode, (samples.shape[1], samples.shape[0]), np.ascontiguousarray(colours).data)
-    if alpha is not None:
-        opaque = (
-            1 if samples.dtype.kind == "f" else 2 ** (page.bitspersample - (samples.dtype.kind == "i")) - 1
-        )
-        image = _with_alpha(
-            image, scaled(samples[..., alpha], opaque), EXTRASAMPLE.ASSOCALPHA in page.extrasamples
-        )
+    size = samples.shape[1], samples.shape[0]
+    opacity = None if alpha is None else _opacity(samples[..., alpha], page.bitspersample)
+    del samples  # the largest array of all
+    image = Image.frombytes(mode, size, np.ascontiguousarray(colours).data)
+    if opacity is not None:
+        image = _with_alpha(image, opacity, EXTRASAMPLE.ASSOCALPHA in page.extrasamples)
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = int(page.tags.valueof("Orientation", 1))
     image.info = {"exif": exif.tobytes(), "icc_profile": page.iccprofile}
@@ -96,6 +94,11 @@ def _from_palette(indices: NDArray[Any], page: TiffPage, name: str) -> NDArray[n
         raise unsupported(name, "a palette that is missing or does not fit its pixels")
     palette: NDArray[np.uint8] = (page.colormap.T >> 8).astype(np.uint8)
     return palette[indices.view(np.uint8) if indices.dtype == bool else indices]
+
+
+def _opacity(alpha: NDArray[Any], bits: int) -> NDArray[np.uint8]:
+    signed = alpha.dtype.kind == "i"
+    return scaled(alpha, 1 if alpha.dtype.kind == "f" else 2 ** (bits - signed) - 1)
 
 
 def _with_alpha(image: Image.Image, alpha: NDArray[np.uint8], premultiplied: bool) -> Image.Image:

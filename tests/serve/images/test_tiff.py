@@ -15,6 +15,7 @@ from ap2serve.errors import Ap2Error, ImageError, LimitError
 from ap2serve.format.preprocessing import Preprocessing
 from ap2serve.images import load_pixels, tiff
 from ap2serve.images.folders import image_files
+from tests.serve.helpers import encoded
 from tests.serve.images.pictures import CLEAN, COLUMNS, PICTURE, over_background, seen
 
 COLOUR, GREY, ALPHA = CLEAN / 255, CLEAN[..., :1] / 255, COLUMNS[..., None] / 31
@@ -78,6 +79,23 @@ def test_the_other_colour_spaces(scale):
     ):
         for data in layouts(levels * scale, **keywords):
             assert np.abs(seen(data) - CLEAN).mean() < 2
+
+
+@pytest.mark.parametrize(
+    ("mode", "compression"),
+    [
+        ("1", "group4"),
+        ("1", "tiff_ccitt"),
+        ("P", "packbits"),
+        ("RGB", "jpeg"),
+        ("YCbCr", "jpeg"),
+        ("L", "lzma"),
+    ],
+)
+def test_scans_and_photos_in_libtiffs_compressions(mode, compression):
+    picture = PICTURE.convert(mode)
+    data = encoded(picture, "TIFF", compression=compression)
+    assert np.abs(seen(data) - np.asarray(picture.convert("RGB"))).mean() < 2
 
 
 def test_a_palette_of_more_than_256_colours():

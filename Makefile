@@ -103,7 +103,7 @@ test-timm: $(TIMM)/.installed
 
 # Every dependency at its declared lower bound. That torch is PyPI's CUDA build, of 5 GB.
 test-oldest: $(OLDEST)/.installed
-	TEST_TIMM=1 $(OLDEST)/bin/pytest $(ARGS)
+	TEST_TIMM=1 $(OLDEST)/bin/pytest -W ignore::DeprecationWarning $(ARGS)
 
 check-own-model: $(DEV)/.installed
 	$(DEV)/bin/python -m benchmarks.own_model.small $(ARGS)

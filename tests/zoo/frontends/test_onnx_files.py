@@ -80,10 +80,11 @@ def test_any_batch_and_opset_takes_any_number_of_images(batch, opset, tmp_path):
 
 
 @pytest.mark.parametrize("batch", [1, 2])
-def test_a_transformer_with_a_fixed_batch_runs_in_a_loop(batch, tmp_path):
+def test_a_transformer_with_a_fixed_batch_runs_in_a_loop(batch, tmp_path, capfd):
     network, _ = imported(saved(Attending(), tmp_path, batch))
     assert_gives_the_logits(network, Attending().eval())
     assert loops(network)
+    assert not capfd.readouterr().err
 
 
 def test_torch_s_new_exporter_and_its_external_data(tmp_path):

@@ -3,7 +3,9 @@
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
+from copy import deepcopy
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -16,11 +18,10 @@ from ap2serve.internal import OPSET, import_onnxruntime
 from ap2zoo.data.images import listed
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.onnx_files.last_layer import ENDINGS, LastLayer, last_layer
-from ap2zoo.frontends.onnx_files.stems import Feed, Stem, all_nodes
+from ap2zoo.frontends.onnx_files.stems import Feed, Stem, all_nodes, float_value
 from ap2zoo.frontends.pytorch.trace import Traced
 from ap2zoo.frontends.source import Source, Wishes, explained
 from ap2zoo.ir.network import INPUT, Network, Node
-from ap2zoo.ir.run import run_plain
 from ap2zoo.ops.opaque import GRAPH, STEM, as_weight, take_weights
 
 log = logging.getLogger(__name__)
@@ -38,11 +39,7 @@ class OnnxClassifier(nn.Module):
         self.path, self.feed, self.output = path, feed, output
 
     def forward(self, images: Tensor) -> Tensor:
-        onnxruntime = import_onnxruntime()
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
-        session = onnxruntime.InferenceSession(self.path, options, ["CPUExecutionProvider"])
-        size = self.feed.batch or 1
+        session, size = _quiet_session(self.path), self.feed.batch or 1
         fed = images.permute(0, 2, 3, 1) if self.feed.channels_last else images
         fed = fed.round().byte() if self.feed.whole_levels else fed
         padded = np.resize(fed.numpy(), (-(-len(images) // size), size, *self.feed.shape))
@@ -154,7 +151,8 @@ def _checked(original: OnnxClassifier, stem: Stem, weights: dict[str, Tensor], l
     """With the first form of the stem that gives the file's answers for a batch of another size."""
     count = 2 if original.feed.batch == 3 else 3
     images = torch.rand(count, *stem.image_shape, generator=torch.Generator().manual_seed(0))
-    images = images * 255 if original.feed.whole_levels else images
+    # Each is brighter than the last, so that an answer in the wrong row shows.
+    images *= torch.linspace(0.2, 1, count).view(-1, 1, 1, 1) * (255 if original.feed.whole_levels else 3)
     with explained(f"onnxruntime cannot run {original.path}"):
         expected = original(images)
     if expected.shape[1] != len(layer.bias):
@@ -163,22 +161,39 @@ def _checked(original: OnnxClassifier, stem: Stem, weights: dict[str, Tensor], l
             f"{len(layer.bias)}. It must give one for each class."
         )
     for candidate in stem.candidates():
-        network = _network(stem, weights | {GRAPH: as_weight(candidate)}, layer)
         with suppress(Exception):  # a wrong shape can fail in onnxruntime or in torch
-            found = run_plain(network, {INPUT: images})[_CLASSIFIER]
-            for ending in reversed(layer.endings):
-                found = ENDINGS[ending](found)
+            found = _answers(candidate, weights, layer, images)
             if (
                 found.shape == expected.shape
                 and (found - expected).abs().max() <= _TOLERANCE * expected.abs().max()
             ):
                 if candidate.functions:
                     log.info("%s runs in batches of %d, in a loop.", original.path, original.feed.batch or 1)
-                return network
+                return _network(stem, weights | {GRAPH: as_weight(candidate)}, layer)
     raise ModelError(
         f"{original.path} gives other answers once it is split at its last layer. "
         "It must have been exported in evaluation mode, and treat each image alone."
     )
+
+
+def _answers(stem: ModelProto, weights: dict[str, Tensor], layer: LastLayer, images: Tensor) -> Tensor:
+    """The weights are fed as inputs, which spares a copy of them."""
+    model = deepcopy(stem)
+    model.graph.input.extend(float_value(name, weight.shape) for name, weight in weights.items())
+    feeds = {name: value.numpy() for name, value in {stem.graph.input[0].name: images, **weights}.items()}
+    (features,) = _quiet_session(model.SerializeToString()).run(None, feeds)
+    answers = torch.from_numpy(features @ layer.weight.T + layer.bias)
+    for ending in reversed(layer.endings):
+        answers = ENDINGS[ending](answers)
+    return answers
+
+
+def _quiet_session(model: Path | bytes) -> Any:
+    """Failures are raised, and not also printed."""
+    onnxruntime = import_onnxruntime()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 
 def _network(stem: Stem, stem_weights: dict[str, Tensor], layer: LastLayer) -> Network:

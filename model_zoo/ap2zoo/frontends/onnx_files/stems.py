@@ -48,7 +48,7 @@ class Stem:
         constants = [tensor for tensor in model.graph.initializer if tensor.name in read]
         element = TensorProto.UINT8 if feed.whole_levels else TensorProto.FLOAT
         inputs = [helper.make_tensor_value_info(feed.name, element, (feed.batch or 1, *feed.shape))]
-        inputs += [_floats(name, weights[name]) for name in self.weights]
+        inputs += [float_value(name, weights[name]) for name in self.weights]
         graph = helper.make_graph(
             nodes, "stem", inputs, [helper.make_empty_tensor_value_info(features)], constants
         )
@@ -110,8 +110,8 @@ class Stem:
         body = helper.make_graph(
             [*self._adapter("ap2/part"), *graph.node, *self._rows("ap2/rows")],
             "batch",
-            [_floats("ap2/part", (size, *self.image_shape))],
-            [_floats("ap2/rows", (size, self._width))],
+            [float_value("ap2/part", (size, *self.image_shape))],
+            [float_value("ap2/rows", (size, self._width))],
         )
         node = helper.make_node
         numbers = {"zero": [0], "size": [size], "parts_shape": [-1, size, *self.image_shape]}
@@ -146,8 +146,8 @@ class Stem:
 
     def _model(self, nodes: list[NodeProto], constants: Iterable[TensorProto]) -> ModelProto:
         images, features = (
-            _floats(_IMAGES, ("images", *self.image_shape)),
-            _floats(_FEATURES, ("images", self._width)),
+            float_value(_IMAGES, ("images", *self.image_shape)),
+            float_value(_FEATURES, ("images", self._width)),
         )
         graph = helper.make_graph(_needed(nodes, _FEATURES), "stem", [images], [features], list(constants))
         return helper.make_model(
@@ -194,7 +194,7 @@ def _free_reshapes(graph: GraphProto, batch: int) -> None:
                 del node.attribute[:]  # `allowzero`
 
 
-def _floats(name: str, shape: Iterable[int | str]) -> ValueInfoProto:
+def float_value(name: str, shape: Iterable[int | str]) -> ValueInfoProto:
     return helper.make_tensor_value_info(name, TensorProto.FLOAT, list(shape))
 
 

@@ -62,7 +62,7 @@ def running(launch, port, folder, picture):
     environment = {**os.environ, "PYTHONPATH": str(PEERS), "OTEL_SDK_DISABLED": "true"}
     with log.open("w") as output:
         server = subprocess.Popen(
-            launch.command, cwd=folder, env=environment, stdout=output, stderr=output, start_new_session=True
+            launch.command, cwd=folder, env=environment, stdout=output, stderr=output, process_group=0
         )
     try:
         deadline = time.monotonic() + 60
@@ -80,13 +80,13 @@ def running(launch, port, folder, picture):
         server.wait()
 
 
-def cpu_seconds(session):
-    """Of all processes in a session. Linux only."""
+def cpu_seconds(group):
+    """Of all processes in a group. Linux only."""
     ticks = 0
     for path in Path("/proc").glob("[0-9]*/stat"):
         with suppress(OSError):
             fields = path.read_text().rpartition(")")[2].split()
-            ticks += (int(fields[11]) + int(fields[12])) * (int(fields[3]) == session)
+            ticks += (int(fields[11]) + int(fields[12])) * (int(fields[2]) == group)
     return ticks / os.sysconf("SC_CLK_TCK")
 
 

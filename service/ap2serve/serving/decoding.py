@@ -3,9 +3,12 @@
 import asyncio
 import io
 import math
+import os
+import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -52,14 +55,21 @@ class Ration:
         asyncio.get_running_loop().call_soon(self._turns.release)
 
 
+def _give_way() -> None:
+    """When the cores are all busy, probes and passes go before photos. Only Linux ranks single threads."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.nice(5)
+
+
 class Decoder:
     def __init__(self, threads: int, max_megapixels: float, watchdog: Watchdog) -> None:
         self._max_megapixels, self._watchdog = max_megapixels, watchdog
         threads = min(max(threads, 2), _MAX_THREADS)
         self._inline = Ration(_INLINE_A_ROUND)
         self._small = ThreadPoolExecutor(threads, "ap2-decode-small")
-        self._ordinary = ThreadPoolExecutor(threads, "ap2-decode")
-        self._large = ThreadPoolExecutor(1, "ap2-decode-large")
+        self._ordinary = ThreadPoolExecutor(threads, "ap2-decode", _give_way)
+        self._large = ThreadPoolExecutor(1, "ap2-decode-large", _give_way)
         self._bodies = ThreadPoolExecutor(1, "ap2-bodies")  # parsing holds the interpreter anyway
 
     async def small(

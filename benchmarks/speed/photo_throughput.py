@@ -4,9 +4,11 @@ The peers decode as their examples do, whole, and again at a reduced size as we 
 """
 
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import click
+import numpy as np
 from PIL import Image
 
 from ap2serve.format.bundle import resolve
@@ -18,9 +20,7 @@ from benchmarks.speed.throughput import Contest, described, grid
 
 CANDIDATES = {
     servers.ap2serve: [{}, {"workers": 2}],
-    servers.litserve: grid(
-        "fronts workers threads batch wait_ms fast_queue", (1, 2, 1, 1, 0, False), (1, 2, 1, 4, 5, True)
-    ),
+    servers.litserve: grid("fronts workers threads batch wait_ms fast_queue", (1, 2, 1, 4, 5, True)),
     servers.mlserver: grid("workers threads batch wait_ms", (2, 1, 0, 0), (2, 1, 4, 5)),
 }
 
@@ -32,7 +32,7 @@ CANDIDATES = {
 )
 @click.option("--peers", default=".venv-peers", type=Path, help="The peers' environment.")
 @click.option("--connections", default=8)
-@click.option("--seconds", default=6)
+@click.option("--seconds", default=12, help="For each server and picture.")
 def main(model, photo, peers, connections, seconds):
     with Image.open(photo) as picture:
         small, large = (jpeg(picture.convert("RGB"), size) for size in (SMALL, PHONE))
@@ -41,15 +41,22 @@ def main(model, photo, peers, connections, seconds):
         f"Requests a second, and the server's processor time for each. {len(small)} and {len(large)} bytes.\n"
     )
     print_header("server", "settings", "500 pixels", "12 megapixels", "12 megapixels, reduced")
-    with tempfile.TemporaryDirectory() as folder:
-        contest = Contest(peers.absolute(), Path(folder), open_bundle(resolve(model)), small)
-        for server, candidates in CANDIDATES.items():
-            cases = [(small, False), (large, False)] + [(large, True)] * (server is not servers.ap2serve)
-            for settings in candidates:
-                with contest.started(server, settings) as load:
-                    results = [load(connections, seconds, *case) for case in cases]
-                cells = (f"{result.rate:.1f} ({result.cpu_ms:.0f} ms)" for result in results)
-                print_row(server.__name__, described(settings) or "defaults", *cells)
+    with ExitStack() as stack:
+        entrants = [(server, settings) for server, some in CANDIDATES.items() for settings in some]
+        bundle, loads = open_bundle(resolve(model)), []
+        for entrant in entrants:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            loads.append(
+                stack.enter_context(Contest(peers.absolute(), folder, bundle, small).started(*entrant))
+            )
+        # The servers are close on small pictures, so they take turns, and the machine's drift hits all alike.
+        turns = np.mean([[load(connections, seconds // 3) for load in loads] for _ in range(3)], axis=0)
+        for (server, settings), load, on_small in zip(entrants, loads, turns, strict=True):
+            results = [on_small, load(connections, seconds, large)]
+            if server is not servers.ap2serve:
+                results.append(load(connections, seconds, large, reduced=True))
+            cells = (f"{rate:.1f} ({cpu_ms:.0f} ms)" for rate, _, _, cpu_ms in results)
+            print_row(server.__name__, described(settings) or "defaults", *cells)
 
 
 if __name__ == "__main__":

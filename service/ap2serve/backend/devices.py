@@ -29,6 +29,7 @@ class Device:
     threads: int
     reason: str  # why this device, in words for a log line
     index: int = 0  # which GPU
+    spins: bool = True  # whether threads spin, rather than sleep, between the nodes of a run
 
     @property
     def batch_size(self) -> int:

@@ -38,6 +38,8 @@ def session_options(device: Device, library: Library | None = None) -> Any:
     options.log_severity_level = 3  # errors only
     # Threads spin between the nodes of a run, but not between runs, when images are being decoded.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    if not device.spins:
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if library is not None:
         options.register_custom_ops_library(str(library.path))
     return options

@@ -176,8 +176,10 @@ class Registry:
 
     def _load(self, path: Path) -> Model:
         bundle, device = open_bundle(path), self._device
-        # A small model leaves one core to the event loop, which has as much to do as it has.
-        if self._spare_a_core and bundle.manifest.largest_activation <= _SMALL_ACTIVATION:
+        if bundle.manifest.largest_activation > _SMALL_ACTIVATION:
+            # Its nodes are long, so spinning between them saves little, and takes cores from decoding.
+            device = replace(device, spins=False)
+        elif self._spare_a_core:  # for the event loop, which has as much to do as a small model has
             device = replace(device, threads=max(1, device.threads - 1))
         return Model(bundle, device, self._name_from_folder(path))
 

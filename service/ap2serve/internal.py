@@ -41,6 +41,7 @@ from ap2serve.inference.runtime import Runtime, relative_error
 from ap2serve.inference.sampling import Sampler, chunk_rows, sample_keys
 from ap2serve.inference.task import TASKS, Floats
 from ap2serve.tasks import open_bundle
+from ap2serve.tasks.accuracy import LEAST_ESTIMATED_IMAGES, AccuracyFit, estimate_accuracy, seen_in, signs
 from ap2serve.tasks.decisions import MOST_CALIBRATION_IMAGES, DecisionRule
 from ap2serve.tasks.doubts import CONFIDENCE, all_doubts
 from ap2serve.tasks.image_task import Calibration, ImageManifest, ImageTask
@@ -61,6 +62,7 @@ __all__ = [
     "DOMAIN_VERSION",
     "EXTENSIONS",
     "GRAPHS",
+    "LEAST_ESTIMATED_IMAGES",
     "MANIFEST",
     "MOST_CALIBRATION_IMAGES",
     "OPSET",
@@ -70,6 +72,7 @@ __all__ = [
     "TASKS",
     "UNFAMILIAR_ABOVE",
     "WEIGHTS",
+    "AccuracyFit",
     "Bundle",
     "Calibration",
     "Column",
@@ -94,6 +97,7 @@ __all__ = [
     "chunk_rows",
     "concatenate",
     "device_option",
+    "estimate_accuracy",
     "functions",
     "graph_for",
     "image_files",
@@ -109,6 +113,8 @@ __all__ = [
     "relative_error",
     "resolve",
     "sample_keys",
+    "seen_in",
+    "signs",
     "staging",
     "standardise",
     "versions_in",

@@ -1,5 +1,6 @@
 """What calibration produces."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ap2serve.internal import Calibration
@@ -20,5 +21,5 @@ class Match:
 class Fits:
     own_noise: Match = field(default_factory=Match)
     input_noise: Match = field(default_factory=Match)
-    novelty: Novelty | None = None
+    novelty: Mapping[str, Novelty] = field(default_factory=dict)  # for ap1 and ap2, which may share one
     calibration: Calibration = field(default_factory=Calibration)

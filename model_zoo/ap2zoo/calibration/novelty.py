@@ -1,4 +1,8 @@
-"""How unusual an image is: the Mahalanobis distance of its pooled activations to the nearest class."""
+"""How unusual an image is: a weighted sum of three signs of it.
+
+The Mahalanobis distance of several layers' activations finds damage and other kinds of picture. The relative distance
+of the last layer's (RMDS++; Müller and Hein, 2025) and a small largest logit find new classes among similar ones.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -9,93 +13,99 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ap2zoo.calibration.head import pooled
+from ap2zoo.calibration.mahalanobis import Absolute, Relative, fit_absolute, fit_relative
 from ap2zoo.ir.anatomy import feature_maps
-from ap2zoo.ir.network import Network
-from ap2zoo.moments.base import Moments, fused
+from ap2zoo.ir.network import INPUT, Network
 
-_MAX_LAYERS = 4
-_MAX_RANK = 64
-_LOG_FLOOR = 0.04  # of a typical activation
+_MAX_LAYERS = 5
+_RELATIVE_WEIGHT, _LOGIT_WEIGHT = 0.25, 0.5  # against 1 for the absolute distance, at equal spreads
+_DOUBTFUL_SHARE = 0.1
 _FOLDS = 5
 _QUANTILES = 501
 
 
+class Features(NamedTuple):
+    layers: Tensor  # (images, features)
+    last: Tensor  # (images, features)
+    logits: Tensor  # (images, classes), with no temperature
+
+    def take(self, rows: Tensor) -> "Features":
+        return Features(*(part[rows] for part in self))
+
+
 class Novelty(NamedTuple):
-    """The precision matrix is I − PᵀP: a few directions of large variance count less, and all others alike."""
-
-    offset: Tensor  # (features,); keeps the logarithm's argument positive
-    floor: Tensor  # ()
-    centre: Tensor  # (features,)
-    scale: Tensor  # (features,)
-    projection: Tensor  # P, (rank, features)
-    class_weight: Tensor  # (classes, features); with `class_bias`, the terms that depend on the class
-    class_bias: Tensor  # (classes,)
+    absolute: Absolute
+    relative: Relative  # already weighted
+    logit_weight: float
 
 
-def novelty_features(network: Network, values: Mapping[str, Moments]) -> Tensor:
-    """Channel means of a few layers, spread evenly over the last three quarters of the network."""
+def novelty_features(network: Network, values: Mapping[str, Tensor]) -> Features:
+    """Channel means of a few layers, spread evenly. `values` are a plain pass's, or the means of an AP2 pass."""
     names = feature_maps(network)
-    names = names[1:] if len(names) > 1 else names or [network.output.name]
-    chosen = np.unique(np.linspace(len(names) - 1, len(names) // 4, _MAX_LAYERS).round().astype(int))
-    layers = [values[names[index]].mean for index in chosen]
+    names = [name for name in names if name != INPUT] or names or [network.output.name]
+    chosen = np.unique(np.linspace(len(names) - 1, 0, _MAX_LAYERS).round().astype(int))
+    layers = [values[names[index]] for index in chosen]
+    last = pooled(layers[-1])
     # Joining the maps before flattening them saves a node for each.
-    maps = [F.avg_pool2d(layer, list(layer.shape[2:])) for layer in layers if layer.ndim == 4]
+    maps = [F.avg_pool2d(layer, list(layer.shape[2:])) for layer in layers[:-1] if layer.ndim == 4]
     parts = [torch.cat(maps, 1).reshape(-1, sum(part.shape[1] for part in maps))] if maps else []
-    return torch.cat(parts + [pooled(layer) for layer in layers if layer.ndim != 4], 1)
+    parts += [pooled(layer) for layer in layers[:-1] if layer.ndim != 4]
+    return Features(torch.cat([*parts, last], 1), last, values[network.output.name])
 
 
-def distance(features: Tensor, novelty: Novelty) -> Tensor:
-    """The squared distance to the nearest class."""
-    nearest: Tensor = _nearest_class(features, *novelty)
-    return nearest
+def distance(features: Features, novelty: Novelty) -> Tensor:
+    """Larger for a more unusual image. Only its rank among familiar images has a meaning."""
+    absolute, relative, lead = _signs(features, novelty.absolute, novelty.relative)
+    return absolute + relative - lead * novelty.logit_weight
 
 
-@fused("NearestClass")
-def _nearest_class(features: Tensor, *fitted: Tensor) -> Tensor:
-    novelty = Novelty(*fitted)
-    x = (_logarithms(features, novelty.offset, novelty.floor) - novelty.centre) * novelty.scale
-    nearest = F.linear(x, novelty.class_weight, novelty.class_bias).amin(1)
-    return x.square().sum(1) - F.linear(x, novelty.projection).square().sum(1) + nearest
-
-
-def _logarithms(features: Tensor, offset: Tensor, floor: Tensor) -> Tensor:
-    """Rectified activations are skewed; their logarithms are closer to the Gaussians that are fitted."""
-    return torch.maximum(features + offset, floor).log()
-
-
-def fit_novelty(features: Tensor, classes: Tensor) -> tuple[Novelty, list[float]]:
-    """The fit, and the quantiles of familiar images' distances.
-
-    An image looks less unusual to a fit that has seen it, so the quantiles are cross-validated.
-    """
+def fit_novelty(features: Features) -> tuple[Novelty, Tensor]:
+    """The fit, and each image's distance under a fit that has not seen it, since one that has finds it too usual."""
+    # Predicted classes serve as well as labels, and are there without them.
+    classes = features.logits.argmax(1)
     # A class too small to appear in every fold's fit joins the other small ones.
     classes = classes.where(classes.bincount()[classes] >= _FOLDS, -1)
-    fold = torch.arange(len(features)) % _FOLDS
-    unseen = [
-        distance(features[fold == k], _fit(features[fold != k], classes[fold != k])) for k in range(_FOLDS)
-    ]
-    quantiles = np.quantile(torch.cat(unseen).numpy(), np.linspace(0, 1, _QUANTILES))
-    return _fit(features, classes), [float(f"{value:.7g}") for value in quantiles]
+    typical = _typical(_lead(features.logits), classes)
+
+    def fit(rows: Tensor) -> tuple[Absolute, Relative]:
+        layers, last, _ = features.take(rows)
+        return fit_absolute(layers, classes[rows]), fit_relative(last, classes[rows])
+
+    signs = torch.empty(3, len(classes))
+    for fold in range(_FOLDS):
+        unseen = torch.arange(len(classes)) % _FOLDS == fold
+        absolute, relative, lead = _signs(features.take(unseen), *fit(typical & ~unseen))
+        signs[:, unseen] = torch.stack([absolute, relative, -lead])
+    spreads = signs.quantile(0.9, 1) - signs.quantile(0.5, 1)
+    # The relative distance knows only the classes that are large enough to have a centre.
+    weights = torch.tensor([1, _RELATIVE_WEIGHT * (classes >= 0).float().mean(), _LOGIT_WEIGHT])
+    weights[1:] *= (spreads[0] / spreads[1:]).nan_to_num(0, 0)
+    last_absolute, last_relative = fit(typical)
+    return Novelty(last_absolute, last_relative.times(float(weights[1])), float(weights[2])), weights @ signs
 
 
-def _fit(features: Tensor, classes: Tensor) -> Novelty:
-    floor = _LOG_FLOOR * features.abs().mean() + 1e-12
-    # A feature that can be negative is moved far from zero, where the logarithm is nearly straight.
-    offset = floor - 3 * features.amin(0).clamp_max(0)
-    features = _logarithms(features, offset, floor)
-    present, index = classes.unique(return_inverse=True)
-    centres = torch.stack([features[classes == label].mean(0) for label in present])
-    residuals = (features - centres[index]).double()
-    std = residuals.std(0)
-    scale = 1 / (std + 0.1 * std.mean() + 1e-9)
-    _, singular, directions = torch.linalg.svd(residuals * scale, full_matrices=False)
-    variances = singular.square() / len(features)
-    dimensions = features.shape[1]
-    rank = max(min(_MAX_RANK, dimensions // 2, len(features) // 8), 1)
-    rest = variances[rank:].sum() / max(dimensions - rank, 1) + 1e-6
-    projection = directions[:rank] * (1 - rest / variances[:rank]).clamp_min(0).sqrt()[:, None]
-    centre, scale = features.mean(0), scale / rest.sqrt()
-    standardised = (centres - centre) * scale
-    precise = standardised - standardised @ projection.T @ projection
-    parts = offset, floor, centre, scale, projection, -2 * precise, (standardised * precise).sum(1)
-    return Novelty(*(part.float() for part in parts))
+def quantiles_of(distances: Tensor) -> list[float]:
+    return [float(f"{value:.7g}") for value in np.quantile(distances.numpy(), np.linspace(0, 1, _QUANTILES))]
+
+
+def shares_below(distances: Tensor, quantiles: list[float]) -> Tensor:
+    """The `novelty` that a server gives for these distances."""
+    return torch.from_numpy(np.interp(distances.numpy(), quantiles, np.linspace(0, 1, len(quantiles))))
+
+
+def _signs(features: Features, absolute: Absolute, relative: Relative) -> tuple[Tensor, Tensor, Tensor]:
+    return absolute.distance(features.layers), relative.distance(features.last), _lead(features.logits)
+
+
+def _lead(logits: Tensor) -> Tensor:
+    """The largest logit, above their mean because a softmax leaves that free."""
+    return logits.amax(1) - logits.mean(1)
+
+
+def _typical(leads: Tensor, classes: Tensor) -> Tensor:
+    """Leaves out each class's most doubtful images, which would stretch it towards whatever lies between classes."""
+    kept = torch.empty(len(classes), dtype=torch.bool)
+    for label in classes.unique():
+        own = leads[classes == label]
+        kept[classes == label] = own >= own.quantile(_DOUBTFUL_SHARE, interpolation="lower")
+    return kept

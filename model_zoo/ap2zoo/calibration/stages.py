@@ -7,12 +7,15 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ap2serve.internal import Calibration
 from ap2zoo.calibration.head import Head, HeadInputs, spread_logits
 from ap2zoo.calibration.temperature import fit_temperature
+from ap2zoo.data.damage import Damage
 from ap2zoo.likelihood import Likelihood
 
 ONE_PASS_METHODS = ("ap1", "ap2")
@@ -24,8 +27,9 @@ class Observed:
     """What the network makes of some labelled images."""
 
     labels: Tensor
-    values: Mapping[str, Tensor]  # the fields of `HeadInputs`, `novelty`'s features and the `plain` logits
+    values: Mapping[str, Tensor]  # the fields of `HeadInputs`, and the `plain` logits
     head: Head | None
+    novelty: Mapping[str, Tensor]  # as ap1 and ap2 would report it; cross-validated on the fitting images
     samples: Tensor | None = None  # the logits (images, samples, classes) of the first images
 
     def logits(self, method: str) -> Iterator[tuple[Tensor, Tensor]]:
@@ -51,6 +55,10 @@ class Evidence(NamedTuple):
     likelihood: Likelihood
     fitting: Observed
     held_out: Observed
+    damaged: Callable[
+        [NDArray[np.int64], Damage, float], Observed
+    ]  # runs damaged copies of those fitting images
+    copies: int  # how many of them the budget allows
 
 
 Stage = Callable[[Evidence, Calibration], Mapping[str, Any]]  # gets what the earlier stages have fitted

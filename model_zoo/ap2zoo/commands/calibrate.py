@@ -26,18 +26,32 @@ from ap2zoo.tasks import TASKS
     type=click.Path(path_type=Path),
     help="The folder that gets the new version.  [default: the model's own; bundles/NAME for a built-in one]",
 )
+@click.option(
+    "--keep-match",
+    is_flag=True,
+    help="Keep the bundle's match to sampling, and refit all else. Several times faster.",
+)
 @data_options
 @calibration_options
 @zoo_command
 def calibrate(
-    model: str, data: str, reading: DataOptions, out: Path | None, effort: float, exact: bool, seed: int
+    model: str,
+    data: str,
+    reading: DataOptions,
+    out: Path | None,
+    keep_match: bool,
+    effort: float,
+    exact: bool,
+    seed: int,
 ) -> None:
     """Refit a bundle's calibration on your own data, into a new version. The old one stays as it is."""
     bundle = open_bundle(resolve(model))
     out = out or _default_out(bundle.path)
     task = TASKS[bundle.manifest.task]
     refuse_other_options(task, "calibrate")
-    click.echo(task.recalibrate(bundle, data, reading, out, Settings(exact, effort, seed)))
+    if keep_match and exact:
+        raise OptionError("--exact changes the match to sampling, which --keep-match keeps. Leave one out.")
+    click.echo(task.recalibrate(bundle, data, reading, out, Settings(exact, effort, seed, keep_match)))
 
 
 def _default_out(version: Path) -> Path:

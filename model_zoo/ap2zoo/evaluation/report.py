@@ -44,7 +44,7 @@ def json_report(model: str, comparison: Comparison, coverage: float) -> str:
 
 def html_report(title: str, comparison: Comparison, tables: Sequence[Table]) -> str:
     sections = [
-        *map(_table, tables),
+        *map(html_table, tables),
         _figure(
             "Reliability",
             "On the diagonal, a confidence of 0.8 is right 80% of the time. Larger dots hold more images.",
@@ -62,16 +62,20 @@ def html_report(title: str, comparison: Comparison, tables: Sequence[Table]) -> 
     if comparison.corruptions:
         text = "Where accuracy falls, a useful model keeps its ECE low or flags the images."
         sections.append(_figure("Under noise, blur and rotation", text, plots.corruptions(comparison)))
+    return html_page(title, _LEGEND, sections)
+
+
+def html_page(title: str, legend: str, sections: Sequence[str]) -> str:
     return (
         '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-        f"<title>{escape(title)}</title>\n<style>{_STYLE}</style>\n<h1>{escape(title)}</h1>\n<p>{_LEGEND}</p>\n"
+        f"<title>{escape(title)}</title>\n<style>{_STYLE}</style>\n<h1>{escape(title)}</h1>\n<p>{legend}</p>\n"
         + "\n".join(sections)
         + "\n</html>\n"
     )
 
 
-def _table(table: Table) -> str:
+def html_table(table: Table) -> str:
     rows = (
         "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
         for tag, row in zip(["th", *["td"] * len(table.rows)], table.rows, strict=False)

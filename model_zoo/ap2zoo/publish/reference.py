@@ -31,6 +31,7 @@ from ap2zoo.lowering.graphs import INPUT_NOISE_SITE, KeyedSampler, Scope
 from ap2zoo.publish.task import Arrays, Task
 
 _TOLERANCE = 5e-4
+_KEPT_TOLERANCE = 2e-3  # the bundle may come from another machine
 
 
 @torch.no_grad()
@@ -51,7 +52,9 @@ def expected_outputs(task: Task, manifest: Manifest, inputs: NDArray[Any]) -> Ar
             raise ModelError(
                 f"The model gives values that are not finite, in {graph.name}/{broken[0]}. Are its weights whole?"
             )
-        expected |= {f"{graph.name}/{field}": values for field, values in task.as_checked(outputs).items()}
+        expected |= {
+            f"{graph.name}/{field}": values for field, values in task.as_checked(graph, outputs).items()
+        }
     return expected
 
 
@@ -62,13 +65,25 @@ def verify(bundle: Bundle, task: Task, inputs: NDArray[Any]) -> Runtime:
         runtime: Runtime = Runtime(bundle, choose_device("cpu", torch.get_num_threads()))
         for graph in task.graphs:
             for field, found in task.as_checked(
-                runtime.outputs_to_check(graph, runtime.load(graph), inputs)
+                graph, runtime.outputs_to_check(graph, runtime.load(graph), inputs)
             ).items():
                 if not (error := relative_error(found, expected[f"{graph.name}/{field}"])) <= _TOLERANCE:
                     raise BundleError(f"{graph.name} gives {field} that are off by {error:.2g}.")
     except BundleError as error:
         raise ModelError(f"Nothing was written, because the export disagrees with torch: {error}") from error
     return runtime
+
+
+def verify_kept(bundle: Bundle, task: Task) -> None:
+    """Refuses fits that were read back from `bundle` unless they give what it stored."""
+    stored = bundle.checks()
+    found = expected_outputs(task, bundle.manifest, stored[TASKS[task.name].checked_on])
+    for name in sorted(found.keys() & stored.keys()):
+        if not relative_error(found[name], stored[name]) <= _KEPT_TOLERANCE:
+            raise BundleError(
+                f"The match in {bundle.path} cannot be kept: read back, it gives another {name}. "
+                "Leave --keep-match out."
+            )
 
 
 def _sampled(task: Task, graph: Graph, inputs: Tensor) -> Tensor:

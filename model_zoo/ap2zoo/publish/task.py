@@ -26,6 +26,7 @@ class Settings:
     exact: bool = False
     effort: float = 1.0
     seed: int = 0
+    keep_match: bool = False  # of the version that is recalibrated
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Task(ABC):
     def outputs(self, graph: Graph, network: Network, inputs: Tensor, scope: Scope) -> dict[str, Tensor]:
         """Those of an ap1 or ap2 graph. On symbols this records the graph, and on tensors it gives its reference."""
 
-    def as_checked(self, outputs: Arrays) -> Arrays:
+    def as_checked(self, graph: Graph, outputs: Arrays) -> Arrays:
         """The form in which a graph's outputs are compared and stored."""
         return outputs
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from ap2serve.internal import DEFAULT_COVERAGE, Calibration, Scores
 from ap2serve.tasks.classification import class_scores, prediction_sets
 from ap2serve.tasks.conformal import threshold
+from ap2zoo.calibration.accuracy import accuracy_estimate
 from ap2zoo.calibration.head import Head, HeadInputs, amended, amendments_for
 from ap2zoo.calibration.parts import IMAGES_FOR_SETS, Parts
 from ap2zoo.calibration.stages import ONE_PASS_METHODS, Evidence, temperatures
@@ -84,7 +85,7 @@ def conformal_scores(evidence: Evidence, earlier: Calibration) -> dict[str, Any]
 
 class Classification(ImageTask, name="classification"):
     likelihood = SOFTMAX
-    stages = (temperatures, conformal_scores)
+    stages = (temperatures, conformal_scores, accuracy_estimate)
     quality = staticmethod(metrics.quality)
     measures: ClassVar[Measures] = {
         "accuracy": ("accuracy", ".2%"),

@@ -2,7 +2,7 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from ap2serve.errors import DataError
 from ap2serve.internal import (
     DEFAULT_COVERAGE,
     GRAPHS,
@@ -27,7 +26,8 @@ from ap2serve.internal import (
 )
 from ap2serve.tasks.image_task import Capabilities
 from ap2zoo.calibration.fits import Fits, Match
-from ap2zoo.calibration.head import Head, HeadInputs, head_inputs
+from ap2zoo.calibration.head import Head, HeadInputs, head_inputs, pooled
+from ap2zoo.calibration.kept import read_matches
 from ap2zoo.calibration.novelty import distance, novelty_features
 from ap2zoo.calibration.parts import Parts, divide
 from ap2zoo.calibration.pipeline import calibrate
@@ -39,6 +39,7 @@ from ap2zoo.errors import ModelError
 from ap2zoo.evaluation.comparison import Request, Variant, add_corruptions, add_distances, compare
 from ap2zoo.evaluation.scoring import ImageRuntime
 from ap2zoo.evaluation.tables import Measures, tables
+from ap2zoo.evaluation.unlabelled import unlabelled_report
 from ap2zoo.ir import anatomy
 from ap2zoo.ir.network import INPUT, Network
 from ap2zoo.ir.run import Tuning, run_moments, run_plain
@@ -48,6 +49,7 @@ from ap2zoo.lowering.graphs import Scope, noisy_input, pixel_precision
 from ap2zoo.moments.base import Moments
 from ap2zoo.publish import findings
 from ap2zoo.publish.assembly import VERIFIED_INPUTS, verified
+from ap2zoo.publish.reference import verify_kept
 from ap2zoo.publish.task import Arrays, Settings, Task, recalibrated
 from ap2zoo.publish.writing import check_writable, write_bundle
 
@@ -116,7 +118,11 @@ class ImageTask(Task):
     def outputs(self, graph: Graph, network: Network, inputs: Tensor, scope: Scope) -> dict[str, Tensor]:
         temperature, x, match = scope.setting("temperature"), Moments(inputs), self.fits.own_noise
         if graph.family == "ap1":
-            return self.ap1_outputs(run_plain(network, {INPUT: inputs})[network.output.name] / temperature)
+            plain = run_plain(network, {INPUT: inputs})
+            outputs = self.ap1_outputs(plain[network.output.name] / temperature)
+            for name in anatomy.feature_maps(network)[-1:]:
+                outputs["embedding"] = pooled(plain[name])
+            return outputs | self._distance(graph, network, plain, scope)
         if graph.input_noise:
             x = noisy_input(inputs, scope.setting("input_variance"), self.preprocessing)
             match = self.fits.input_noise
@@ -127,29 +133,40 @@ class ImageTask(Task):
             for node, correction in match.tuning.corrections.items()
         }
         head = match.head and scope.stored(f"{graph.name}/head", match.head)
-        novelty = None if graph.raw or graph.input_noise else self.fits.novelty
-        novelty = novelty and scope.stored("novelty", novelty)
         values = run_moments(network, {INPUT: x}, Tuning(corrections, match.tuning.factorised))
         outputs = self.ap2_outputs(head_inputs(network, values), head, temperature)
-        if novelty is not None:
-            outputs["distance"] = distance(novelty_features(network, values), novelty)
-        return outputs
+        means = {name: moments.mean for name, moments in values.items()}
+        return outputs | self._distance(graph, network, means, scope)
 
-    def as_checked(self, outputs: Arrays) -> Arrays:
+    def _distance(
+        self, graph: Graph, network: Network, values: Mapping[str, Tensor], scope: Scope
+    ) -> dict[str, Tensor]:
+        """The output that novelty is read from, which only the graphs `ap1` and `ap2` have."""
+        if (fit := self.fits.novelty.get(graph.name)) is None:
+            return {}
+        prefix = "novelty" if fit is self.fits.novelty["ap2"] else f"{graph.name}/novelty"
+        absolute = scope.stored(f"{prefix}/absolute", fit.absolute)
+        fit = fit._replace(absolute=absolute, relative=scope.stored(f"{prefix}/relative", fit.relative))
+        return {"distance": distance(novelty_features(network, values), fit)}
+
+    def as_checked(self, graph: Graph, outputs: Arrays) -> Arrays:
         if "distance" in outputs:
-            quantiles = self.fits.calibration.novelty_quantiles
+            quantiles = self.fits.calibration.quantiles_for(graph.family)
             outputs["novelty"] = np.interp(
                 outputs.pop("distance"), quantiles, np.linspace(0, 1, len(quantiles))
             )
         return outputs
 
     def manifest(self, **shared: Any) -> ImageManifest:
-        novelty = self.fits.novelty is not None
+        novelty = bool(self.fits.novelty)
         return ImageManifest(
             classes=list(self.classes),
             preprocessing=self.preprocessing,
             capabilities=Capabilities(
-                dropout=self.has_own_noise, input_noise=self.input_noise, novelty=novelty
+                dropout=self.has_own_noise,
+                input_noise=self.input_noise,
+                novelty=novelty,
+                embedding=bool(anatomy.feature_maps(self.network)),
             ),
             calibration=self.fits.calibration,
             **shared,
@@ -161,7 +178,9 @@ class ImageTask(Task):
     def calibrated(self, parts: Parts, settings: Settings) -> "ImageTask":
         """A stage that changes the network itself belongs here, ahead of matching."""
         given = self.network, self.preprocessing, parts, self.likelihood, self.stages
-        return replace(self, fits=calibrate(*given, input_noise=self.input_noise, **vars(settings)))
+        options = dict(vars(settings))
+        kept = self.fits if options.pop("keep_match") else None
+        return replace(self, fits=calibrate(*given, input_noise=self.input_noise, kept=kept, **options))
 
     def publish(self, out: Path, parts: Parts | None, settings: Settings, test: Pixels | None = None) -> Path:
         """Calibrates, verifies, measures (on `test` if there is any) and writes the next version in `out`."""
@@ -199,9 +218,8 @@ class ImageTask(Task):
         return without
 
     @classmethod
-    def recalibrate(
-        cls, bundle: Bundle[ImageManifest], data: str, reading: DataOptions, out: Path, settings: Settings
-    ) -> Path:
+    def reopened(cls, bundle: Bundle[ImageManifest], *, keep_match: bool = False) -> "ImageTask":
+        """Ready to publish the bundle's next version."""
         manifest = bundle.manifest
         task = cls(
             read_network(bundle),
@@ -211,6 +229,16 @@ class ImageTask(Task):
             provenance=recalibrated(manifest),
             samples=bundle.samples(),
         )
+        if keep_match:
+            task = replace(task, fits=read_matches(bundle, task.network))
+            verify_kept(bundle, task)
+        return task
+
+    @classmethod
+    def recalibrate(
+        cls, bundle: Bundle[ImageManifest], data: str, reading: DataOptions, out: Path, settings: Settings
+    ) -> Path:
+        manifest, task = bundle.manifest, cls.reopened(bundle, keep_match=settings.keep_match)
         images = open_data(data, reading).for_calibration().load(manifest.preprocessing, manifest.classes)
         if images.labels is None:
             log.warning(
@@ -222,7 +250,9 @@ class ImageTask(Task):
     def evaluate(cls, runtime: ImageRuntime, data: str, reading: DataOptions, request: Request) -> str:
         from ap2zoo.evaluation.report import html_report, json_report  # only this needs matplotlib
 
-        manifest, images = runtime.manifest, _labelled_images(data, reading, runtime, request.limit)
+        manifest, images = runtime.manifest, _shuffled_images(data, reading, runtime, request.limit)
+        if images.labels is None:
+            return unlabelled_report(runtime, images, data, request)
         has_noise, labels = manifest.capabilities.dropout, np.asarray(images.labels)
         variants = request.variants or [v for v in USUAL_VARIANTS if has_noise or v.method == "ap1"]
 
@@ -246,11 +276,9 @@ class ImageTask(Task):
         return "\n\n".join(map(str, shown))
 
 
-def _labelled_images(source: str, reading: DataOptions, runtime: ImageRuntime, limit: int | None) -> Pixels:
+def _shuffled_images(source: str, reading: DataOptions, runtime: ImageRuntime, limit: int | None) -> Pixels:
     """In random order, so that the first few are a fair sample."""
     images = open_data(source, reading).for_evaluation()
-    if images.labels is None:
-        raise DataError(f"The images in {source} have no labels. Give class folders or a label file.")
     chosen = images.take(np.random.default_rng(0).permutation(len(images))[:limit])
     return chosen.load(runtime.manifest.preprocessing, runtime.manifest.classes)
 

@@ -59,7 +59,7 @@ class Exchange:
     def record(self, model: Model, options: Options, answers: Answers) -> None:
         """Counts an answered request in the metrics, and describes it in the log."""
         scope, name = self.request.scope, model.name
-        images = self.service.metrics.observe_request(name, options, answers, scope["ap2.started"])
+        images = self.service.metrics.observe_request(model, options, answers, scope["ap2.started"])
         scope["ap2.notes"].update(model=name, version=model.version, method=options.method, images=images)
 
     def _timeout_s(self) -> float:

@@ -3,7 +3,7 @@
 import functools
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
@@ -12,6 +12,7 @@ from ap2serve.format.graphs import family
 from ap2serve.inference.model import Answers, Model
 from ap2serve.inference.options import Options
 from ap2serve.inference.task import Columns
+from ap2serve.serving import drift
 from ap2serve.serving.feedback import FeedbackMetrics
 from ap2serve.serving.readings import Family, Merge, Reading, Recent, Series, Summarise
 from ap2serve.tasks.decisions import ACCEPT, REVIEW
@@ -66,6 +67,7 @@ class Metrics:
         self._set_size = histogram("ap2_prediction_set_size", "Classes in each set.", _SET_SIZES, "model")
         self._decisions = counter("ap2_decisions", "Images accepted, or sent to review.", "model", "decision")
         self.feedback = FeedbackMetrics(counter)
+        self._accuracy = drift.AccuracyWatch(self.recent(drift.GAUGES, drift.summarise))
         self._in_service: set[tuple[object, ...]] = set()
         # Series that alerts take rates of start at zero, or their first event would not count.
         for code in ("overloaded", "deadline_exceeded", "internal_error", "gpu_out_of_memory"):
@@ -80,7 +82,8 @@ class Metrics:
         self._recent.append((gauges, summarise, by_model))
         return by_model.__getitem__
 
-    def set_models(self, models: Iterable[Model]) -> None:
+    def set_models(self, models: Collection[Model]) -> None:
+        self._accuracy.set_models(models)
         now: set[tuple[object, ...]] = set()
         for model in models:
             device = model.runtime.device
@@ -94,13 +97,14 @@ class Metrics:
             self._info.labels(*labels).set(labels in now)
         self._in_service = now
 
-    def observe_request(self, model: str, options: Options, answers: Answers, started: float) -> int:
+    def observe_request(self, model: Model, options: Options, answers: Answers, started: float) -> int:
         """Counts an answered request, and gives the number of its images."""
         columns = answers.columns[options.method]
         count = len(next(iter(columns.values())))
-        self.observe_answers(model, columns, count)
+        self.observe_answers(model.name, columns, count)
+        self._accuracy.observe(model, options, columns)
         method = "mc" if options.samples else family(options.method)
-        self.request_seconds(model, method).observe(time.perf_counter() - started)
+        self.request_seconds(model.name, method).observe(time.perf_counter() - started)
         return count
 
     def observe_answers(self, model: str, columns: Columns, count: int) -> None:

@@ -60,8 +60,8 @@ def merged(readings: Iterable[Reading]) -> Reading:
 
 
 def lasting(reading: Reading) -> Reading:
-    """What outlives a worker: its counts do, and its queue depth does not."""
-    return {name: f for name, f in reading.items() if f.kind != "gauge" or f.merge == "recent"}
+    """What outlives a worker: its counts do, and its gauges do not, since nothing could clear them."""
+    return {name: f for name, f in reading.items() if f.kind != "gauge"}
 
 
 def exposition(reading: Reading) -> bytes:

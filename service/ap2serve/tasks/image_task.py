@@ -16,6 +16,7 @@ from ap2serve.format.manifest import Manifest, Positive, Record, require_distinc
 from ap2serve.format.preprocessing import Preprocessing
 from ap2serve.inference.options import Options
 from ap2serve.inference.task import Columns, Info, Signature, Task, TensorMetadata, tensors_of
+from ap2serve.tasks.accuracy import AccuracyFit
 from ap2serve.tasks.conformal import Ascending, Family
 from ap2serve.tasks.decisions import DecisionRule
 from ap2serve.tasks.scores import Scores
@@ -28,8 +29,10 @@ class Calibration(Record):
     conformal_scores: dict[Family, Ascending] = Field(default_factory=dict)  # one for each image
     conformal_classes: dict[Family, list[NonNegativeInt]] = Field(default_factory=dict)  # of those images
     decisions: dict[Family, DecisionRule] = Field(default_factory=dict)
-    # Of familiar images' distances, at evenly spaced levels.
+    # Of familiar images' distances, at evenly spaced levels. In format 1, only ap2 gives a distance.
     novelty_quantiles: Ascending = Field(default_factory=list)
+    ap1_novelty_quantiles: Ascending = Field(default_factory=list)
+    accuracy_estimate: AccuracyFit | None = None
     images: dict[str, int] = Field(default_factory=dict)  # how many images each stage used
 
     @field_validator("conformal_scores")
@@ -39,11 +42,15 @@ class Calibration(Record):
             raise ValueError("the scores must lie from 0 to 1")
         return fitted
 
+    def quantiles_for(self, method: str) -> list[float]:
+        return self.ap1_novelty_quantiles if method == "ap1" else self.novelty_quantiles
+
 
 class Capabilities(Record):
     dropout: bool  # the network has noise of its own, of any kind
     input_noise: bool
     novelty: bool
+    embedding: bool = False
 
 
 class ImageManifest(Manifest):
@@ -65,6 +72,14 @@ class ImageManifest(Manifest):
         for method, labels in self.calibration.conformal_classes.items():
             if len(labels) != len(scores.get(method, ())) or max(labels, default=0) >= len(self.classes):
                 raise ValueError("conformal_classes needs a class's index for each conformal score")
+        return self
+
+    @model_validator(mode="after")
+    def _estimate_has_every_class(self) -> Self:
+        if (fit := self.calibration.accuracy_estimate) and not fit.covers(len(self.classes)):
+            raise ValueError(
+                "the accuracy estimate needs an entry for every class in each list, and some images"
+            )
         return self
 
 
@@ -139,17 +154,22 @@ class ImageTask(Task[ImageManifest, Scores]):
         )
 
     def scores(self, outputs: Columns, method: str, calibration: str) -> Scores:
-        distances, quantiles = outputs.pop("distance", None), self.manifest.calibration.novelty_quantiles
+        distances, quantiles = outputs.pop("distance", None), self.manifest.calibration.quantiles_for(method)
         if distances is not None and quantiles:
             outputs["novelty"] = np.array([_share_below(one, quantiles) for one in distances.tolist()])
         return Scores(**outputs)
 
     def complete(self, scores: dict[str, Scores], run: Callable[[str], Scores]) -> dict[str, Scores]:
-        """Novelty comes with a default ap2 pass, which is made here if the request had none."""
-        novelty = next((s.novelty for s in scores.values() if s.novelty is not None), None)
-        if novelty is None and self.manifest.capabilities.novelty:
-            novelty = run("ap2").novelty
-        return {m: s if s.novelty is novelty else replace(s, novelty=novelty) for m, s in scores.items()}
+        """A method whose graph gives no novelty takes ap1's, from a pass that is made here if there was none.
+
+        In format 1 only ap2 gives any.
+        """
+        if not self.manifest.capabilities.novelty or all(s.novelty is not None for s in scores.values()):
+            return scores
+        source = "ap1" if self.manifest.calibration.ap1_novelty_quantiles else "ap2"
+        novelty = scores[source].novelty if source in scores else None
+        novelty = run(source).novelty if novelty is None else novelty
+        return {m: replace(s, novelty=novelty) if s.novelty is None else s for m, s in scores.items()}
 
 
 def _share_below(distance: float, quantiles: list[float]) -> float:

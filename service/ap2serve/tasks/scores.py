@@ -18,6 +18,7 @@ class Scores:
     logit_variances: Floats | None = None
     mutual_information: Floats | None = None
     novelty: Floats | None = None
+    embedding: Floats | None = None  # (images, features): the last layer's input, from ap1 alone
 
 
 def concatenate(parts: list[Scores]) -> Scores:

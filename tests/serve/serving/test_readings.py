@@ -31,6 +31,6 @@ def test_recent_gauges_cover_the_newest_images_of_all_workers():
     first("birds").observe([(1,)] * 900)
     second("birds").observe([(0,)] * 600)
     second("plants").observe([(1,)])
-    found = values(lasting(workers[0].reading()), workers[1].reading())
+    found = values(workers[0].reading(), workers[1].reading())
     assert (found["mean", "birds"], found["count", "birds"]) == (0.4, 1000)
     assert ("mean", "plants") not in found

@@ -1,0 +1,40 @@
+"""Reads a bundle's match to sampling back, for a calibration that keeps it."""
+
+import onnx
+from safetensors.torch import load
+
+from ap2serve.errors import OptionError
+from ap2serve.internal import WEIGHTS, Bundle, Graph, ImageManifest, graph_for
+from ap2zoo.calibration.fits import Fits, Match
+from ap2zoo.calibration.head import Head
+from ap2zoo.ir.network import Network
+from ap2zoo.ir.run import Tuning
+from ap2zoo.moments.affine import Correction
+
+
+def read_matches(bundle: Bundle[ImageManifest], network: Network) -> Fits:
+    offers = bundle.manifest.capabilities
+    return Fits(
+        _match(bundle, network, graph_for("ap2")) if offers.dropout else Match(),
+        _match(bundle, network, graph_for("ap2", input_noise=True)) if offers.input_noise else Match(),
+    )
+
+
+def _match(bundle: Bundle, network: Network, graph: Graph) -> Match:
+    tensors = load(bundle.file(WEIGHTS))
+    if f"{graph.name}/head/points" not in tensors:
+        raise OptionError(f"{bundle.path} was never matched to sampling. Leave --keep-match out.")
+    stored = {
+        node.name: Correction(
+            *(tensors.get(f"{graph.name}/{node.name}/{role}") for role in Correction._fields)
+        )
+        for node in network.nodes
+    }
+    corrections = {name: c for name, c in stored.items() if any(part is not None for part in c)}
+    # Only the graph records which convolutions are factorised: their `scale_out` enters a matrix product.
+    nodes = onnx.load_from_string(bundle.file(f"{graph.name}.onnx")).graph.node
+    reshaped = {node.output[0]: node.input[0] for node in nodes if node.op_type == "Reshape"}
+    multiplied = {reshaped.get(node.input[0]) for node in nodes if node.op_type == "MatMul"}
+    factorised = [name for name in corrections if f"{graph.name}/{name}/scale_out" in multiplied]
+    head = Head(*(tensors[f"{graph.name}/head/{role}"] for role in Head._fields))
+    return Match(Tuning(corrections, factorised), head)

@@ -1,0 +1,66 @@
+"""`ap2 evaluate` on images with no labels."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ap2serve.errors import DataError, OptionError
+from ap2serve.internal import LEAST_ESTIMATED_IMAGES, UNFAMILIAR_ABOVE, estimate_accuracy, seen_in
+from ap2zoo.data.images import Pixels
+from ap2zoo.evaluation.comparison import Request, Variant
+from ap2zoo.evaluation.scoring import ImageRuntime, score
+from ap2zoo.evaluation.tables import Measures, Table, cells, headings
+
+_MEASURES: Measures = {
+    "estimated_accuracy": ("estimated accuracy", ".1%"),
+    "baseline_accuracy": ("if undamaged", ".1%"),
+    "mean_confidence": ("mean confidence", ".1%"),
+    "unfamiliar": ("unfamiliar", ".1%"),
+}
+_LEGEND = (
+    "The images have no labels, so accuracy is estimated from the model's confidence and the mix of its "
+    "predictions. The estimate misses mistakes that are made with the usual confidence."
+)
+
+
+def unlabelled_report(runtime: ImageRuntime, data: Pixels, source: str, request: Request) -> str:
+    from ap2zoo.evaluation.report import html_page, html_table  # only this needs matplotlib
+
+    found = estimates(runtime, data, source, request.variants or [Variant("ap2")])
+    name = f"{runtime.manifest.name}/{runtime.manifest.version}"
+    if request.form == "json":
+        return json.dumps({"model": name, "images": len(data), "methods": found}, indent=2)
+    rows = [["method", *headings(_MEASURES)], *([m, *cells(_MEASURES, f)] for m, f in found.items())]
+    table = Table(f"Estimated on {len(data)} images without labels", rows)
+    if request.form == "html":
+        return html_page(f"{name} on {source}", _LEGEND, [html_table(table)])
+    return f"{table}\n\n{_LEGEND}"
+
+
+def estimates(
+    runtime: ImageRuntime, data: Pixels, source: str, variants: Sequence[Variant]
+) -> dict[str, dict[str, Any]]:
+    manifest, unlabelled = runtime.manifest, f"The images in {source} have no labels"
+    if (fit := manifest.calibration.accuracy_estimate) is None:
+        raise DataError(
+            f"{unlabelled}, and {manifest.name} cannot estimate its accuracy without them. Give class folders "
+            "or a label file, or run `ap2 calibrate` on labelled images first."
+        )
+    if len(data) < LEAST_ESTIMATED_IMAGES:
+        raise DataError(
+            f"{unlabelled}, and {len(data)} are too few to estimate accuracy. Give at least "
+            f"{LEAST_ESTIMATED_IMAGES}, or class folders or a label file."
+        )
+    if others := [str(variant) for variant in variants if str(variant) not in fit.confidences]:
+        raise OptionError(f"{unlabelled}, so {others[0]} cannot be measured. Give --methods ap1,ap2.")
+    found = {}
+    for method, _ in variants:
+        scores = score(runtime, data, method)
+        unfamiliar = np.asarray(scores.novelty) > UNFAMILIAR_ABOVE
+        accuracy = estimate_accuracy(fit, seen_in(fit, method, scores.probabilities, unfamiliar))
+        assert accuracy is not None
+        values = *accuracy, scores.probabilities.max(1).mean(), unfamiliar.mean()
+        found[method] = dict(zip(_MEASURES, map(float, values), strict=True))
+    return found

@@ -31,7 +31,7 @@ from ap2zoo.evaluation import metrics
 from ap2zoo.evaluation.fidelity import Yardstick
 from ap2zoo.evaluation.scoring import score
 
-LEFT_OUT = ("Shirt", "Sandal")
+LEFT_OUT = {"Shirt": 0.70, "Sandal": 0.93}  # each with its target for novelty's AUROC
 
 
 class Checks:
@@ -154,15 +154,22 @@ class Checks:
         with tempfile.TemporaryDirectory() as folder:
             self._write_images(Path(folder, "data"), 15_000, LEFT_OUT)
             training = ["--size", 28, "--epochs", 1, "--warm-start-epochs", 2, "--validation-share", 0.15]
+            training.append("--no-input-noise")
             self._ap2(
                 "train", "--data", f"{folder}/data", "--out", f"{folder}/model", "--effort", 0.1, *training
             )
             runtime = Runtime(open_bundle(resolve(f"{folder}/model")), self.device)
-        novelty, names = self._novelty(runtime, self.data.test.sources), np.array(self.data.test.labels)
-        for name in LEFT_OUT:
-            unseen = novelty[names == name]
-            area = metrics.auroc(novelty[~np.isin(names, LEFT_OUT)], unseen)
-            print(f"  {name}: AUROC {area:.3f}, {np.mean(unseen > UNFAMILIAR_ABOVE):.1%} flagged")
+        names = np.array(self.data.test.labels)
+        known = ~np.isin(names, list(LEFT_OUT))
+        for method in ("ap2", "ap1"):
+            novelty = self._novelty(runtime, self.data.test.sources, method)
+            for name, least in LEFT_OUT.items():
+                area, flagged = (
+                    metrics.auroc(novelty[known], novelty[names == name]),
+                    novelty > UNFAMILIAR_ABOVE,
+                )
+                text = f"{name} by {method}: AUROC {area:.3f}, {flagged[names == name].mean():.1%} flagged"
+                self.target(text, area >= least)
 
     def refit(self):
         """The time of `ap2 calibrate` on 6,000 image files."""
@@ -182,9 +189,9 @@ class Checks:
         self.target(f"at most 600 s: {seconds:.0f} s with --threads {self.device.threads}", seconds <= 600)
 
     @staticmethod
-    def _novelty(runtime, sources):
+    def _novelty(runtime, sources, method="ap2"):
         pixels = Images(sources, None).load(runtime.manifest.preprocessing, [])
-        return score(runtime, pixels, "ap2").novelty
+        return score(runtime, pixels, method).novelty
 
     def _write_images(self, folder, count, without=()):
         images = self.data.main

@@ -63,7 +63,7 @@ $(STAND_IN_LIBRARIES)/_cuda.abi3.so: $(STAND_IN)/.installed tests/cuda_stand_in/
 
 $(STAND_IN)/.installed: $(BUILD_INPUTS)
 	$(PYTHON) -m venv $(STAND_IN)
-	AP2_BUILD_CUDA=1 $(STAND_IN)/bin/pip install -c constraints.txt -e . onnxruntime-gpu httpx pytest scipy
+	AP2_BUILD_CUDA=1 $(STAND_IN)/bin/pip install -c constraints.txt -e . onnxruntime-gpu httpx httpx2 pytest scipy
 	touch $@
 
 test-installs: $(DEV)/.installed

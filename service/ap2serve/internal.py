@@ -42,6 +42,7 @@ from ap2serve.inference.sampling import Sampler, chunk_rows, sample_keys
 from ap2serve.inference.task import TASKS, Floats
 from ap2serve.tasks import open_bundle
 from ap2serve.tasks.accuracy import LEAST_ESTIMATED_IMAGES, AccuracyFit, estimate_accuracy, seen_in, signs
+from ap2serve.tasks.classification import Classification
 from ap2serve.tasks.decisions import MOST_CALIBRATION_IMAGES, DecisionRule
 from ap2serve.tasks.doubts import CONFIDENCE, all_doubts
 from ap2serve.tasks.image_task import Calibration, ImageManifest, ImageTask
@@ -75,6 +76,7 @@ __all__ = [
     "AccuracyFit",
     "Bundle",
     "Calibration",
+    "Classification",
     "Column",
     "DecisionRule",
     "Floats",

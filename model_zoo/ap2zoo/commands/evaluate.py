@@ -71,7 +71,7 @@ def evaluate(
     device: str,
     **sizes: Any,
 ) -> None:
-    """Put the methods side by side on labelled data: quality, distance from sampling and cost."""
+    """Show what can be accepted and where the mistakes are, then put the methods side by side."""
     form = form or _SUFFIXES.get(out.suffix.lower() if out else "", "table")
     variants = None if methods == _USUAL_METHODS else _variants(methods)
     coverage = parse_options([("coverage", coverage)]).coverage

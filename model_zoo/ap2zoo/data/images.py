@@ -30,18 +30,20 @@ class Pixels:
 
     values: NDArray[np.uint8]  # (images, channels, height, width)
     labels: NDArray[Any] | None  # class numbers, or booleans (images, classes) for multi-label
+    files: NDArray[Any] | None = None  # the names of those that came from files
 
     def __len__(self) -> int:
         return len(self.values)
 
     def take(self, indices: NDArray[np.int64] | slice) -> "Pixels":
         labels = None if self.labels is None else self.labels[indices]
+        files = None if self.files is None else self.files[indices]
         if isinstance(indices, slice) or not isinstance(self.values, np.memmap):
-            return Pixels(self.values[indices], labels)
+            return Pixels(self.values[indices], labels, files)
         values = _allocate((len(indices), *self.values.shape[1:]))  # a large part must stay on disk too
         for row, index in enumerate(indices):
             values[row] = self.values[index]
-        return Pixels(values, labels)
+        return Pixels(values, labels, files)
 
     def inputs(self, preprocessing: Preprocessing, batch: int = 32) -> Iterator[NDArray[np.float32]]:
         """The network's inputs, a batch at a time."""
@@ -74,12 +76,15 @@ class Images:
         labels = None if self.labels is None else self._encoded(classes)
         values = _allocate((len(self), *preprocessing.input_shape))
         readable: list[int] = []
+        names: list[str] = []
         for batch in read_batches(self.sources, preprocessing, unreadable=_report_skipped):
             values[len(readable) : len(readable) + len(batch.indices)] = batch.pixels
             readable += batch.indices
+            names += batch.names
         if not readable:
             raise DataError(f"None of the {len(self)} images can be read.")
-        return Pixels(values[: len(readable)], None if labels is None else labels[readable])
+        files = np.array(names, object) if isinstance(self.sources[0], Path) else None
+        return Pixels(values[: len(readable)], None if labels is None else labels[readable], files)
 
     def _encoded(self, classes: Sequence[str]) -> NDArray[Any]:
         sets = self.label_sets()

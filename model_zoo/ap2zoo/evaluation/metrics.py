@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ap2serve.internal import Floats
+from ap2zoo.calibration.statistics import shares_below
 
 Labels = NDArray[np.int64]
 
@@ -17,16 +18,24 @@ def accuracy(probabilities: Floats, labels: Labels) -> float:
     return float(np.mean(probabilities.argmax(1) == labels))
 
 
-def nll(probabilities: Floats, labels: Labels) -> float:
+def log_losses(probabilities: Floats, labels: Labels) -> Floats:
     of_label = probabilities[np.arange(len(labels)), labels].astype(np.float64)
-    return float(-np.log(of_label.clip(_LEAST_PROBABILITY)).mean())
+    return np.asarray(-np.log(of_label.clip(_LEAST_PROBABILITY)))
 
 
-def brier(probabilities: Floats, labels: Labels) -> float:
+def nll(probabilities: Floats, labels: Labels) -> float:
+    return float(log_losses(probabilities, labels).mean())
+
+
+def squared_errors(probabilities: Floats, labels: Labels) -> Floats:
     """Summed over classes, so from 0 to 2."""
     errors = probabilities.astype(np.float64)
     errors[np.arange(len(labels)), labels] -= 1
-    return float(np.square(errors).sum(1).mean())
+    return np.asarray(np.square(errors).sum(1))
+
+
+def brier(probabilities: Floats, labels: Labels) -> float:
+    return float(squared_errors(probabilities, labels).mean())
 
 
 class Reliability(NamedTuple):
@@ -35,6 +44,10 @@ class Reliability(NamedTuple):
     confidence: Floats
     accuracy: Floats
     share: Floats
+
+    @property
+    def error(self) -> float:
+        return float(np.sum(self.share * np.abs(self.confidence - self.accuracy)))
 
 
 def reliability(confidence: Floats, correct: NDArray[np.bool_]) -> Reliability:
@@ -49,8 +62,7 @@ def reliability(confidence: Floats, correct: NDArray[np.bool_]) -> Reliability:
 
 
 def ece(probabilities: Floats, labels: Labels) -> float:
-    bins = reliability(probabilities.max(1), probabilities.argmax(1) == labels)
-    return float(np.sum(bins.share * np.abs(bins.confidence - bins.accuracy)))
+    return reliability(probabilities.max(1), probabilities.argmax(1) == labels).error
 
 
 def risk_curve(probabilities: Floats, labels: Labels) -> Floats:
@@ -64,9 +76,7 @@ def risk_curve(probabilities: Floats, labels: Labels) -> Floats:
 
 def auroc(familiar: Floats, strange: Floats) -> float:
     """The chance that a strange image scores higher than a familiar one; a tie counts half."""
-    ordered = np.sort(familiar)
-    below = np.searchsorted(ordered, strange, "left") + np.searchsorted(ordered, strange, "right")
-    return float(below.mean() / (2 * len(ordered)))
+    return float(shares_below(strange, familiar).mean())
 
 
 def quality(probabilities: Floats, labels: Labels) -> dict[str, float]:

@@ -4,12 +4,11 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from ap2zoo.evaluation import metrics
+from ap2zoo.evaluation import curves
 from ap2zoo.evaluation.comparison import Comparison
 from ap2zoo.evaluation.corruptions import CORRUPTIONS
 
 _WIDTH = 10
-_MOST_POINTS = 5000
 _DIAGONAL = {"color": "0.5", "linestyle": "--", "linewidth": 0.8}
 
 
@@ -24,11 +23,10 @@ def _colours(comparison: Comparison) -> dict[str, str]:
 def reliability(comparison: Comparison) -> Figure:
     figure = _figure(2.7)
     panels = figure.subplots(1, len(comparison.scores), sharey=True, squeeze=False)[0]
-    for panel, (name, colour) in zip(panels, _colours(comparison).items(), strict=True):
-        probabilities = comparison.scores[name].probabilities
-        bins = metrics.reliability(probabilities.max(1), probabilities.argmax(1) == comparison.labels)
+    for panel, (name, bins) in zip(panels, curves.reliability(comparison).items(), strict=True):
+        sizes, colour = 4 + 150 * np.sqrt(bins["share"]), _colours(comparison)[name]
         panel.plot([0, 1], [0, 1], **_DIAGONAL)
-        panel.scatter(bins.confidence, bins.accuracy, 4 + 150 * np.sqrt(bins.share), colour, alpha=0.8, lw=0)
+        panel.scatter(bins["confidence"], bins["accuracy"], sizes, colour, alpha=0.8, lw=0)
         panel.set(title=name, xlabel="confidence", aspect="equal", xlim=(0, 1.08), ylim=(-0.04, 1.08))
     panels[0].set_ylabel("accuracy")
     return figure
@@ -37,12 +35,8 @@ def reliability(comparison: Comparison) -> Figure:
 def risk(comparison: Comparison) -> Figure:
     figure = _figure(3.2)
     panel = figure.subplots()
-    count = len(comparison.labels)
-    # Among the first few images, one error would swamp the curve.
-    shown = np.unique(np.linspace(count // 10, count - 1, 200).astype(int))
-    for name, colour in _colours(comparison).items():
-        risks = metrics.risk_curve(comparison.scores[name].probabilities, comparison.labels)
-        panel.plot((shown + 1) / count, risks[shown], colour, label=name, linewidth=1.2)
+    for name, curve in curves.risk(comparison).items():
+        panel.plot(curve["answered"], curve["errors"], _colours(comparison)[name], label=name, linewidth=1.2)
     panel.set(xlabel="share of images answered, most confident first", ylabel="errors among them")
     for axis in (panel.xaxis, panel.yaxis):
         axis.set_major_formatter(PercentFormatter(1))
@@ -53,13 +47,11 @@ def risk(comparison: Comparison) -> Figure:
 
 def spread(comparison: Comparison) -> Figure:
     figure = _figure(3.8)
-    found = {name: s.variances for name, s in comparison.against_reference.items() if s.variances is not None}
-    sampled = np.sqrt(np.ravel(getattr(comparison.reference, "variances", ())))
-    shown = np.random.default_rng(0).permutation(np.flatnonzero(sampled > 1e-4))[:_MOST_POINTS]
+    found = curves.spread(comparison)
     panels = figure.subplots(1, len(found), sharex=True, sharey=True, squeeze=False)[0]
-    for panel, (name, variances) in zip(panels, found.items(), strict=True):
+    for panel, (name, points) in zip(panels, found.items(), strict=True):
         panel.axline((0, 0), slope=1, **_DIAGONAL)
-        panel.scatter(sampled[shown], np.sqrt(variances.ravel()[shown]), 5, alpha=0.4, lw=0, rasterized=True)
+        panel.scatter(points["sampled"], points["one_pass"], 5, alpha=0.4, lw=0, rasterized=True)
         panel.set(title=name, xlabel="sampled standard deviation", aspect="equal")
     panels[0].set_ylabel("one-pass standard deviation")
     return figure

@@ -3,13 +3,14 @@
 import base64
 import io
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from html import escape
+from typing import Any
 
 from matplotlib.figure import Figure
 
-from ap2zoo.evaluation import plots
+from ap2zoo.evaluation import curves, plots
 from ap2zoo.evaluation.comparison import Comparison
 from ap2zoo.evaluation.tables import Table
 
@@ -18,7 +19,8 @@ body { font: 16px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto
 h2 { font-size: 1.15rem; margin: 2rem 0 .3rem; } img { width: 100%; } div { overflow-x: auto; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; font-size: .9rem; white-space: nowrap; }
 th, td { padding: .25rem .5rem; border-bottom: 1px solid #ccc; text-align: right; }
-th:first-child, td:first-child { text-align: left; }
+th:first-child, td:first-child { text-align: left; } p { white-space: pre-line; }
+td img { width: 6rem; display: block; image-rendering: pixelated; }
 """
 _LEGEND = (
     "A bare method is fully calibrated. With :none it is as the paper has it, and with :variance it is matched "
@@ -26,18 +28,22 @@ _LEGEND = (
 )
 
 
-def json_report(model: str, comparison: Comparison, coverage: float) -> str:
+def json_report(heading: Mapping[str, Any], comparison: Comparison) -> str:
+    """`heading` holds the fields that come first."""
     distances = {
         name: {key: asdict(distance) for key, distance in found.items()}
         for name, found in comparison.distances.items()
     }
     fields = {
-        "model": model,
+        **heading,
         "images": len(comparison.labels),
-        "coverage": coverage,
         "methods": comparison.quality,
         "distance_from_sampling": distances,
+        "reference_images": len(comparison.reference.entropy) if comparison.reference else 0,
         "corruptions": comparison.corruptions,
+        "reliability": curves.reliability(comparison),
+        "risk": curves.risk(comparison),
+        "spread": curves.spread(comparison),
     }
     return json.dumps(fields, indent=2)
 
@@ -76,11 +82,16 @@ def html_page(title: str, legend: str, sections: Sequence[str]) -> str:
 
 
 def html_table(table: Table) -> str:
+    header, *body = ([escape(cell) for cell in row] for row in table.rows)
+    if table.pictures:
+        header = ["as the model saw it", *header]
+        body = [[f'<img alt="" src="{url}">', *row] for url, row in zip(table.pictures, body, strict=True)]
     rows = (
-        "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
-        for tag, row in zip(["th", *["td"] * len(table.rows)], table.rows, strict=False)
+        "<tr>" + "".join(f"<{tag}>{cell}</{tag}>" for cell in row) + "</tr>"
+        for tag, row in [("th", header), *(("td", row) for row in body)]
     )
-    return f"<h2>{escape(table.title)}</h2>\n<div><table>{''.join(rows)}</table></div>"
+    note = f"\n<p>{escape(table.note)}</p>" if table.note else ""
+    return f"<h2>{escape(table.title)}</h2>\n<div><table>{''.join(rows)}</table></div>{note}"
 
 
 def _figure(title: str, text: str, figure: Figure) -> str:

@@ -1,23 +1,30 @@
 """A comparison as rows of text, for the terminal and the report."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
+from ap2serve.internal import printable
 from ap2zoo.evaluation.comparison import Comparison
+from ap2zoo.evaluation.intervals import span
 
 Measures = Mapping[str, tuple[str, str]]  # key -> its heading and its format
 
+_FEW_IMAGES = 2000  # up to here, the table of quality shows its intervals
 _DISTANCES = {"kl": "KL divergence", "std": "standard deviations", "mutual_information": "mutual information"}
 
 
 class Table(NamedTuple):
     title: str
     rows: list[list[str]]  # the first is the header
+    note: str = ""
+    pictures: Sequence[str] = ()  # data URLs, one for each row below the header; only HTML shows them
 
     def __str__(self) -> str:
-        return f"{self.title}\n{tabulate(self.rows, tablefmt='plain', disable_numparse=True)}"
+        rows = [[printable(cell) for cell in row] for row in self.rows]
+        body = tabulate(rows, tablefmt="plain", disable_numparse=True)
+        return f"{self.title}\n{body}\n{self.note}".rstrip()
 
 
 def headings(measures: Measures) -> list[str]:
@@ -35,7 +42,11 @@ def tables(
 ) -> list[Table]:
     measures = {**measures, "ms_per_image": ("ms/image", ".3f")}
     rows = [["method", *headings(measures)]]
-    rows += [[name, *cells(measures, found)] for name, found in comparison.quality.items()]
+    for name, found in comparison.quality.items():
+        rows.append([name, *cells(measures, found)])
+        if (known := found.get("intervals")) and len(comparison.labels) <= _FEW_IMAGES:
+            spans = (span(known[key], form) if known.get(key) else "" for key, (_, form) in measures.items())
+            rows.append(["(95%)", *spans])
     result = [Table(f"Quality on {len(comparison.labels)} images, with sets at coverage {coverage}", rows)]
     if comparison.reference is not None:
         rows = [["method", *_DISTANCES.values()]]

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,17 +12,21 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ap2serve.internal import DEFAULT_COVERAGE, Calibration, Scores
+from ap2serve.tasks.classification import Classification as Served
 from ap2serve.tasks.classification import class_scores, prediction_sets
 from ap2serve.tasks.conformal import threshold
 from ap2zoo.calibration.accuracy import accuracy_estimate
+from ap2zoo.calibration.decisions import decision_rules
 from ap2zoo.calibration.head import Head, HeadInputs, amended, amendments_for
 from ap2zoo.calibration.parts import IMAGES_FOR_SETS, Parts
 from ap2zoo.calibration.stages import ONE_PASS_METHODS, Evidence, temperatures
-from ap2zoo.data.images import listed
-from ap2zoo.evaluation import metrics
+from ap2zoo.data.images import Pixels, listed
+from ap2zoo.evaluation import intervals, metrics
+from ap2zoo.evaluation.advice import advise
+from ap2zoo.evaluation.advice_tables import advice_tables
 from ap2zoo.evaluation.comparison import Variant
-from ap2zoo.evaluation.scoring import ImageRuntime
-from ap2zoo.evaluation.tables import Measures
+from ap2zoo.evaluation.scoring import ImageRuntime, score
+from ap2zoo.evaluation.tables import Measures, Table
 from ap2zoo.likelihood import Likelihood
 from ap2zoo.moments.base import Moments, fused
 from ap2zoo.moments.softmax import log_softmax, softmax_moments
@@ -85,7 +90,7 @@ def conformal_scores(evidence: Evidence, earlier: Calibration) -> dict[str, Any]
 
 class Classification(ImageTask, name="classification"):
     likelihood = SOFTMAX
-    stages = (temperatures, conformal_scores, accuracy_estimate)
+    stages = (temperatures, conformal_scores, decision_rules, accuracy_estimate)
     quality = staticmethod(metrics.quality)
     measures: ClassVar[Measures] = {
         "accuracy": ("accuracy", ".2%"),
@@ -141,12 +146,31 @@ class Classification(ImageTask, name="classification"):
         risks, sets = metrics.risk_curve(scores.probabilities, labels), None
         if variant.is_conformal(runtime):
             sets = prediction_sets(runtime.manifest, variant.method, scores.probabilities, coverage=coverage)
+        covered = None if sets is None else sets[np.arange(len(labels)), labels]
+        counts = {f"risk_at_{p}": round(p / 100 * len(risks)) for p in _ANSWERED_PERCENT}
         return {
             "mean_risk": float(risks.mean()),
-            **{f"risk_at_{p}": float(risks[round(p / 100 * len(risks)) - 1]) for p in _ANSWERED_PERCENT},
-            "set_coverage": None if sets is None else float(sets[np.arange(len(labels)), labels].mean()),
+            **{key: float(risks[count - 1]) for key, count in counts.items()},
+            "set_coverage": None if covered is None else float(covered.mean()),
             "set_size": None if sets is None else float(sets.sum(1).mean()),
+            "intervals": {
+                **intervals.of_quality(scores.probabilities, labels),
+                **{key: intervals.wilson(float(risks[count - 1]), count) for key, count in counts.items()},
+                "set_coverage": None if covered is None else intervals.share(covered),
+                "set_size": None if sets is None else intervals.mean(sets.sum(1)),
+            },
         }
+
+    @classmethod
+    def opening(
+        cls, runtime: ImageRuntime, data: Pixels, scores: Mapping[Variant, Scores], coverage: float | None
+    ) -> tuple[dict[str, Any], list[Table]]:
+        """It is about ap2, or else the first method that is fully calibrated. ap1 is always its baseline."""
+        variant = min(scores, key=lambda one: (one != Variant("ap2"), one.calibration != "full"))
+        named = {str(one): found for one, found in scores.items()}
+        named = {"ap1": named.get("ap1") or score(runtime, data, "ap1")} | named
+        advice = advise(runtime.task.expect(Served), data, variant, named, coverage)
+        return {"advice": advice}, advice_tables(advice)
 
 
 @fused("GaussianSoftmax")

@@ -38,7 +38,7 @@ from ap2zoo.data.sources import open_data
 from ap2zoo.errors import ModelError
 from ap2zoo.evaluation.comparison import Request, Variant, add_corruptions, add_distances, compare
 from ap2zoo.evaluation.scoring import ImageRuntime
-from ap2zoo.evaluation.tables import Measures, tables
+from ap2zoo.evaluation.tables import Measures, Table, tables
 from ap2zoo.evaluation.unlabelled import unlabelled_report
 from ap2zoo.ir import anatomy
 from ap2zoo.ir.network import INPUT, Network
@@ -101,6 +101,13 @@ class ImageTask(Task):
     ) -> dict[str, Any]:
         """What only `ap2 evaluate` measures."""
         return {}
+
+    @classmethod
+    def opening(
+        cls, runtime: ImageRuntime, data: Pixels, scores: Mapping[Variant, Scores], coverage: float | None
+    ) -> tuple[dict[str, Any], list[Table]]:
+        """What `ap2 evaluate` begins with: fields of the JSON, and the same as tables."""
+        return {}, []
 
     @property
     def has_own_noise(self) -> bool:
@@ -268,9 +275,12 @@ class ImageTask(Task):
             corrupted = images.take(slice(request.corrupted_images))
             add_corruptions(comparison, runtime, corrupted, variants, cls.quality)
         name, coverage = f"{manifest.name}/{manifest.version}", request.coverage or DEFAULT_COVERAGE
+        scores = {variant: comparison.scores[str(variant)] for variant in variants}
+        fields, shown = cls.opening(runtime, images, scores, request.coverage)
         if request.form == "json":
-            return json_report(name, comparison, coverage)
-        shown = tables(comparison, cls.measures, coverage, request.reference_samples)
+            settings = {"data": data, "coverage": coverage, "reference_samples": request.reference_samples}
+            return json_report({"model": name, **settings, **fields}, comparison)
+        shown += tables(comparison, cls.measures, coverage, request.reference_samples)
         if request.form == "html":
             return html_report(f"{name} on {data}", comparison, shown)
         return "\n\n".join(map(str, shown))

@@ -12,7 +12,7 @@ from ap2serve.errors import OptionError
 from ap2serve.inference.options import DEFAULT_COVERAGE, Options
 from ap2serve.inference.sampling import Means
 from ap2serve.inference.task import Columns, Floats, TensorMetadata, refuse_overflow, tensors_of
-from ap2serve.tasks.conformal import score_limits, threshold
+from ap2serve.tasks.conformal import class_limits, score_limits
 from ap2serve.tasks.decisions import ACCEPT, REVIEW, DecisionRule
 from ap2serve.tasks.image_task import ImageManifest, ImageTask
 from ap2serve.tasks.scores import UNFAMILIAR_ABOVE, Scores
@@ -46,7 +46,7 @@ class Classification(ImageTask, name="classification"):
     def check_options(self, options: Options) -> None:
         """A method in `compare` goes without the decision or the sets per class that it cannot offer."""
         if options.max_error is not None:
-            self._decision_rule(options.method, options, options.max_error)
+            self.decision_rule(options.method, options, options.max_error)
         if options.coverage_per_class:
             self._limits_per_class(options.method, options)
         elif options.coverage is not None:
@@ -117,11 +117,11 @@ class Classification(ImageTask, name="classification"):
     def _decisions(self, scores: Scores, method: str, options: Options) -> NDArray[np.str_] | None:
         if options.max_error is not None:
             with suppress(OptionError):
-                rule = self._decision_rule(method, options, options.max_error)
+                rule = self.decision_rule(method, options, options.max_error)
                 return np.where(rule.accepts(scores, options.max_error), ACCEPT, REVIEW)
         return None
 
-    def _decision_rule(self, method: str, options: Options, max_error: float) -> DecisionRule:
+    def decision_rule(self, method: str, options: Options, max_error: float) -> DecisionRule:
         rules = self.manifest.calibration.decisions
         reason = self._obstacle(rules, "decisions", method, options)
         if not reason and max_error >= rules[method].lowest_max_error:
@@ -194,12 +194,9 @@ def prediction_sets(
 
 
 def _class_limits(manifest: ImageManifest, method: str, coverage: float) -> Floats:
-    """Each class's threshold comes from its own images. One with too few is in every set."""
     fitted = manifest.calibration
-    by_class: list[list[float]] = [[] for _ in manifest.classes]
-    for label, score in zip(fitted.conformal_classes[method], fitted.conformal_scores[method], strict=True):
-        by_class[label].append(score)
-    return np.array([np.inf if (limit := threshold(own, coverage)) is None else limit for own in by_class])
+    scores, labels = fitted.conformal_scores[method], fitted.conformal_classes[method]
+    return np.array(class_limits(scores, labels, len(manifest.classes), coverage))
 
 
 def _set_limit(

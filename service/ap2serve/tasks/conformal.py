@@ -33,6 +33,16 @@ def threshold(ascending_scores: Sequence[float], coverage: float) -> float | Non
     return ascending_scores[rank - 1] if rank <= len(ascending_scores) else None
 
 
+def class_limits(
+    ascending_scores: Sequence[float], labels: Sequence[int], classes: int, coverage: float
+) -> list[float]:
+    """Each class's threshold, from its own images. A class with too few has none, and so is in every set."""
+    by_class: list[list[float]] = [[] for _ in range(classes)]
+    for label, score in zip(labels, ascending_scores, strict=True):
+        by_class[label].append(score)
+    return [math.inf if (limit := threshold(own, coverage)) is None else limit for own in by_class]
+
+
 def score_limits(
     fitted: Mapping[str, Sequence[Sequence[float]]],
     method: str,

@@ -42,12 +42,17 @@ class DecisionRule(Record):
     def lowest_max_error(self) -> float:
         return self.max_errors[0]
 
+    def threshold(self, max_error: float) -> float | None:
+        """The loosest that is certified for this rate."""
+        certified = bisect_right(self.max_errors, max_error)
+        return self.thresholds[certified - 1] if certified else None
+
     def accepts(self, scores: Scores, max_error: float) -> NDArray[np.bool_]:
         """Accepts nothing at a rate that is not certified, or where a number is missing."""
-        certified, doubts = bisect_right(self.max_errors, max_error), DOUBTS[self.score](scores)
-        if not certified or doubts is None or scores.novelty is None:
+        limit, doubts = self.threshold(max_error), DOUBTS[self.score](scores)
+        if limit is None or doubts is None or scores.novelty is None:
             return np.zeros(len(scores.probabilities), bool)
-        return (doubts <= self.thresholds[certified - 1]) & (scores.novelty <= UNFAMILIAR_ABOVE)
+        return (doubts <= limit) & (scores.novelty <= UNFAMILIAR_ABOVE)
 
     def shortfall(self, max_error: float) -> str:
         """What it would take to certify a rate below the lowest."""

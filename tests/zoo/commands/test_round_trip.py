@@ -138,7 +138,8 @@ def test_the_report_is_self_contained_and_keeps_names_as_text(ap2, trained, tmp_
         *SMALL,
     )
     page = (tmp_path / "r.html").read_text()
-    assert page.count("src=") == page.count('src="data:image/svg+xml') == 4
+    assert page.count("src=") == page.count('src="data:image/')
+    assert page.count('src="data:image/svg+xml') == 4
     assert "&lt;script&gt;" in page
     assert "<script>" not in page
 

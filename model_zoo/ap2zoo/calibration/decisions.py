@@ -27,7 +27,7 @@ from ap2zoo.moments.softmax import softmax_moments
 
 log = logging.getLogger(__name__)
 
-_STEPS = 200
+_STEPS = 50  # finer steps accept under a point more, and come twice as close to breaking the promise
 _MARGIN = 1e-3  # keeps a threshold off a score that many images share, where rounding would decide for them
 _CLEAR_GAIN, _CLEAR_STANDARD_ERRORS, _LEAST_ERRORS = 0.005, 3, 20  # the gain is in AUROC
 

@@ -72,6 +72,18 @@ AP2_INLINE Moments maximum(Moments a, Moments b, Rectified r) {
 
 AP2_INLINE Moments maximum(Moments a, Moments b) { return maximum(a, b, rectify(standardise(gap_of(a, b)))); }
 
+// GELU's gate Phi(x) has the mean Phi(h), with h = mean / sqrt(1 + variance).
+AP2_INLINE Moments gap_of_gate(Moments x) { return {x.mean, positive_part(x.variance) + 1}; }
+
+// Stein's identity, and the first two terms of the Hermite series, given `gap` and `r` of gap_of_gate(x).
+AP2_INLINE Moments gelu(Moments x, Standardised gap, Rectified r) {
+  const float variance = positive_part(x.variance), sharpness = 1 / gap.deviation, t = gap.t;
+  const float narrowing = sharpness * sharpness, density = r.lift * sharpness + t * (0.5f - r.lean);
+  const float slope = 0.5f + copysignf(r.lean + t * density * narrowing, x.mean);
+  const float lift = variance * density * sharpness, bend = lift * (1 + narrowing * (1 - t * t));
+  return {x.mean * (0.5f + copysignf(r.lean, x.mean)) + lift, variance * slope * slope + bend * bend / 2};
+}
+
 // The random numbers of one key at one site. Each depends only on its counter, so order is free.
 class Stream {
  public:

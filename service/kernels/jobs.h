@@ -42,6 +42,16 @@ struct ReluJob {
   }
 };
 
+struct GeluJob {
+  MomentsIn in;
+  MomentsOut out;
+  AP2_INLINE GeluJob row(int64_t) const { return *this; }
+  AP2_INLINE void operator()(int64_t i) const {
+    const Standardised gap = standardise(gap_of_gate(in[i]));
+    out.store(i, gelu(in[i], gap, rectify(gap)));
+  }
+};
+
 struct DropoutJob {
   MomentsIn in;
   float* out;

@@ -34,6 +34,18 @@ struct ReluOp {
   }
 };
 
+struct GeluOp {
+  static constexpr const char* name = "Gelu";
+  static constexpr ort::ElementType inputs[] = {float32, float32};
+  static constexpr size_t outputs = 2, in_place = 2;
+  explicit GeluOp(Attributes) {}
+
+  template <class Backend>
+  void compute(const Call& call, const Backend& run) const {
+    run(call, flat(call.shape), GeluJob{moments_in(call, 0, call.shape), moments_out(call, call.shape)});
+  }
+};
+
 struct DropoutOp {
   static constexpr const char* name = "Dropout";
   static constexpr ort::ElementType inputs[] = {float32, float32};
@@ -137,7 +149,7 @@ struct SampleNormalOp {
 
 template <class Backend, class... Further>
 ort::Status* register_all(ort::SessionOptions* options, const ort::ApiBase* base) {
-  return register_ops<Backend, ReluOp, DropoutOp, FirstDropoutOp, MaxOp, MaxPoolOp, SampleDropoutOp,
+  return register_ops<Backend, ReluOp, GeluOp, DropoutOp, FirstDropoutOp, MaxOp, MaxPoolOp, SampleDropoutOp,
                       SampleNormalOp, SoftmaxOp, NearestOp, Further...>(options, base);
 }
 

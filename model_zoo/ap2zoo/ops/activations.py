@@ -12,7 +12,7 @@ from ap2zoo.ir.converters import Step, Value, converts, converts_as_is, scaled
 from ap2zoo.ir.op import OPS, Elementwise, Layer, Op
 from ap2zoo.ir.translations import TRANSLATIONS
 from ap2zoo.moments.activations import floored_std, integrate, normal_cdf, normal_pdf
-from ap2zoo.moments.base import Moments
+from ap2zoo.moments.base import Moments, fused
 from ap2zoo.moments.categorical import logistic_sigmoid_mean
 
 _FARTHEST = 8.0  # standard deviations
@@ -52,12 +52,21 @@ def _gelu(input: Value, approximate: str) -> Step:
     return Step("gelu", [input], {"approximate": approximate})
 
 
+@fused("Gelu")
+def _gelu_formula(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+    """`_gated` in short. The gate Φ(x) has the mean Φ(h), with h = μ/s and s² = 1 + σ²."""
+    narrowing = (variance + 1).reciprocal()
+    sharpness = narrowing.sqrt()
+    h = (mean * sharpness).clamp(-_FARTHEST, _FARTHEST)
+    gate, density = normal_cdf(h), normal_pdf(h)
+    slope, bend = gate + h * density * narrowing, density * sharpness * (1 + narrowing * (1 - h.square()))
+    return mean * gate + variance * density * sharpness, variance * (
+        slope.square() + variance * bend.square() / 2
+    )
+
+
 def _gelu_moments(layer: Layer, x: Moments) -> Moments:
-    """The gate Φ(x) has the mean Φ(μ/s), with s² = 1 + σ²."""
-    std, sharpness = floored_std(x), (x.variance_or_zero() + 1).rsqrt()
-    h, ratio = (x.mean * sharpness).clamp(-_FARTHEST, _FARTHEST), std * sharpness
-    first = normal_pdf(h) * ratio
-    return _gated(x, std, normal_cdf(h), first, -first * ratio * h, first * ratio.square() * (h.square() - 1))
+    return x.with_values(*_gelu_formula(x.mean, x.variance))
 
 
 # The tanh form of GELU stays within 0.0005 of the exact one, so both take the same moments.

@@ -142,6 +142,46 @@ _DEFINITIONS = [
         filters=True,
     ),
     CustomOp(
+        """Gelu (centre, spread) => (mean, variance) {
+            one = Constant <value_float = 1.0> ()
+            half = Constant <value_float = 0.5> ()
+            lowest = Constant <value_float = -6.0> ()
+            highest = Constant <value_float = 6.0> ()
+            root_half = Constant <value_float = 0.70710678> ()
+            log_peak = Constant <value_float = -0.91893853> ()
+            floored = Relu (spread)
+            widened = Add (floored, one)
+            narrowing = Reciprocal (widened)
+            sharpness = Sqrt (narrowing)
+            ratio = Mul (centre, sharpness)
+            h = Clip (ratio, lowest, highest)
+            z = Mul (h, root_half)
+            erf = Erf (z)
+            half_erf = Mul (erf, half)
+            gate = Add (half, half_erf)
+            z_squared = Mul (z, z)
+            log_density = Sub (log_peak, z_squared)
+            density = Exp (log_density)
+            sharp_density = Mul (density, sharpness)
+            lift = Mul (floored, sharp_density)
+            gated = Mul (centre, gate)
+            mean = Add (gated, lift)
+            narrow_h = Mul (h, narrowing)
+            steepening = Mul (narrow_h, density)
+            slope = Add (gate, steepening)
+            flattening = Mul (narrow_h, h)
+            peak = Add (one, narrowing)
+            shape = Sub (peak, flattening)
+            bend = Mul (lift, shape)
+            half_bend = Mul (bend, half)
+            quadratic = Mul (bend, half_bend)
+            slope_squared = Mul (slope, slope)
+            linear = Mul (floored, slope_squared)
+            variance = Add (linear, quadratic)
+        }""",
+        Layout.ELEMENTWISE,
+    ),
+    CustomOp(
         """Dropout <rate> (mean, variance) => (dropped) {
             one = Constant <value_float = 1.0> ()
             p = Constant <value_float: float = @rate> ()

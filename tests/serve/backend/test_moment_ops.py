@@ -61,6 +61,18 @@ def test_relu_at_odd_sizes(run, shape):
     assert_moments(got, exact_max(mean, variance, 0, 0), variance)
 
 
+def test_gelu_matches_the_integrals_of_its_series(run):
+    """E f(x), and (E f(x)·Hₖ)² / k! summed over the first two Hermite polynomials."""
+    mean, variance = map(floats, np.meshgrid(np.linspace(-9, 9, 19), [0, 1e-3, 0.3, 1, 5, 40]))
+
+    def integrand(z):
+        x = mean + np.sqrt(variance.astype(float)) * z
+        return np.multiply.outer([1, z, (z * z - 1) / np.sqrt(2)], x * stats.norm.cdf(x)) * stats.norm.pdf(z)
+
+    average, linear, quadratic = integrate.quad_vec(integrand, -9, 9, epsabs=1e-9, epsrel=0)[0]
+    assert_moments(run("Gelu", mean, variance), (average, linear**2 + quadratic**2), variance + 1)
+
+
 def test_zero_variance_gives_the_plain_layers(run):
     mean = floats([0, -0.0, 1e-30, -1e-30, 1, -1, 3e12, -3e12] * 5)
     zero = np.zeros_like(mean)

@@ -60,6 +60,7 @@ def export(
     white_level: int | None = None,
     calibration_data: str | Path | None = None,
     data_options: DataOptions | None = None,
+    noise_from: str | None = None,
     input_noise: bool | None = None,
     paper: bool = False,
     exact: bool = False,
@@ -76,7 +77,7 @@ def export(
     pictures are stretched. `input_noise` is offered where the model allows it, unless False; True also admits
     a model with no dropout. `paper` gives the layers the paper's printed approximations, for comparison.
     `antialias=False` resizes as OpenCV does, and `white_level` is the level that is white in deep images.
-    docs/own-model.md has the rest.
+    `noise_from` names a layer before which the model's noise is switched off. docs/own-model.md has the rest.
     """
     given: dict[str, Any] = {
         "input_shape": input_shape,
@@ -97,7 +98,7 @@ def export(
         )
         source = model if isinstance(model, Source) else open_source(model, Wishes(size=size))
         preprocessing, names = preprocessing_for(source, given), class_names(source, classes)
-        network = replace(simplify(source.traced(preprocessing.input_shape).network), paper=paper)
+        network = replace(simplify(source.traced(preprocessing.input_shape, noise_from).network), paper=paper)
         _check_fit(network, names, input_noise)
         _report_sites(network)
         parts, pixels = None, made_up_pictures(preprocessing, _COMPARED_IMAGES)
@@ -107,7 +108,7 @@ def export(
         gap = check_agreement(source.model, network, preprocessing, pixels)
         log.info("Agreement: ap1 is within %.1e of the model's own softmax", gap)
         check_writable(folder)
-        offers_noise = input_noise is not False and not anatomy.has_opaque_stem(network)
+        offers_noise = anatomy.suits_input_noise(network) if input_noise is None else input_noise
         provenance = {"model": source.name, "difference_from_model": gap}
         task = Classification(network, preprocessing, names, offers_noise, provenance=provenance)
         return task.publish(folder, parts, Settings(exact, effort, seed))

@@ -68,8 +68,6 @@ def test_photos_become_a_served_model(photos, tmp_path):
 
 def test_a_transformer_trains_its_head_alone(photos, tmp_path):
     arch = saved_locally(tmp_path, "vit_tiny_patch16_224", depth=2)
-    refused = train(photos, tmp_path / "out", "--arch", arch, "--tune", "all")
-    assert (refused.exit_code, "--tune head" in refused.output) == (1, True)
     result = train(photos, tmp_path / "out", "--arch", arch)
     assert "Only the head" in result.output
     assert_tells_the_colours(tmp_path / "out")

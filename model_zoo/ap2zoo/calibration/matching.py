@@ -1,6 +1,7 @@
 """Fits an AP2 pass to samples of the same network. Needs no labels.
 
-First the layers' corrections and the head are fitted together; then the head alone, which is far cheaper.
+A transformer's layers are levelled beforehand. Then the layers' corrections and the head are fitted together;
+then the head alone, which is far cheaper.
 """
 
 import math
@@ -16,6 +17,7 @@ from tqdm import tqdm
 from ap2zoo.calibration.factorising import factorisable
 from ap2zoo.calibration.fits import Match
 from ap2zoo.calibration.head import Head, HeadInputs, head_inputs, initial_head, spread_logits
+from ap2zoo.calibration.levelling import levelled, most_images
 from ap2zoo.calibration.mismatch import mismatch, targets_of
 from ap2zoo.ir.network import Network
 from ap2zoo.ir.op import OPS
@@ -35,6 +37,7 @@ class Steps(NamedTuple):
     body_batch: int
     head: int
     head_batch: int
+    levelled_images: int = 32
 
 
 @dataclass(frozen=True)
@@ -46,9 +49,11 @@ class Problem:
     only: Collection[str] | None
     samples: Tensor
 
+    def known_of(self, rows: Tensor) -> dict[str, Moments]:
+        return {name: moments.map(lambda values: values[rows]) for name, moments in self.known.items()}
+
     def run(self, rows: Tensor, tuning: Tuning) -> dict[str, Moments]:
-        known = {name: moments.map(lambda values: values[rows]) for name, moments in self.known.items()}
-        return run_moments(self.network, known, tuning, only=self.only)
+        return run_moments(self.network, self.known_of(rows), tuning, only=self.only)
 
     @torch.no_grad()
     def head_inputs(self, rows: Tensor, tuning: Tuning, batch: int) -> HeadInputs:
@@ -62,12 +67,14 @@ def match_sampling(problem: Problem, likelihood: Likelihood, steps: Steps, *, ex
     targets = targets_of(problem.samples, likelihood)
     with torch.no_grad():
         example = problem.run(rows[: steps.body_batch], UNTUNED)
-    corrections = _Corrections(problem.network, example)
+    levelled_images = min(steps.levelled_images, most_images(problem.network))
+    settled = levelled(problem.network, problem.known_of(rows[-levelled_images:]), problem.only)
+    corrections = _Corrections(problem.network, example, settled)
     factorised = (
         [] if exact else factorisable(problem.network, partial(problem.run, rows[: steps.body_batch]))
     )
     first = rows[: 8 * steps.body_batch]
-    head = initial_head(problem.head_inputs(first, UNTUNED, steps.body_batch), problem.samples[first])
+    head = initial_head(problem.head_inputs(first, Tuning(settled), steps.body_batch), problem.samples[first])
     held_out, fitting = rows.tensor_split([math.ceil(_HELD_OUT_SHARE * len(rows))])
 
     def loss_of(inputs: HeadInputs, batch: Tensor) -> Tensor:
@@ -134,14 +141,17 @@ def _descend(
 
 
 class _Corrections:
-    """Free parameters, zero at first, and the corrections that they stand for."""
+    """Free parameters, zero at first, and the corrections that they stand for, beside the `settled` ones."""
 
-    def __init__(self, network: Network, example: Mapping[str, Moments]) -> None:
+    def __init__(
+        self, network: Network, example: Mapping[str, Moments], settled: dict[str, Correction]
+    ) -> None:
+        self._settled = settled
         self._neutral: dict[str, Correction] = {}
         self._shift_units: dict[str, float] = {}
         for site, node in enumerate(network.nodes):
             neutral, output = OPS[node.op].neutral_correction, example.get(node.name)
-            if neutral and output and output.variance is not None:
+            if neutral and output and output.variance is not None and node.name not in settled:
                 self._neutral[node.name] = neutral(
                     bind(network, site), *(example[name] for name in node.inputs)
                 )
@@ -159,7 +169,7 @@ class _Corrections:
         return [value for roles in self._free.values() for value in roles.values()]
 
     def current(self) -> dict[str, Correction]:
-        return {
+        return self._settled | {
             name: Correction(**{role: self._bounded(name, role, value) for role, value in roles.items()})
             for name, roles in self._free.items()
         }

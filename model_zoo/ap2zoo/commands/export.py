@@ -76,6 +76,11 @@ def _arguments(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...
 @click.option("--calibration-data", "--data", help=f"Images that were not trained on. {DATA_HELP}")
 @data_options
 @click.option(
+    "--noise-from",
+    metavar="LAYER",
+    help="Keep only the noise from this layer on, so that earlier layers need no rule.",
+)
+@click.option(
     "--input-noise/--no-input-noise",
     default=None,
     help="Offer input_variance; given, it admits a model with no dropout.  [default: where possible]",

@@ -24,7 +24,7 @@ from ap2zoo.commands.reading import data_options, pixel_options
 from ap2zoo.commands.train_table import table_options, train_table
 from ap2zoo.data.options import DataOptions
 from ap2zoo.data.sources import open_data
-from ap2zoo.ir.anatomy import has_opaque_stem
+from ap2zoo.ir.anatomy import suits_input_noise
 from ap2zoo.passes.simplify import simplify
 from ap2zoo.publish.task import Settings
 from ap2zoo.publish.writing import check_writable
@@ -151,7 +151,7 @@ def train(
         simplify(network),
         preprocessing,
         data_set.classes,
-        input_noise and not has_opaque_stem(network),
+        input_noise and suits_input_noise(network),
         samples=sample_pictures(validation, samples),
         provenance={"recipe": recipe.model_dump(), "training_images": len(training)},
     )

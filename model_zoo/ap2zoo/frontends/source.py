@@ -38,8 +38,10 @@ class Source:
     problem_type: str | None = None  # of a Hugging Face config
     imported: Traced | None = None  # of a model that needs no tracing
 
-    def traced(self, input_shape: Sequence[int]) -> Traced:
-        return self.imported or trace_with_ending(self.model, input_shape)
+    def traced(self, input_shape: Sequence[int], noise_from: str | None = None) -> Traced:
+        if self.imported and noise_from is not None:
+            raise ModelError(f"{self.name} has no noise of its own to keep. Leave out --noise-from.")
+        return self.imported or trace_with_ending(self.model, input_shape, noise_from)
 
 
 @contextmanager

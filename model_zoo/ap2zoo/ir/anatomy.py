@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 
 from ap2zoo.ir.network import INPUT, Network, Node
-from ap2zoo.ir.op import OPS, Noise, Weighted
+from ap2zoo.ir.op import OPS, Noise, Weighted, Work
 
 _COST_PER_VALUE = 20  # an elementwise step is bound by memory, and takes about as long as 20 multiply-adds
 
@@ -57,18 +57,24 @@ def cost(network: Network, only: Collection[str] | None = None) -> int:
         return network.weights[node.weights["weight"]][0].numel() if weighted else _COST_PER_VALUE
 
     nodes = (node for node in network.nodes if only is None or node.name in only)
-    return sum(math.prod(node.shape) * per_value(node) for node in nodes)
+    return sum(math.prod(node.shape) * per_value(node) + _work(network, node).multiply_adds for node in nodes)
+
+
+def _work(network: Network, node: Node) -> Work:
+    if work := OPS[node.op].work:
+        return work(*map(network.shape_of, node.inputs))
+    return Work(0, node.attributes.get("largest_activation", 1))
 
 
 def largest_activation(network: Network) -> int:
-    sizes = (node.attributes.get("largest_activation", math.prod(node.shape)) for node in network.nodes)
+    sizes = (max(_work(network, node).held_values, math.prod(node.shape)) for node in network.nodes)
     return int(max(math.prod(network.input_shape), *sizes))
 
 
 def largest_sampled_activation(network: Network) -> int:
     """The same among the values that each sample has for itself: the stem's outputs, and all after them."""
     noisy = noisy_nodes(network)
-    inner = (node.attributes.get("largest_activation", 1) for node in network.nodes if node.name in noisy)
+    inner = (_work(network, node).held_values for node in network.nodes if node.name in noisy)
     return int(
         max([1, *inner, *(math.prod(network.shape_of(name)) for name in (*noisy, *stem_outputs(network)))])
     )
@@ -77,6 +83,15 @@ def largest_sampled_activation(network: Network) -> int:
 def has_opaque_stem(network: Network) -> bool:
     """Such a stem has no moment rule, so it cannot carry input noise, and it cannot be trained."""
     return any(node.op == "opaque" for node in network.nodes)
+
+
+def has_attention(network: Network) -> bool:
+    return any(node.op in ("attention", "dropout_attention") for node in network.nodes)
+
+
+def suits_input_noise(network: Network) -> bool:
+    """Whether to offer it unasked. Calibrating it through a whole transformer takes long."""
+    return not has_opaque_stem(network) and not has_attention(network)
 
 
 def has_steps(network: Network) -> bool:

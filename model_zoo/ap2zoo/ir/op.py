@@ -28,6 +28,11 @@ class Layer(NamedTuple):
     paper: bool = False  # the printed approximations, where the default is another
 
 
+class Work(NamedTuple):
+    multiply_adds: int
+    held_values: int  # in its largest tensor other than the result
+
+
 class Sampler(Protocol):
     """Where samples get their noise: torch's generator, or the keyed ops of an exported graph."""
 
@@ -47,6 +52,9 @@ class Op:
     trainable: bool  # training may change its weights
     # For rules that sum over units: (layer, *moments) -> the correction that changes nothing.
     neutral_correction: Callable[..., Correction] | None = None
+    levelled: bool = False  # that correction is read off the node's own samples, and not fitted to the logits
+    # For ops that multiply their inputs as matrices: (*their shapes) -> what that takes for one image.
+    work: Callable[..., Work] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

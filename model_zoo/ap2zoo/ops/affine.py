@@ -35,8 +35,13 @@ def _linear(input: Value, weight: Weight, bias: Weight | None) -> Step:
     return Step("linear", [input], {}, {"weight": weight, "bias": bias})
 
 
-@converts("matmul")
-def _matmul(input: Value, other: Weight) -> Step:
+@converts("matmul", "bmm")
+def _matmul(input: Value, other: Value | Weight | None = None, mat2: Value | None = None) -> Step:
+    other = other or mat2
+    if not isinstance(other, Weight):
+        if other is None or not len(input.shape) == len(other.shape) > 1:
+            raise UnsupportedError("across the batch")
+        return Step("product", [input, other])
     return _linear(input, Weight(None, other.tensor.t()) if other.tensor.ndim == 2 else other, None)
 
 
@@ -51,8 +56,10 @@ OPS["linear"] = Weighted(
 def _linear_onnx(onnx: Recorder, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> str:
     if x.ndim == 2:
         return onnx.op("Gemm", x, weight, bias, transB=1)
-    product = onnx.op("MatMul", x, onnx.op("Transpose", weight))
-    return product if bias is None else onnx.op("Add", product, bias)
+    # MatMul would need the weights transposed, and so a second copy of them.
+    outputs, inputs = weight.shape
+    product = onnx.op("Gemm", onnx.op("Reshape", x, [-1, inputs]), weight, bias, transB=1)
+    return onnx.op("Reshape", product, [-1, *x.shape[1:-1], outputs])
 
 
 @converts("conv2d")

@@ -92,6 +92,13 @@ def _select(input: Value, dim: int, index: int) -> Step:
     return Step("reshape", [_slice(input, dim, index, index + 1 or None)])
 
 
+@converts("unbind")
+def _unbind(input: Value, dim: int) -> list[Step | Value | None]:
+    return [
+        _select(input, dim, index) for index in range(input.shape[image_axis(dim, len(input.shape) + 1) - 1])
+    ]
+
+
 @converts("split", "split_with_sizes", "chunk")
 def _split(
     input: Value,

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ap2zoo.ir.network import INPUT, Network, Node
 from ap2zoo.ir.op import OPS, Elementwise, Pooling, Weighted
+from ap2zoo.passes.attention import with_token_rules
 from ap2zoo.passes.formulas import fuse_formulas
 from ap2zoo.passes.maxout import find_maxouts
 
@@ -20,7 +21,7 @@ def simplify(network: Network) -> Network:
             source = second.inputs[0]
             if source != INPUT and len(network.readers(source)) == 1:
                 network = rewrite(network, network.node(source), second)
-    return find_maxouts(network.ending_at(network.output.name))
+    return with_token_rules(find_maxouts(network.ending_at(network.output.name)))
 
 
 def _delay_dropout(network: Network, first: Node, second: Node) -> Network:

@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 
 _REFERENCE_SAMPLES = 300
 _WORK = 1.5e9  # multiply-adds of one sample of all the images
+_DEAREST_SAMPLE = 4e9
 _POOR_BELOW_SAMPLES = 10
 
 
@@ -29,7 +30,9 @@ def measure(
                 f"accuracy {quality['accuracy']:.2%}, NLL {quality['nll']:.4f}, ECE {quality['ece']:.4f}"
             )
             log.info("%s on %d %s images: %s", method, len(data), kind, summary)
-    if has_noise:
+    if has_noise and cost > _DEAREST_SAMPLE:
+        log.info("The distance from sampling would take long to measure; ap2 evaluate measures it.")
+    elif has_noise:
         found["distance_from_sampling"] = _fidelity(
             runtime, data.take(slice(min(max(int(_WORK / cost), 8), 200)))
         )

@@ -32,6 +32,8 @@ def pretrained(recipe: Recipe, classes: int) -> tuple[Network, Preprocessing]:
                 f"{recipe.arch} has layers with no moment rule, so only its head trains. Use --tune head."
             )
         log.info("Only the head of %s is trained.", recipe.arch)
+    elif anatomy.has_attention(network) and recipe.tune == "last-stage":
+        log.info("Only the head of %s is trained; --tune all trains its blocks too.", recipe.arch)
     elif recipe.tune != "head":
         network = _with_dropout(network, trained_nodes(network, recipe.tune), recipe.dropout)
     return network, preprocessing

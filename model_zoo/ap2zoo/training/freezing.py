@@ -29,7 +29,8 @@ Augmentation = Callable[[NDArray[np.uint8]], NDArray[np.uint8]]
 def trained_nodes(network: Network, tune: Tune) -> set[str]:
     """The head is what follows the dropout. The last stage is what runs at the lowest resolution."""
     noisy = anatomy.noisy_nodes(network)
-    if tune == "head" or anatomy.has_opaque_stem(network):
+    one_resolution = anatomy.has_attention(network) and tune == "last-stage"  # so there is no last stage
+    if tune == "head" or one_resolution or anatomy.has_opaque_stem(network):
         return noisy
     start = _start_of_last_stage(network) if tune == "last-stage" else 0
     return noisy | {node.name for node in network.nodes[start:]}

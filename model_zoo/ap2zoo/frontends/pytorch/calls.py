@@ -26,10 +26,14 @@ def arguments(call: fx.Node) -> dict[str, Any]:
 
 def image_shape(call: fx.Node, captured: Capture) -> Shape | None:
     """None unless the result is float32 or an indicator, with one row for each image."""
+    shape = row_shape(call, captured)
+    return shape if shape and (call.meta["val"].dtype == torch.float32 or _is_indicator(call)) else None
+
+
+def row_shape(call: fx.Node, captured: Capture) -> Shape | None:
+    """None unless the result has one row for each image."""
     result = call.meta.get("val")
     if not isinstance(result, Tensor) or result.ndim < 2:
-        return None
-    if result.dtype != torch.float32 and not _is_indicator(call):
         return None
     batch, *rest = result.shape
     same_batch = str(batch) == str(captured.input.meta["val"].shape[0])

@@ -10,6 +10,8 @@ from torch.nn.utils.parametrizations import _SpectralNorm
 
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.pytorch.draws import WholeDraws
+from ap2zoo.frontends.pytorch.multi_head import SeparateHeads
+from ap2zoo.frontends.pytorch.noise_from import QuietUntil, find_layer
 
 EXAMPLE_BATCH = 2
 
@@ -23,15 +25,17 @@ class Capture(NamedTuple):
     input: fx.Node
     output: fx.Node
     stored: dict[fx.Node, tuple[str, Tensor]]  # the key and value of each parameter, buffer and constant
+    first_noisy: str | None  # the path of the layer before which noise is off
 
 
-def capture(model: nn.Module, input_shape: Sequence[int]) -> Capture:
-    """With dropout on, and batch norm on its running statistics."""
+def capture(model: nn.Module, input_shape: Sequence[int], noise_from: str | None = None) -> Capture:
+    """With dropout on, from the layer `noise_from` if there is one, and batch norm on its running statistics."""
     clone = private_copy(model)
     clone.train()
     for module in clone.modules():
         if isinstance(module, _STATEFUL):
             module.eval()
+    first_noisy = None if noise_from is None else find_layer(clone, noise_from)
     hook = clone.register_forward_hook(lambda _, __, output: class_scores(output))
     example = torch.zeros(EXAMPLE_BATCH, *input_shape)
     any_batch: Any = (
@@ -39,7 +43,7 @@ def capture(model: nn.Module, input_shape: Sequence[int]) -> Capture:
     )  # by tensor, so that the forward's signature does not matter
     any_batch[example] = {0: torch.export.Dim.DYNAMIC}
     try:
-        with torch.no_grad(), WholeDraws():
+        with torch.no_grad(), WholeDraws(), QuietUntil(clone, first_noisy), SeparateHeads():
             program = torch.export.export(clone, (example,), dynamic_shapes=any_batch)
     except ModelError:
         raise
@@ -52,7 +56,7 @@ def capture(model: nn.Module, input_shape: Sequence[int]) -> Capture:
     stored = {call: (key, tensors[key].detach()) for call, key in keys.items() if key is not None}
     images = next(call for call, key in keys.items() if key is None)
     output = program.graph.output_node().all_input_nodes[-1]
-    return Capture(clone, program.graph_module, images, output, stored)
+    return Capture(clone, program.graph_module, images, output, stored, first_noisy)
 
 
 def private_copy(model: nn.Module) -> nn.Module:

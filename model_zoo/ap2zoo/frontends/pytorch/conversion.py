@@ -74,6 +74,8 @@ class Conversion:
             return BatchSize()
         if not calls.is_random(call) and all(isinstance(value, Weight) for value in inputs):
             return self._constant(call)
+        if op in ("expand", "repeat") and [type(value) for value in inputs] == [Weight, BatchSize]:
+            return self._for_each_image(call, inputs[0], shape)
         if ruled := self._ruled_module(call, shape):
             return ruled
         if call.target is operator.getitem:
@@ -102,6 +104,17 @@ class Conversion:
         if isinstance(result, list | tuple):
             return [Weight(None, part) for part in result]
         return Weight(None, result) if isinstance(result, Tensor) else result
+
+    def _for_each_image(self, call: fx.Node, weight: Weight, shape: Shape | None) -> Step | Weight:
+        """A class token, or attention's mask. A mask stays a weight, which broadcasts over the batch."""
+        result = call.meta["val"]
+        if calls.row_shape(call, self._captured) is None:
+            raise UnsupportedError(_NOT_A_BATCH)
+        row = Weight(None, call.target(weight.tensor, [1, *call.args[1][1:]]).contiguous())  # type: ignore[operator,index,misc]
+        if shape is None or not result.is_floating_point():
+            return row
+        zeros = Step("full", [Value(INPUT, ())], {"value": 0.0}, shape=shape)
+        return Step("scale", [zeros], {}, {"offset": row})
 
     def _bound(self, call: fx.Node, free: fx.Node | None) -> Callable[[Any], Any]:
         """The call as a function of one of its inputs. All others are weights."""

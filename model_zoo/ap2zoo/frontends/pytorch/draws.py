@@ -8,13 +8,19 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-_DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, torch.dropout, torch.feature_dropout)
+DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, torch.dropout, torch.feature_dropout)
 
 # Only ever traced, so it needs no kernel.
 torch.library.define(
     "ap2::categorical", "(Tensor self, int dim) -> Tensor", tags=[torch.Tag.nondeterministic_seeded]
 )
 torch.library.register_fake("ap2::categorical", lambda logits, dim: torch.empty_like(logits))
+
+
+def attention_without_dropout(*args: Any, **kwargs: Any) -> Tensor:
+    given = dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args, strict=False))
+    given |= kwargs | {"dropout_p": 0.0}
+    return F.scaled_dot_product_attention(**given)
 
 
 class WholeDraws(TorchFunctionMode):
@@ -39,8 +45,10 @@ class NoiseOff(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in _DROPOUTS and args:
+        if func in DROPOUTS and args:
             return args[0]
+        if func is F.scaled_dot_product_attention:
+            return attention_without_dropout(*args, **kwargs)
         if func is F.gumbel_softmax:
             return args[0].softmax(kwargs["dim"])
         result = func(*args, **kwargs)

@@ -8,11 +8,14 @@ from torch import fx, nn
 
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.pytorch import calls
+from ap2zoo.frontends.pytorch.batch_first import with_batch_first
 from ap2zoo.frontends.pytorch.capture import Capture, capture
-from ap2zoo.frontends.pytorch.conversion import Conversion, Lost
+from ap2zoo.frontends.pytorch.conversion import Conversion
+from ap2zoo.frontends.pytorch.refusals import check_noise_from, is_blocked, refusal
 from ap2zoo.frontends.pytorch.stem import with_opaque_stem
 from ap2zoo.ir.converters import Value, op_name
 from ap2zoo.ir.network import INPUT, Network
+from ap2zoo.passes.attention import find_attention
 from ap2zoo.passes.cancelling import without_cancelled_terms
 
 log = logging.getLogger(__name__)
@@ -32,9 +35,9 @@ def trace(model: nn.Module, input_shape: Sequence[int]) -> Network:
     return trace_with_ending(model, input_shape).network
 
 
-def trace_with_ending(model: nn.Module, input_shape: Sequence[int]) -> Traced:
-    captured = capture(model, input_shape)
-    network = without_cancelled_terms(_converted(captured, input_shape))
+def trace_with_ending(model: nn.Module, input_shape: Sequence[int], noise_from: str | None = None) -> Traced:
+    captured = with_batch_first(capture(model, input_shape, noise_from))
+    network = find_attention(without_cancelled_terms(_converted(captured, input_shape)))
     if _before_softmax(captured.output) is not captured.output:
         return Traced(network, "softmax")
     return Traced(network, "sigmoid" if network.output.op == "sigmoid" else None)
@@ -51,10 +54,12 @@ def _converted(captured: Capture, input_shape: Sequence[int]) -> Network:
     writes = calls.hidden_writes(graph, calls.ancestors([logits]))
     wanted = calls.ancestors([logits, *writes])
     needed = [call for call in graph.nodes if call in wanted]
+    if captured.first_noisy:
+        check_noise_from(needed, captured.first_noisy)
     conversion = Conversion(captured, needed, writes)
     noisy = calls.noisy_calls(needed)
-    if blocking := [call for call in conversion.refusals if call in noisy or logits not in noisy]:
-        raise _refusal(blocking, conversion, captured)
+    if conversion.refusals and (logits not in noisy or is_blocked(noisy, conversion)):
+        raise refusal(needed, conversion, captured)
     if not isinstance(conversion.values[logits], Value) or conversion.values[logits].name == INPUT:
         raise ModelError("The model's output does not depend on the image.")
     whole = Network(tuple(input_shape), tuple(conversion.nodes), conversion.weights)
@@ -62,8 +67,6 @@ def _converted(captured: Capture, input_shape: Sequence[int]) -> Network:
     if not conversion.refusals:
         return network
     stem = [call for call in needed if call not in noisy]
-    if any(isinstance(conversion.values[source], Lost) for call in noisy for source in call.all_input_nodes):
-        raise _refusal(conversion.refusals, conversion, captured)
     outputs = _stem_outputs(network, stem, conversion)
     if not outputs:  # the refused calls only lent their shapes
         return network
@@ -93,16 +96,3 @@ def _stem_outputs(network: Network, stem: Iterable[fx.Node], conversion: Convers
         if node.name in needed and node.name not in by_name:
             needed.update(node.inputs)
     return {name: call for name, call in by_name.items() if name in needed and name != INPUT}
-
-
-def _refusal(refused: Iterable[fx.Node], conversion: Conversion, captured: Capture) -> ModelError:
-    lines = dict.fromkeys(f"  {calls.place(call, captured)}: {conversion.refusals[call]}" for call in refused)
-    advice = (
-        "Register rules with ap2zoo.rule, or keep dropout after these layers: "
-        "whatever comes before the first dropout runs as it is."
-    )
-    if not calls.noisy_calls(captured.module.graph.nodes):
-        advice = (
-            f"The model also has no dropout; ap2zoo.insert_dropout adds it before the last layer. {advice}"
-        )
-    return ModelError("\n".join(["These layers have no moment rule:", *lines, advice]))

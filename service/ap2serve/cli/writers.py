@@ -16,12 +16,14 @@ from ap2serve.text import printable, spreadsheet_cell
 Fields = dict[str, Any]
 
 _MAX_COLUMN = 60
+_NO_LABELS = "(none)"
 
 
 class Writer(ABC):
     def __init__(self, model: Model, options: Options, names: Sequence[str]) -> None:
         self.errors: list[dict[str, str]] = []
         self._model, self._options, self._names = model, options, names
+        self._fields = {tensor.name for tensor in model.task.signature().outputs}  # those that it can fill
         self._started = False
 
     def write(self, reply: Fields) -> None:
@@ -54,31 +56,34 @@ class Writer(ABC):
 
 
 class TableWriter(Writer):
+    """An image with several labels has a row for each."""
+
     def _start(self) -> None:
         columns: tuple[list[str], ...] = (
             ["file", *self._names],
             ["method", *self._options.methods],
-            ["label", *self._model.manifest.classes],
+            ["label", *self._model.manifest.classes, *[_NO_LABELS] * ("labels" in self._fields)],
         )
         if self._options.max_error:
             columns += (["decision"],)
         self._widths = [min(max(map(len, column)), _MAX_COLUMN) for column in columns]
-        self._row([column[0] for column in columns], "probability", "entropy", "novelty", "prediction set")
+        self._indices = {name: index for index, name in enumerate(self._model.manifest.classes)}
+        members = "prediction set" if "prediction_set" in self._fields else ""
+        self._row([column[0] for column in columns], "probability", "entropy", "novelty", members)
 
     def _write(self, reply: Fields) -> None:
         for estimate in _estimates(reply):
-            probability = f"{estimate['confidence']:.3f}"
-            if estimate["variances"] is not None:
-                place = 0 if estimate["class_indices"] else estimate["class_index"]
-                probability += f" ± {estimate['variances'][place] ** 0.5:.3f}"
             novelty = "" if estimate["novelty"] is None else f"{estimate['novelty']:.2f}"
-            self._row(
-                [estimate["name"], estimate["method"], estimate["label"], *self._decision(estimate)],
-                probability,
-                f"{estimate['entropy']:.3f}",
-                f"{novelty} unfamiliar" if estimate["unfamiliar"] else novelty,
-                ", ".join(estimate["prediction_set"] or []),
-            )
+            labels = [estimate["label"]] if estimate["labels"] is None else estimate["labels"]
+            found = [(label, _probability(estimate, self._indices[label])) for label in labels]
+            for label, probability in found or [(_NO_LABELS, "")]:
+                self._row(
+                    [estimate["name"], estimate["method"], label, *self._decision(estimate)],
+                    probability,
+                    f"{estimate['entropy']:.3f}",
+                    f"{novelty} unfamiliar" if estimate["unfamiliar"] else novelty,
+                    ", ".join(estimate["prediction_set"] or []),
+                )
 
     def _row(self, texts: list[str], probability: str, entropy: str, novelty: str, members: str) -> None:
         cells = [printable(text).ljust(width) for text, width in zip(texts, self._widths, strict=True)]
@@ -118,22 +123,15 @@ class JsonWriter(Writer):
 class CsvWriter(Writer):
     """A row for each image and method. A file that could not be read has only its name and `error`."""
 
-    _NUMBERS = ("class_index", "confidence", "entropy", "mutual_information", "novelty")
+    _ANSWER = ("label", "labels", "class_index", "confidence")
+    _DOUBT = ("entropy", "mutual_information", "novelty", "unfamiliar", "prediction_set")
 
     def _start(self) -> None:
         classes = self._model.manifest.classes
         self._per_class = [f"{field}:{name}" for field in ("probability", "variance") for name in classes]
         self._csv = csv.writer(sys.stdout, lineterminator="\n")
-        headings = [
-            "name",
-            "method",
-            "label",
-            *self._NUMBERS,
-            "unfamiliar",
-            "prediction_set",
-            *(["decision"] if self._options.max_error else []),
-            *self._per_class,
-        ]
+        self._columns = ["name", "method", *(f for f in (*self._ANSWER, *self._DOUBT) if f in self._fields)]
+        headings = [*self._columns, *(["decision"] if self._options.max_error else []), *self._per_class]
         self._csv.writerow([*headings, "error"])
         self._blanks = [""] * (len(headings) - 1)
 
@@ -146,10 +144,7 @@ class CsvWriter(Writer):
                 per_class[count + k] = estimate["variances"] and estimate["variances"][place]
             self._csv.writerow(
                 [
-                    *(spreadsheet_cell(estimate[field]) for field in ("name", "method", "label")),
-                    *(_number(estimate[field]) for field in self._NUMBERS),
-                    {True: "true", False: "false", None: ""}[estimate["unfamiliar"]],
-                    spreadsheet_cell("|".join(estimate["prediction_set"] or [])),
+                    *(_cell(estimate[field]) for field in self._columns),
                     *self._decision(estimate),
                     *map(_number, per_class),
                     "",
@@ -173,6 +168,23 @@ def _estimates(reply: Fields) -> Iterator[Fields]:
         yield from (
             other for other in prediction["comparisons"].values() if other["method"] != prediction["method"]
         )
+
+
+def _probability(estimate: Fields, index: int) -> str:
+    """Empty for a class that `top_k` has left out of the lists."""
+    listed = estimate["class_indices"] or range(len(estimate["probabilities"]))
+    if index not in listed:
+        return ""
+    place, variances = listed.index(index), estimate["variances"]
+    return f"{estimate['probabilities'][place]:.3f}" + (
+        f" ± {variances[place] ** 0.5:.3f}" if variances else ""
+    )
+
+
+def _cell(value: str | list[str] | bool | float | None) -> str:
+    if isinstance(value, str | list):
+        return spreadsheet_cell(value if isinstance(value, str) else "|".join(value))
+    return str(value).lower() if isinstance(value, bool) else _number(value)
 
 
 def _number(value: float | None) -> str:

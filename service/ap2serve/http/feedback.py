@@ -7,7 +7,16 @@ from ap2serve.errors import first_problem
 from ap2serve.http import openapi
 from ap2serve.http.encodings import parse_json_object
 from ap2serve.http.exchange import Exchange
-from ap2serve.serving.feedback import Feedback, FeedbackError, Tally, Verdict, judge, total
+from ap2serve.serving.feedback import (
+    Addressed,
+    Feedback,
+    FeedbackError,
+    Tally,
+    Verdict,
+    judge,
+    require_classification,
+    total,
+)
 from ap2serve.serving.registry import Registry
 
 router = APIRouter(tags=["Predict"])
@@ -58,6 +67,11 @@ async def _feedback(exchange: Exchange) -> Response:
 def _judged(body: bytes, registry: Registry) -> tuple[str, Feedback, Verdict]:
     fields = parse_json_object(body, _MAX_VALUES, "Send fewer predictions, or leave out their probabilities.")
     try:
+        # The model comes first: another task's reply is not malformed, but cannot be judged.
+        named = Addressed.model_validate(fields)
+        newest = registry.find(named.model)
+        model = registry.models.get(newest.name, {}).get(named.version or newest.version, newest)
+        require_classification(model)
         given = Feedback.model_validate(fields)
     except ValidationError as error:
         problem = first_problem(error)
@@ -65,6 +79,4 @@ def _judged(body: bytes, registry: Registry) -> tuple[str, Feedback, Verdict]:
             f"The feedback is invalid at {problem.path}: {problem.message}. "
             "Send a reply of /predict, with the true classes' names in `labels`."
         ) from None
-    newest = registry.find(given.model)
-    model = registry.models.get(newest.name, {}).get(given.version or newest.version, newest)
     return model.name, given, judge(given, model)

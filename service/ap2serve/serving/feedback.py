@@ -41,9 +41,12 @@ class EarlierOptions(_Given):
     coverage_per_class: bool = False
 
 
-class Feedback(_Given):
+class Addressed(_Given):
     model: str | None = Field(None, description="Default: the only or default model.")
     version: int | None = Field(None, ge=1, description="It need not be in service any more.")
+
+
+class Feedback(Addressed):
     options: EarlierOptions = Field(EarlierOptions(), description="As the reply gave them.")
     predictions: list[EarlierPrediction] = Field(min_length=1, fail_fast=True)
     labels: list[str | None] = Field(
@@ -75,9 +78,12 @@ def total(tallies: Iterable[Tally]) -> Tally:
     return Tally(sum(tally.images for tally in listed), sum(tally.errors for tally in listed))
 
 
-def judge(feedback: Feedback, model: Model) -> Verdict:
+def require_classification(model: Model) -> None:
     if not isinstance(model.task, Classification):
         raise FeedbackError(f"{model.name} is a {model.manifest.task} model. Feedback is for classification.")
+
+
+def judge(feedback: Feedback, model: Model) -> Verdict:
     options, verdict, series = feedback.options, Verdict(), _class_labels(model)
     if len(feedback.labels) != len(feedback.predictions):
         raise FeedbackError(

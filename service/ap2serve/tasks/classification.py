@@ -11,23 +11,13 @@ from numpy.typing import NDArray
 from ap2serve.errors import OptionError
 from ap2serve.inference.options import DEFAULT_COVERAGE, Options
 from ap2serve.inference.sampling import Means
-from ap2serve.inference.task import Columns, Floats, TensorMetadata, refuse_overflow, tensors_of
+from ap2serve.inference.task import Columns, Floats, TensorMetadata, tensors_of
 from ap2serve.tasks.conformal import class_limits, score_limits
 from ap2serve.tasks.decisions import ACCEPT, REVIEW, DecisionRule
 from ap2serve.tasks.image_task import ImageManifest, ImageTask
-from ap2serve.tasks.scores import UNFAMILIAR_ABOVE, Scores
+from ap2serve.tasks.scores import PER_CLASS, PER_IMAGE, RANKING, Scores, score_columns
 
-_RANKING = "ranking"  # a column that is no field: the classes, likeliest first, to put a set in order
-_PER_IMAGE = {
-    "label": "BYTES",
-    "class_index": "INT64",
-    "confidence": "FP32",
-    "entropy": "FP32",
-    "mutual_information": "FP32",
-    "novelty": "FP32",
-    "unfamiliar": "BOOL",
-}
-_PER_CLASS = ("probabilities", "variances", "logit_means", "logit_variances")
+_ANSWER = {"label": "BYTES", "class_index": "INT64", "confidence": "FP32"}
 
 
 class Classification(ImageTask, name="classification"):
@@ -40,8 +30,8 @@ class Classification(ImageTask, name="classification"):
         return super().info() | {"lowest_max_error": {m: rule.lowest_max_error for m, rule in rules.items()}}
 
     def output_tensors(self) -> list[TensorMetadata]:
-        per_class = dict.fromkeys(_PER_CLASS, "FP32") | {"prediction_set": "BOOL"}
-        return tensors_of(_PER_IMAGE) + tensors_of(per_class, len(self.manifest.classes))
+        per_class = PER_CLASS | {"prediction_set": "BOOL"}
+        return tensors_of(_ANSWER | PER_IMAGE) + tensors_of(per_class, len(self.manifest.classes))
 
     def check_options(self, options: Options) -> None:
         """A method in `compare` goes without the decision or the sets per class that it cannot offer."""
@@ -59,28 +49,15 @@ class Classification(ImageTask, name="classification"):
         return SoftmaxTally()
 
     def columns(self, scores: Scores, method: str, options: Options) -> Columns:
-        probabilities, novelty = scores.probabilities, scores.novelty
-        lists: Columns = {
-            field: values for field in _PER_CLASS if (values := getattr(scores, field)) is not None
-        }
-        refuse_overflow(lists.values())
-        ranking = np.argsort(-probabilities, axis=1, kind="stable")
-        if options.top_k is not None:
-            likeliest = ranking[:, : options.top_k]
-            lists = {field: np.take_along_axis(values, likeliest, axis=1) for field, values in lists.items()}
-            lists["class_indices"] = likeliest
+        probabilities, shared = scores.probabilities, score_columns(scores, options.top_k)
         members = self.sets(probabilities, method, options)
         columns = {
             "class_index": probabilities.argmax(axis=1),
             "confidence": probabilities.max(axis=1),
-            **lists,
-            "entropy": scores.entropy,
-            "mutual_information": scores.mutual_information,
+            **shared,
             "prediction_set": members,
-            "novelty": novelty,
-            "unfamiliar": None if novelty is None else novelty > UNFAMILIAR_ABOVE,
             "decision": self._decisions(scores, method, options),
-            _RANKING: None if members is None else ranking,
+            RANKING: None if members is None else shared[RANKING],
         }
         return {field: values for field, values in columns.items() if values is not None}
 
@@ -91,13 +68,13 @@ class Classification(ImageTask, name="classification"):
         for estimate in estimates:
             estimate["label"] = classes[estimate["class_index"]]
             if (members := estimate.get("prediction_set")) is not None:
-                estimate["prediction_set"] = [classes[k] for k in estimate.pop(_RANKING) if members[k]]
+                estimate["prediction_set"] = [classes[k] for k in estimate.pop(RANKING) if members[k]]
         return estimates
 
     def tensors(self, columns: Columns) -> dict[str, NDArray[Any] | list[str]]:
         labels = [self.manifest.classes[k] for k in columns["class_index"].tolist()]
         texts = {"decision": columns["decision"].tolist()} if "decision" in columns else {}
-        return {"label": labels, **{f: values for f, values in columns.items() if f != _RANKING}, **texts}
+        return {"label": labels, **super().tensors(columns), **texts}
 
     def sets(self, probabilities: Floats, method: str, options: Options) -> NDArray[np.bool_] | None:
         """Which classes are in each image's set, or None where the promise was not fitted."""

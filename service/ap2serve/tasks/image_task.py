@@ -15,11 +15,11 @@ from ap2serve.format.graphs import AP1, AP2, MC, Graph, family, graph_for
 from ap2serve.format.manifest import Manifest, Positive, Record, require_distinct
 from ap2serve.format.preprocessing import Preprocessing
 from ap2serve.inference.options import Options
-from ap2serve.inference.task import Columns, Info, Signature, Task, TensorMetadata, tensors_of
+from ap2serve.inference.task import Columns, Floats, Info, Signature, Task, TensorMetadata, tensors_of
 from ap2serve.tasks.accuracy import AccuracyFit
 from ap2serve.tasks.conformal import Ascending, Family
 from ap2serve.tasks.decisions import DecisionRule
-from ap2serve.tasks.scores import Scores
+from ap2serve.tasks.scores import RANKING, Scores
 
 
 class Calibration(Record):
@@ -103,6 +103,13 @@ class ImageTask(Task[ImageManifest, Scores]):
     @abstractmethod
     def estimates(self, columns: Columns) -> Sequence[dict[str, Any]]:
         """Each image's fields of an `Estimate`, as plain values."""
+
+    def tensors(self, columns: Columns) -> dict[str, NDArray[Any] | list[str]]:
+        return {field: values for field, values in columns.items() if field != RANKING}
+
+    def outcomes(self, probabilities: Floats) -> Floats:
+        """The probabilities of all that an entropy or a divergence sums over."""
+        return probabilities
 
     @property
     def input_shape(self) -> tuple[int, ...]:

@@ -15,9 +15,12 @@ class Estimate(BaseModel):
 
     name: str = Field(description="The file's name, or `image-0`, `image-1`, ... where there is none.")
     method: str
-    label: str = Field(description="The likeliest class.")
-    class_index: int
-    confidence: float = Field(description="The probability of `label`.")
+    label: str | None = Field(description="The likeliest class. Null only for a multi-label model.")
+    class_index: int | None = Field(description="The place of `label` in `classes`.")
+    confidence: float | None = Field(description="The probability of `label`.")
+    labels: list[str] | None = Field(
+        None, description="A multi-label model's classes with a probability above 0.5, likeliest first."
+    )
     class_indices: list[int] | None = Field(description="Under `top_k`, the lists' classes, likeliest first.")
     probabilities: list[float]
     variances: list[float] | None = Field(

@@ -2,9 +2,16 @@
 
 from dataclasses import dataclass
 
-from ap2serve.inference.task import Floats, joined
+import numpy as np
+
+from ap2serve.inference.task import Columns, Floats, joined, refuse_overflow
 
 UNFAMILIAR_ABOVE = 0.99
+
+# The columns that every image task has, with their datatypes.
+PER_IMAGE = {"entropy": "FP32", "mutual_information": "FP32", "novelty": "FP32", "unfamiliar": "BOOL"}
+PER_CLASS = dict.fromkeys(("probabilities", "variances", "logit_means", "logit_variances"), "FP32")
+RANKING = "ranking"  # a column that is no field: the classes, likeliest first, to put names in order
 
 
 @dataclass(frozen=True)
@@ -19,6 +26,25 @@ class Scores:
     mutual_information: Floats | None = None
     novelty: Floats | None = None
     embedding: Floats | None = None  # (images, features): the last layer's input, from ap1 alone
+
+
+def score_columns(scores: Scores, top_k: int | None) -> Columns:
+    lists: Columns = {field: values for field in PER_CLASS if (values := getattr(scores, field)) is not None}
+    refuse_overflow(lists.values())
+    ranking, novelty = np.argsort(-scores.probabilities, axis=1, kind="stable"), scores.novelty
+    if top_k is not None:
+        likeliest = ranking[:, :top_k]
+        lists = {field: np.take_along_axis(values, likeliest, axis=1) for field, values in lists.items()}
+        lists["class_indices"] = likeliest
+    columns = {
+        **lists,
+        "entropy": scores.entropy,
+        "mutual_information": scores.mutual_information,
+        "novelty": novelty,
+        "unfamiliar": None if novelty is None else novelty > UNFAMILIAR_ABOVE,
+        RANKING: ranking,
+    }
+    return {field: values for field, values in columns.items() if values is not None}
 
 
 def concatenate(parts: list[Scores]) -> Scores:

@@ -8,7 +8,7 @@ BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard service/kerne
 # Only the environments that use the CUDA kernels download nvcc and build them.
 export AP2_BUILD_CUDA := 0
 
-.PHONY: serve test lint check-uncertainty
+.PHONY: serve test lint check-uncertainty check-decisions
 
 serve: $(SERVE)/.installed
 	$(SERVE)/bin/ap2 serve $(ARGS)
@@ -25,6 +25,9 @@ lint: $(DEV)/.installed
 
 check-uncertainty: $(DEV)/.installed
 	$(DEV)/bin/python benchmarks/uncertainty.py $(ARGS)
+
+check-decisions: $(DEV)/.installed
+	$(DEV)/bin/python benchmarks/decisions.py $(ARGS)
 
 $(SERVE)/.installed: $(BUILD_INPUTS)
 	$(PYTHON) -m venv $(SERVE)

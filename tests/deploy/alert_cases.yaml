@@ -131,3 +131,46 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, model: busy}
             exp_annotations: {summary: 20% of the images sent to busy are unfamiliar.}
+
+  - name: errors among accepted images count over all replicas, and chance raises nothing
+    interval: 1m
+    input_series:
+      - {series: 'ap2_promise_misses_total{job="ap2serve", model="broken", promise="max_error", instance="a"}', values: 0x9 14x30}
+      - {series: 'ap2_promise_allowed_misses_total{job="ap2serve", model="broken", promise="max_error", instance="a"}', values: 0x9 5x30}
+      - {series: 'ap2_promise_misses_total{job="ap2serve", model="broken", promise="max_error", instance="b"}', values: 0x9 9x30}
+      - {series: 'ap2_promise_allowed_misses_total{job="ap2serve", model="broken", promise="max_error", instance="b"}', values: 0x9 5x30}
+      - {series: 'ap2_promise_misses_total{job="ap2serve", model="unlucky", promise="max_error"}', values: 0x9 16x30}
+      - {series: 'ap2_promise_allowed_misses_total{job="ap2serve", model="unlucky", promise="max_error"}', values: 0x9 10x30}
+      - {series: 'ap2_promise_misses_total{job="ap2serve", model="few", promise="max_error"}', values: 0x9 2x30}
+      - {series: 'ap2_promise_allowed_misses_total{job="ap2serve", model="few", promise="max_error"}', values: 0x9 0.04x30}
+      - {series: 'ap2_promise_misses_total{job="ap2serve", model="silent", promise="max_error"}', values: 0x40}
+      - {series: 'ap2_promise_allowed_misses_total{job="ap2serve", model="silent", promise="max_error"}', values: 0x40}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: Ap2MaxErrorBroken}
+      - {eval_time: 30m, alertname: Ap2CoverageBroken}
+      - eval_time: 30m
+        alertname: Ap2MaxErrorBroken
+        exp_alerts:
+          - exp_labels: {severity: critical, model: broken}
+            exp_annotations: {summary: More of the images that broken accepts are wrong than max_error allows.}
+
+  - name: sets are judged as they were promised, on average or for each class
+    interval: 1m
+    input_series:
+      - {series: 'ap2_promise_misses_total{job="ap2serve", model="broken", promise="coverage"}', values: 0+10x40}
+      - {series: 'ap2_promise_allowed_misses_total{job="ap2serve", model="broken", promise="coverage"}', values: 0+3x40}
+      - {series: 'ap2_promise_misses_total{job="ap2serve", model="sound", promise="coverage"}', values: 0+600x40}
+      - {series: 'ap2_promise_allowed_misses_total{job="ap2serve", model="sound", promise="coverage"}', values: 0+500x40}
+      - {series: 'ap2_promise_misses_total{job="ap2serve", model="sound", promise="coverage_per_class", class="Shirt"}', values: 0+4x40}
+      - {series: 'ap2_promise_allowed_misses_total{job="ap2serve", model="sound", promise="coverage_per_class", class="Shirt"}', values: 0+1x40}
+      - {series: 'ap2_promise_misses_total{job="ap2serve", model="sound", promise="coverage_per_class", class="Bag"}', values: 0x40}
+      - {series: 'ap2_promise_allowed_misses_total{job="ap2serve", model="sound", promise="coverage_per_class", class="Bag"}', values: 0+9x40}
+    alert_rule_test:
+      - {eval_time: 30m, alertname: Ap2MaxErrorBroken}
+      - eval_time: 30m
+        alertname: Ap2CoverageBroken
+        exp_alerts:
+          - exp_labels: {severity: warning, model: broken, promise: coverage}
+            exp_annotations: {summary: The sets of broken miss the true class too often.}
+          - exp_labels: {severity: warning, model: sound, promise: coverage_per_class, class: Shirt}
+            exp_annotations: {summary: The sets of sound miss Shirt too often.}

@@ -12,6 +12,7 @@ import yaml
 from PIL import Image
 
 from tests.deploy.tools import CHART, ROOT, attempt, daemon, free_ports, rendered, run
+from tests.serve.decisive import decisive_bundle
 from tests.serve.helpers import NO_SAMPLE_LIMIT, SAMPLES, b64, copy_bundle, encoded, eventually, serving
 
 ALERTS = CHART / "monitoring/alerts.yaml"
@@ -32,11 +33,17 @@ def filled(query):
 
 
 def send_everything(server):
-    """Familiar and unfamiliar images by every method and route, a missed deadline, and a shed request."""
+    """Familiar and unfamiliar images by every method and route, feedback, a missed deadline and a shed request."""
     noise = encoded(Image.fromarray(np.random.default_rng(0).integers(0, 256, (28, 28), np.uint8)))
     server.post("/predict", json={"images": [b64(noise)] * 200}).raise_for_status()
-    for method in ("ap1", "ap2", "mc-10"):
-        server.predict(method=method)
+    server.predict(method="ap1")
+    server.predict(method="mc-10")
+    predictions = [server.predict(SAMPLES[1], max_error=0.05)] * 20
+    labels = ["Trouser", "Bag"] * 10
+    options = {"max_error": 0.05, "coverage": 0.95}
+    server.post(
+        "/feedback", json={"options": options, "predictions": predictions, "labels": labels}
+    ).raise_for_status()
     tensor = {"name": "image", "datatype": "BYTES", "shape": [1], "data": [b64(SAMPLES[0])]}
     for model in ("shop", "shop/versions/1"):
         server.post(f"/v2/models/{model}/infer", json={"inputs": [tensor]}).raise_for_status()
@@ -52,7 +59,7 @@ def send_everything(server):
 def prometheus(tmp_path_factory):
     """Asks a Prometheus with Compose's settings, which has watched a server with every fault but slowness."""
     folder = tmp_path_factory.mktemp("prometheus")
-    copy_bundle(folder / "models/shop/1")
+    decisive_bundle(folder / "models/shop/1")
     (copy_bundle(folder / "models/shop/2") / "ap2.onnx").write_text("damaged")
     (folder / "key").write_text("secret")
     flags = ["--models", folder / "models", "--max-queue", 1, *NO_SAMPLE_LIMIT]

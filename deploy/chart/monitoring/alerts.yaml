@@ -84,3 +84,27 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value | humanizePercentage }} of the images sent to {{ $labels.model }} are unfamiliar."
+
+      # These two need POST /feedback. Their value is the excess of misses, in standard deviations of chance.
+      - alert: Ap2MaxErrorBroken
+        expr: |-
+          (sum by (model) (increase(ap2_promise_misses_total{job="ap2serve", promise="max_error"}[1d]))
+            - sum by (model) (increase(ap2_promise_allowed_misses_total{job="ap2serve", promise="max_error"}[1d])))
+          / sqrt(1 + sum by (model) (increase(ap2_promise_allowed_misses_total{job="ap2serve", promise="max_error"}[1d])))
+          > 3
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "More of the images that {{ $labels.model }} accepts are wrong than max_error allows."
+
+      # Coverage is promised on average over calibrations, so a sound bundle may miss somewhat more than allowed.
+      - alert: Ap2CoverageBroken
+        expr: |-
+          (sum by (model, promise, class) (increase(ap2_promise_misses_total{job="ap2serve", promise!="max_error"}[1d]))
+            - 1.5 * sum by (model, promise, class) (increase(ap2_promise_allowed_misses_total{job="ap2serve"}[1d])))
+          / sqrt(1 + 1.5 * sum by (model, promise, class) (increase(ap2_promise_allowed_misses_total{job="ap2serve"}[1d])))
+          > 3
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: 'The sets of {{ $labels.model }} miss {{ or $labels.class "the true class" }} too often.'

@@ -57,8 +57,12 @@ check-ort-api:
 STAND_IN := .venv-stand-in
 STAND_IN_LIBRARIES := $(CURDIR)/$(STAND_IN)/stand-in
 
-test-cuda-stand-in: $(STAND_IN_LIBRARIES)/_cuda.abi3.so
+test-cuda-stand-in: $(STAND_IN_LIBRARIES)/_cuda.abi3.so build/tiny-vit/1/manifest.json
 	LD_LIBRARY_PATH="$(STAND_IN_LIBRARIES):$(STAND_IN_LIBRARIES)/cudnn" $(STAND_IN)/bin/pytest tests/cuda_stand_in $(ARGS)
+
+build/tiny-vit/1/manifest.json: $(DEV)/.installed tests/zoo/tiny_vit.py $(shell find model_zoo/ap2zoo -name '*.py')
+	rm -rf build/tiny-vit
+	$(DEV)/bin/python -m tests.zoo.tiny_vit build/tiny-vit
 
 $(STAND_IN_LIBRARIES)/_cuda.abi3.so: $(STAND_IN)/.installed tests/cuda_stand_in/build.py \
 		$(wildcard tests/cuda_stand_in/libraries/* service/kernels/*)
@@ -96,7 +100,7 @@ $(GPU_DEV)/.installed: $(BUILD_INPUTS)
 	touch $@
 
 # Users' models: docs/own-model.md. timm and torchvision stay out of $(DEV); tests/timm/sitecustomize.py says why.
-.PHONY: test-timm test-oldest check-own-model check-sources bench-resnets
+.PHONY: test-timm test-oldest check-own-model check-sources bench-resnets bench-transformer
 TIMM := build/timm
 WITH_TIMM := PYTHONPATH=$(CURDIR)/$(TIMM)
 OLDEST := .venv-oldest
@@ -113,6 +117,9 @@ check-own-model: $(DEV)/.installed
 
 check-sources: $(TIMM)/.installed
 	$(WITH_TIMM) $(DEV)/bin/python -m benchmarks.own_model.sources $(ARGS)
+
+bench-transformer: $(DEV)/.installed
+	$(DEV)/bin/python -m benchmarks.transformer $(ARGS)
 
 bench-resnets: $(TIMM)/.installed
 	$(WITH_TIMM) $(DEV)/bin/python -m benchmarks.own_model.resnets $(ARGS)

@@ -1,10 +1,15 @@
 """Tiny vision transformers, with attention written in each of the usual ways."""
 
+import sys
+import tempfile
+from pathlib import Path
+
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.zoo.shapes import CLASSES
+from tests.zoo.models import export
+from tests.zoo.shapes import CLASSES, class_folders
 
 WIDTH, HEADS, TOKENS = 32, 2, 5
 
@@ -89,3 +94,10 @@ class Transformer(nn.Module):
         patches = self.patches(x).flatten(2).transpose(1, 2)
         tokens = torch.cat([self.token.expand(x.shape[0], -1, -1), patches], 1) + self.positions
         return self.classifier(self.norm(self.blocks(tokens))[:, 0])
+
+
+if __name__ == "__main__":  # for tests/cuda_stand_in, whose environment has no torch
+    torch.manual_seed(0)
+    model = Transformer(*(Block(0, 0) for _ in range(4)), Block(), Block(depth_rate=0.1))
+    with tempfile.TemporaryDirectory() as folder:
+        export(model, sys.argv[1], calibration_data=class_folders(Path(folder), 45), effort=0.002)

@@ -18,10 +18,12 @@ from ap2zoo.errors import ModelError
 from ap2zoo.frontends.class_names import class_names
 from ap2zoo.frontends.inputs import preprocessing_for, size_of
 from ap2zoo.frontends.loading import open_source
+from ap2zoo.frontends.noise_choice import traced_with_noise
 from ap2zoo.frontends.pytorch.agreement import check_agreement
 from ap2zoo.frontends.source import Source, Wishes
 from ap2zoo.ir import anatomy
 from ap2zoo.ir.network import Network
+from ap2zoo.passes.noise import NoiseChoice, last_layer
 from ap2zoo.passes.simplify import simplify
 from ap2zoo.publish.task import Settings
 from ap2zoo.publish.writing import check_writable
@@ -60,6 +62,7 @@ def export(
     white_level: int | None = None,
     calibration_data: str | Path | None = None,
     data_options: DataOptions | None = None,
+    noise: NoiseChoice = "auto",
     noise_from: str | None = None,
     input_noise: bool | None = None,
     paper: bool = False,
@@ -74,9 +77,10 @@ def export(
 
     `input_shape` is (channels, height, width), and `classes` follow the order of the logits. `mean` and `std`
     apply to pixels from 0 to 1. `resize` and `crop` are torchvision's `Resize` and `CenterCrop`; with neither,
-    pictures are stretched. `input_noise` is offered where the model allows it, unless False; True also admits
-    a model with no dropout. `paper` gives the layers the paper's printed approximations, for comparison.
+    pictures are stretched. `input_noise` is offered where the model has dropout and allows it, unless False; True
+    also admits a model with neither dropout nor calibration data. `paper` gives the paper's printed approximations.
     `antialias=False` resizes as OpenCV does, and `white_level` is the level that is white in deep images.
+    `noise` is the model's own `dropout`, a `posterior` over its last layer, or dropout in its `head` alone.
     `noise_from` names a layer before which the model's noise is switched off. docs/own-model.md has the rest.
     """
     given: dict[str, Any] = {
@@ -98,9 +102,12 @@ def export(
         )
         source = model if isinstance(model, Source) else open_source(model, Wishes(size=size))
         preprocessing, names = preprocessing_for(source, given), class_names(source, classes)
-        network = replace(simplify(source.traced(preprocessing.input_shape, noise_from).network), paper=paper)
+        network = replace(
+            simplify(traced_with_noise(source, preprocessing.input_shape, noise, noise_from).network),
+            paper=paper,
+        )
         _check_fit(network, names, input_noise)
-        _report_sites(network)
+        _report_noise(network, has_data=data is not None, input_alone=bool(input_noise) and noise == "auto")
         parts, pixels = None, made_up_pictures(preprocessing, _COMPARED_IMAGES)
         if data is not None:
             parts = divide(data.for_calibration().load(preprocessing, names), names, seed)
@@ -108,7 +115,8 @@ def export(
         gap = check_agreement(source.model, network, preprocessing, pixels)
         log.info("Agreement: ap1 is within %.1e of the model's own softmax", gap)
         check_writable(folder)
-        offers_noise = anatomy.suits_input_noise(network) if input_noise is None else input_noise
+        suits = bool(anatomy.noise_sources(network)) and anatomy.suits_input_noise(network)
+        offers_noise = suits if input_noise is None else input_noise
         provenance = {"model": source.name, "difference_from_model": gap}
         task = Classification(network, preprocessing, names, offers_noise, provenance=provenance)
         return task.publish(folder, parts, Settings(exact, effort, seed))
@@ -129,22 +137,24 @@ def _check_fit(network: Network, classes: Sequence[str], input_noise: bool | Non
             "Input noise needs a moment rule for every layer, and some before the first dropout have none. "
             "Register them with ap2zoo.rule, or export without input noise."
         )
-    if not anatomy.noise_sources(network) and not input_noise:
-        raise ModelError(
-            "The model has no dropout, so all its variances would be zero. There are two ways forward:\n"
-            "  Insert dropout with ap2zoo.insert_dropout(model, 0.2), fine-tune, and export that copy.\n"
-            "  Propagate input noise alone: pass input_noise=True, or --input-noise. "
-            "Requests then need an input_variance."
-        )
 
 
-def _report_sites(network: Network) -> None:
-    sites = anatomy.described_noise(network)
-    lines = [f"  {name}: {description}" for name, description in sites.items()]
-    log.info("%s", "\n".join([f"Dropout sites: {len(sites)}", *lines]))
-    if not sites:
+def _report_noise(network: Network, *, has_data: bool, input_alone: bool) -> None:
+    if sites := anatomy.described_noise(network):
+        lines = [f"  {name}: {description}" for name, description in sites.items()]
+        log.info("%s", "\n".join([f"Dropout sites: {len(sites)}", *lines]))
+    elif has_data:
+        log.info("With no dropout, the noise is a posterior over %s", last_layer(network).name)
+    elif input_alone:
         log.warning(
             "The model has no dropout. ap2 and mc-N answer only requests that give an input_variance."
+        )
+    else:
+        raise ModelError(
+            "With no dropout, the model's variances come from a posterior, which needs calibration images. "
+            "There are two ways forward:\n"
+            "  Give a few hundred images that it was not trained on, as --calibration-data. They need no labels.\n"
+            '  Put dropout before its last layer, with --noise head (noise="head"). That needs no data.'
         )
     if network.output.op == "sigmoid":
         log.warning("The model ends in a sigmoid, whose outputs will be taken for logits. Is it multi-label?")

@@ -37,5 +37,9 @@ class Likelihood(ABC):
         """Each image's KL(truth ‖ found), from probabilities."""
 
     @abstractmethod
+    def curvature(self, logits: Tensor) -> Tensor:
+        """The Hessian of the NLL in the logits, (classes, classes), summed over the images. It needs no labels."""
+
+    @abstractmethod
     def margins(self, logits: Tensor, probabilities: Tensor) -> Tensor:
         """What the probabilities depend on, for each sample of each logit."""

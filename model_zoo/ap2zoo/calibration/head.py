@@ -97,8 +97,12 @@ def amended(
     return mean + std * shift, (std * log_scale.exp()).unsqueeze(2) * (mixing @ basis + points)
 
 
-def initial_head(inputs: HeadInputs, samples: Tensor) -> Head:
-    """A head that amends nothing but the average correlation and scale of `samples` (images, samples, classes)."""
+def initial_head(inputs: HeadInputs, samples: Tensor, *, final: bool = False) -> Head:
+    """A head that amends nothing but the average correlation and scale of `samples` (images, samples, classes).
+
+    A `final` one will not be fitted, so it is as small as a head can be.
+    """
+    hidden, most_rank = (1, 1) if final else (_HIDDEN, _MAX_RANK)
     classes, features = inputs.mean.shape[1], inputs.features.shape[1]
     deviations = (samples - samples.mean(1, keepdim=True)).double()
     spreads = deviations.var(1).add(_VARIANCE_FLOOR).sqrt()
@@ -107,19 +111,19 @@ def initial_head(inputs: HeadInputs, samples: Tensor) -> Head:
     eigenvalues, directions = torch.linalg.eigh(standardised.T @ standardised / freedom)
     # The first quasi-random coordinates are the most even, so the largest directions get them.
     root = (directions * eigenvalues.clamp_min(0).sqrt()).flip(1).float()
-    points, rank = normal_points(classes), min(classes, _MAX_RANK)
+    points, rank = normal_points(classes), min(classes, most_rank)
     feature_std = inputs.features.std(0)
     return Head(
         points=root @ points,
         basis=points[:rank].clone(),
         feature_centre=inputs.features.mean(0),
         feature_scale=1 / (feature_std + 0.1 * feature_std.mean() + 1e-6),
-        hidden_weight=torch.randn(_HIDDEN, features) * (0.5 / features**0.5),
-        hidden_bias=torch.zeros(_HIDDEN),
-        shift_weight=torch.zeros(classes, _HIDDEN),
+        hidden_weight=torch.randn(hidden, features) * (0.5 / features**0.5),
+        hidden_bias=torch.zeros(hidden),
+        shift_weight=torch.zeros(classes, hidden),
         shift_bias=torch.zeros(classes),
-        scale_weight=torch.zeros(classes, _HIDDEN),
+        scale_weight=torch.zeros(classes, hidden),
         scale_bias=(spreads / (inputs.variance + _VARIANCE_FLOOR).sqrt()).log().quantile(0.5, 0).float(),
-        mixing_weight=torch.zeros(classes * rank, _HIDDEN),
+        mixing_weight=torch.zeros(classes * rank, hidden),
         mixing_bias=torch.zeros(classes * rank),
     )

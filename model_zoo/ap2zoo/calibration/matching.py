@@ -25,6 +25,7 @@ from ap2zoo.ir.run import UNTUNED, Tuning, bind, run_moments
 from ap2zoo.likelihood import Likelihood
 from ap2zoo.moments.affine import Correction
 from ap2zoo.moments.base import Moments
+from ap2zoo.ops.posterior import POSTERIOR
 
 _BODY_RATE, _HEAD_RATE, _HEAD_DECAY = 0.03, 0.004, 0.05
 _SHIFT_UNIT = 0.05  # of a channel's standard deviation
@@ -64,6 +65,11 @@ class Problem:
 def match_sampling(problem: Problem, likelihood: Likelihood, steps: Steps, *, exact: bool = False) -> Match:
     """Uses torch's global generator. The images must come in random order."""
     rows = torch.arange(len(problem.samples))
+    if problem.only == {problem.network.output.name} and problem.network.output.op == POSTERIOR:
+        # The logits are Gaussian and their variances exact, so only their correlation is wanted.
+        first = rows[: 8 * steps.body_batch]
+        inputs = problem.head_inputs(first, UNTUNED, steps.body_batch)
+        return Match(UNTUNED, initial_head(inputs, problem.samples[first], final=True))
     targets = targets_of(problem.samples, likelihood)
     with torch.no_grad():
         example = problem.run(rows[: steps.body_batch], UNTUNED)

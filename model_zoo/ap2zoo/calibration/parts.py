@@ -1,5 +1,6 @@
 """Divides calibration data into the part that is fitted to and the part that is only measured on."""
 
+import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,8 +11,11 @@ from ap2serve.internal import MOST_CALIBRATION_IMAGES
 from ap2zoo.data.images import Pixels, listed
 from ap2zoo.data.splits import split_by_class
 
+log = logging.getLogger(__name__)
+
 LEAST_IMAGES = 40
 IMAGES_FOR_SETS = 50  # the held-out part of these supports the default coverage
+_IMAGES_A_CLASS = 5  # below this, a fair sample of the traffic misses some classes
 _HELD_OUT_SHARE = 0.4
 _HELD_OUT_SHARE_WITHOUT_LABELS = 0.1
 
@@ -37,13 +41,16 @@ def divide(data: Pixels, classes: Sequence[str], seed: int = 0) -> Parts:
     if data.labels is None:
         rest, held_out = split_by_class(np.zeros_like(order), _HELD_OUT_SHARE_WITHOUT_LABELS, seed)
     else:
-        present = set(data.labels.tolist())
+        present, is_sparse = set(data.labels.tolist()), len(data) < _IMAGES_A_CLASS * len(classes)
         if missing := [name for index, name in enumerate(classes) if index not in present]:
-            raise DataError(
-                f"The calibration data has no images of {listed(missing)}, which would then count as "
-                "unfamiliar. Add some, or give a folder of unlabelled images."
-            )
-        rest, held_out = split_by_class(data.labels[order], _HELD_OUT_SHARE, seed)
-        if not len(held_out):
-            raise DataError("The calibration data has one image of each class. Give at least two.")
+            lack = f"The calibration data has no images of {listed(missing)}, which"
+            if not is_sparse:
+                raise DataError(
+                    f"{lack} would then count as unfamiliar. Add some, or give a folder of unlabelled images."
+                )
+            log.warning("%s may then count as unfamiliar more often.", lack)
+        # Splitting each class would keep every class of one image out of the held-out part.
+        rest, held_out = split_by_class(
+            np.zeros_like(order) if is_sparse else data.labels[order], _HELD_OUT_SHARE, seed
+        )
     return Parts(data.take(order[rest]), data.take(order[held_out]))

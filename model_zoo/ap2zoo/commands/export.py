@@ -16,6 +16,7 @@ from ap2zoo.frontends.class_names import read_classes
 from ap2zoo.frontends.inputs import size_of
 from ap2zoo.frontends.loading import open_source
 from ap2zoo.frontends.source import Wishes
+from ap2zoo.passes.noise import NoiseChoice
 
 
 def _numbers(kind: type[float]) -> Callable[[str], list[float]]:
@@ -76,6 +77,13 @@ def _arguments(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...
 @click.option("--calibration-data", "--data", help=f"Images that were not trained on. {DATA_HELP}")
 @data_options
 @click.option(
+    "--noise",
+    type=click.Choice(get_args(NoiseChoice), case_sensitive=False),
+    default="auto",
+    help="The model's own dropout; a posterior over its last layer, fitted on the calibration data; or dropout "
+    "in its head alone. auto takes the first if there is any, and otherwise the second.",
+)
+@click.option(
     "--noise-from",
     metavar="LAYER",
     help="Keep only the noise from this layer on, so that earlier layers need no rule.",
@@ -83,7 +91,7 @@ def _arguments(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...
 @click.option(
     "--input-noise/--no-input-noise",
     default=None,
-    help="Offer input_variance; given, it admits a model with no dropout.  [default: where possible]",
+    help="Offer input_variance; given, it admits a model with no dropout or data.  [default: where possible]",
 )
 @click.option(
     "--paper", is_flag=True, help="Give the layers the paper's printed approximations, for comparison."

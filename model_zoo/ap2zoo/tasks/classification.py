@@ -64,6 +64,10 @@ class Softmax(Likelihood):
     def divergence(self, truth: Tensor, found: Tensor) -> Tensor:
         return (truth * ((truth + _TINY) / (found + _TINY)).log()).sum(1)
 
+    def curvature(self, logits: Tensor) -> Tensor:
+        probabilities = logits.softmax(1)
+        return probabilities.sum(0).diag() - probabilities.T @ probabilities
+
     def margins(self, logits: Tensor, probabilities: Tensor) -> Tensor:
         """Each logit less that of the likeliest class."""
         return logits - logits[torch.arange(len(logits)), probabilities.argmax(1)][:, None]

@@ -31,6 +31,7 @@ from ap2zoo.calibration.kept import read_matches
 from ap2zoo.calibration.novelty import distance, novelty_features
 from ap2zoo.calibration.parts import Parts, divide
 from ap2zoo.calibration.pipeline import calibrate
+from ap2zoo.calibration.posterior import with_posterior, without_posterior
 from ap2zoo.calibration.stages import Stage
 from ap2zoo.data.images import Pixels
 from ap2zoo.data.options import DataOptions
@@ -47,6 +48,7 @@ from ap2zoo.ir.storage import read_network
 from ap2zoo.likelihood import Likelihood
 from ap2zoo.lowering.graphs import Scope, noisy_input, pixel_precision
 from ap2zoo.moments.base import Moments
+from ap2zoo.passes.noise import noise_kind
 from ap2zoo.publish import findings
 from ap2zoo.publish.assembly import VERIFIED_INPUTS, verified
 from ap2zoo.publish.reference import verify_kept
@@ -169,6 +171,7 @@ class ImageTask(Task):
         return ImageManifest(
             classes=list(self.classes),
             preprocessing=self.preprocessing,
+            noise=noise_kind(self.network),
             capabilities=Capabilities(
                 dropout=self.has_own_noise,
                 input_noise=self.input_noise,
@@ -183,11 +186,14 @@ class ImageTask(Task):
         return made_up_pictures(self.preprocessing, count, seed)
 
     def calibrated(self, parts: Parts, settings: Settings) -> "ImageTask":
-        """A stage that changes the network itself belongs here, ahead of matching."""
-        given = self.network, self.preprocessing, parts, self.likelihood, self.stages
-        options = dict(vars(settings))
+        """A network with no noise of its own gets a posterior first, which a later calibration fits afresh."""
+        options, network = dict(vars(settings)), self.network
         kept = self.fits if options.pop("keep_match") else None
-        return replace(self, fits=calibrate(*given, input_noise=self.input_noise, kept=kept, **options))
+        if not kept and not anatomy.noise_sources(plain := without_posterior(network)):
+            network = with_posterior(plain, self.preprocessing, parts.fitting, self.likelihood, settings.seed)
+        given = network, self.preprocessing, parts, self.likelihood, self.stages
+        fits = calibrate(*given, input_noise=self.input_noise, kept=kept, **options)
+        return replace(self, network=network, fits=fits)
 
     def publish(self, out: Path, parts: Parts | None, settings: Settings, test: Pixels | None = None) -> Path:
         """Calibrates, verifies, measures (on `test` if there is any) and writes the next version in `out`."""

@@ -1,7 +1,7 @@
 """The part of a bundle's `manifest.json` that all tasks share. docs/bundles.md describes the format."""
 
 from collections.abc import Iterable
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, PositiveInt
 
@@ -20,6 +20,7 @@ class Manifest(Record):
     task: str
     name: str = Field(min_length=1)
     version: PositiveInt
+    noise: Literal["dropout", "posterior", "head", "input"] = "dropout"  # where the variances come from
     largest_activation: PositiveInt  # values in the largest tensor of one sample; sizes a pass
     largest_sampled_activation: PositiveInt | None = None  # the same after the stem; sizes the chunks of mc-N
     quality: dict[str, JsonValue] = Field(default_factory=dict)

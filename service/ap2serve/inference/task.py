@@ -49,6 +49,10 @@ class Info(BaseModel):
     version: str = Field(description="The highest version, which the other fields describe.")
     versions: list[str]
     task: str
+    noise: str = Field(
+        description="Where the variances come from: the model's own `dropout`, a `posterior` over its last layer, "
+        "dropout in its `head` alone, or only the `input` noise that a request gives."
+    )
     quality: dict[str, JsonValue] = Field(description="As measured when the bundle was made.")
     device: str
     provider: str
@@ -77,6 +81,10 @@ class Task(ABC, Generic[AnyManifest, AnyScores]):
         if not isinstance(self, kind):  # type: ignore[arg-type]  # `type[_Kind]` would refuse an abstract class
             raise TaskError(f"{self.manifest.name} {self.usage.format(name=self.manifest.name)}")
         return self  # type: ignore[return-value]
+
+    @property
+    def noise(self) -> str:
+        return self.manifest.noise
 
     @property
     @abstractmethod

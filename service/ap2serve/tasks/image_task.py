@@ -112,6 +112,10 @@ class ImageTask(Task[ImageManifest, Scores]):
         return probabilities
 
     @property
+    def noise(self) -> str:
+        return self.manifest.noise if self.manifest.capabilities.dropout else "input"  # format 1 does not say
+
+    @property
     def input_shape(self) -> tuple[int, ...]:
         return self.manifest.preprocessing.input_shape
 

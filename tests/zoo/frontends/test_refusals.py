@@ -46,8 +46,7 @@ REFUSED = {
     "dropout, in place": dropout_through_a_view,
     "must not branch": lambda m, x: dropped(m, x) if x.sum() > 0 else x,
     "disagrees with the model in evaluation mode": lambda m, x: dropped(m, x) * (1.01 if m.training else 1),
-    "insert_dropout(.|\n)*input_noise=True": lambda m, x: F.dropout(x, 0.5, training=False),
-    "mish(.|\n)*also has no dropout": lambda m, x: F.mish(x),
+    "no dropout(.|\n)*--noise head": lambda m, x: F.dropout(x, 0.5, training=False),
 }
 
 

@@ -65,10 +65,11 @@ def is_random(call: fx.Node) -> bool:
     return all(given.get(name, True) not in (0, False) for name in switches)
 
 
-def noisy_calls(calls: Iterable[fx.Node]) -> set[fx.Node]:
+def noisy_calls(calls: Iterable[fx.Node], also: fx.Node | None = None) -> set[fx.Node]:
+    """The random calls, `also`, and all that depends on them."""
     noisy: set[fx.Node] = set()
     for call in calls:
-        if is_random(call) or noisy.intersection(call.all_input_nodes):
+        if is_random(call) or call is also or noisy.intersection(call.all_input_nodes):
             noisy.add(call)
     return noisy
 
@@ -121,3 +122,22 @@ def place(call: fx.Node, captured: Capture) -> str:
         else ""
     )
     return f"{path or 'the model'} ({kind.__name__}{where})"
+
+
+def last_layer(calls: Iterable[fx.Node]) -> fx.Node | None:
+    """The last linear layer or convolution among calls that are in running order."""
+    layers = [call for call in calls if op_name(call) in ("linear", "conv2d", "matmul")]
+    return layers[-1] if layers else None
+
+
+def head_dropout_rate(captured: Capture) -> float | None:
+    """Of the dropout that the last layer reads, if there is one."""
+    needed = ancestors([captured.output])
+    call = last_layer(call for call in captured.module.graph.nodes if call in needed)
+    while call is not None:
+        call = call.all_input_nodes[0]
+        if op_name(call) == "dropout" and is_random(call):
+            return float(arguments(call)["p"])
+        if op_name(call) not in ("flatten", "view", "reshape", "squeeze", "contiguous", "clone"):
+            break
+    return None

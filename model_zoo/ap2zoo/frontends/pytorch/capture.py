@@ -28,8 +28,13 @@ class Capture(NamedTuple):
     first_noisy: str | None  # the path of the layer before which noise is off
 
 
-def capture(model: nn.Module, input_shape: Sequence[int], noise_from: str | None = None) -> Capture:
-    """With dropout on, from the layer `noise_from` if there is one, and batch norm on its running statistics."""
+def capture(
+    model: nn.Module, input_shape: Sequence[int], noise_from: str | None = None, *, quiet: bool = False
+) -> Capture:
+    """With dropout on, from the layer `noise_from` if there is one, and batch norm on its running statistics.
+
+    `quiet` leaves all noise off.
+    """
     clone = private_copy(model)
     clone.train()
     for module in clone.modules():
@@ -43,7 +48,7 @@ def capture(model: nn.Module, input_shape: Sequence[int], noise_from: str | None
     )  # by tensor, so that the forward's signature does not matter
     any_batch[example] = {0: torch.export.Dim.DYNAMIC}
     try:
-        with torch.no_grad(), WholeDraws(), QuietUntil(clone, first_noisy), SeparateHeads():
+        with torch.no_grad(), WholeDraws(), QuietUntil(clone, first_noisy, quiet), SeparateHeads():
             program = torch.export.export(clone, (example,), dynamic_shapes=any_batch)
     except ModelError:
         raise

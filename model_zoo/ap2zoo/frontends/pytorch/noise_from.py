@@ -26,14 +26,18 @@ def find_layer(model: nn.Module, name: str) -> str:
 
 
 class QuietUntil(TorchFunctionMode):
-    """Keeps the model in evaluation mode, and its dropout off, until the forward reaches `layer`."""
+    """Keeps the model in evaluation mode, and its dropout off, until the forward reaches `layer`.
 
-    def __init__(self, model: nn.Module, layer: str | None) -> None:
+    With no layer it changes nothing, unless the noise is to stay off `throughout`.
+    """
+
+    def __init__(self, model: nn.Module, layer: str | None, throughout: bool) -> None:
         super().__init__()
         self._quiet = False
-        if layer is not None:
+        if layer is not None or throughout:
             self._training = [module for module in model.modules() if module.training]
             model.register_forward_pre_hook(lambda *_: self._switch(quiet=True))
+        if layer is not None:
             for module in model.get_submodule(layer).modules():  # a list of layers is itself never called
                 module.register_forward_pre_hook(lambda *_: self._switch(quiet=False))
 

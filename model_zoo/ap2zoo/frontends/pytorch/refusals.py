@@ -33,8 +33,9 @@ def is_blocked(noisy: Collection[fx.Node], conversion: Conversion) -> bool:
     return any(call in noisy for call in conversion.refusals) or any(isinstance(x, Lost) for x in read)
 
 
-def refusal(needed: Sequence[fx.Node], conversion: Conversion, captured: Capture) -> ModelError:
-    noisy = calls.noisy_calls(needed)
+def refusal(
+    needed: Sequence[fx.Node], noisy: Collection[fx.Node], conversion: Conversion, captured: Capture
+) -> ModelError:
     refused = [call for call in conversion.refusals if call in noisy] or conversion.refusals
     lines = [
         *dict.fromkeys(f"  {calls.place(call, captured)}: {conversion.refusals[call]}" for call in refused)
@@ -48,10 +49,6 @@ def refusal(needed: Sequence[fx.Node], conversion: Conversion, captured: Capture
         "Register rules with ap2zoo.rule, or keep dropout after these layers: "
         "whatever comes before the first dropout runs as it is."
     )
-    if not calls.noisy_calls(captured.module.graph.nodes):
-        advice = (
-            f"The model also has no dropout; ap2zoo.insert_dropout adds it before the last layer. {advice}"
-        )
     return ModelError("\n".join([opening, *lines, advice]))
 
 

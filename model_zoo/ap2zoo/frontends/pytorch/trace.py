@@ -35,8 +35,10 @@ def trace(model: nn.Module, input_shape: Sequence[int]) -> Network:
     return trace_with_ending(model, input_shape).network
 
 
-def trace_with_ending(model: nn.Module, input_shape: Sequence[int], noise_from: str | None = None) -> Traced:
-    captured = with_batch_first(capture(model, input_shape, noise_from))
+def trace_with_ending(
+    model: nn.Module, input_shape: Sequence[int], noise_from: str | None = None, *, quiet: bool = False
+) -> Traced:
+    captured = with_batch_first(capture(model, input_shape, noise_from, quiet=quiet))
     network = find_attention(without_cancelled_terms(_converted(captured, input_shape)))
     if _before_softmax(captured.output) is not captured.output:
         return Traced(network, "softmax")
@@ -57,9 +59,10 @@ def _converted(captured: Capture, input_shape: Sequence[int]) -> Network:
     if captured.first_noisy:
         check_noise_from(needed, captured.first_noisy)
     conversion = Conversion(captured, needed, writes)
-    noisy = calls.noisy_calls(needed)
+    # A model with no noise will get some on its last layer.
+    noisy = calls.noisy_calls(needed) or calls.noisy_calls(needed, calls.last_layer(needed))
     if conversion.refusals and (logits not in noisy or is_blocked(noisy, conversion)):
-        raise refusal(needed, conversion, captured)
+        raise refusal(needed, noisy, conversion, captured)
     if not isinstance(conversion.values[logits], Value) or conversion.values[logits].name == INPUT:
         raise ModelError("The model's output does not depend on the image.")
     whole = Network(tuple(input_shape), tuple(conversion.nodes), conversion.weights)

@@ -1,0 +1,157 @@
+"""Noise for a network that has none: a Kronecker-factored Laplace approximation over its last layer.
+
+With features φ (a 1 appended), mean(φφᵀ) = U diag(a) Uᵀ, and the summed curvature of the NLL in the logits is
+V diag(b) Vᵀ. The weights' precision along Uᵢ ⊗ Vⱼ is then m·aᵢbⱼ + λ. The marginal likelihood gives the prior's
+precision λ. The model has seen more images than these, so they count m times: the least that leaves its
+probabilities nearly as they were.
+"""
+
+import logging
+import math
+from bisect import bisect_left
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ap2serve.internal import Preprocessing, Session, choose_device
+from ap2zoo.calibration.temperature import fit_temperature
+from ap2zoo.data.images import Pixels
+from ap2zoo.ir.anatomy import feature_maps
+from ap2zoo.ir.network import INPUT, Network, Node
+from ap2zoo.ir.run import run_plain
+from ap2zoo.likelihood import Likelihood
+from ap2zoo.lowering.graphs import Graphs, Scope
+from ap2zoo.ops.posterior import POSTERIOR, as_rows, squares
+from ap2zoo.passes.noise import last_layer
+
+log = logging.getLogger(__name__)
+
+_NAME = "(posterior)"
+_MOST_IMAGES = 4096
+# With more directions than this, the fitted images would get smaller variances than new ones.
+_IMAGES_A_DIRECTION, _MOST_DIRECTIONS = 8, 256
+_ALLOWED_NATS = (
+    0.004  # the KL from the plain probabilities, which is what the noise is expected to cost in NLL
+)
+_TRIED_IMAGES, _TRIED_SAMPLES = 128, 128
+_COUNTS = [2.0**power for power in range(32)]
+
+
+class Curvature(NamedTuple):
+    """In float64. The last of `a` stands for all the `left_over` directions, which U does not hold."""
+
+    u: Tensor  # (rank, features + 1)
+    a: Tensor  # (rank + 1,)
+    left_over: int
+    v: Tensor  # (classes, classes), with zeros for a direction that the probabilities ignore
+    b: Tensor  # (classes,)
+
+    def prior_precision(self, squared_weights: float, count: float) -> float:
+        """MacKay's fixed point: the number of well-determined weights, over their squared length."""
+        known = count * torch.outer(self.b, self.a)
+        repeats = torch.tensor([1] * len(self.u) + [self.left_over])
+        precision = known.numel() / squared_weights
+        for _ in range(50):
+            precision = float((known / (known + precision) * repeats).sum()) / squared_weights
+        return precision
+
+    def weights(self, precision: float, count: float = 1.0) -> dict[str, Tensor]:
+        variances = 1 / (count * torch.outer(self.b, self.a) + precision)
+        variances[:, -1] *= bool(self.left_over)
+        found = {
+            "directions": self.u[:, :-1],
+            "offsets": self.u[:, -1],
+            "variances": variances,
+            "mixing": self.v,
+        }
+        return {role: value.float().contiguous() for role, value in found.items()}
+
+
+def curvature(features: Tensor, logits: Tensor, likelihood: Likelihood) -> Curvature:
+    images, classes = logits.shape
+    phi = torch.cat([features, torch.ones(images, 1)], 1).double()
+    _, singular, u = torch.linalg.svd(phi, full_matrices=False)
+    rank = min(phi.shape[1], images // _IMAGES_A_DIRECTION, _MOST_DIRECTIONS)
+    a, left_over = singular.square() / images, phi.shape[1] - rank
+    a = torch.cat([a[:rank], a[rank:].sum(0, keepdim=True) / max(left_over, 1)])
+    # With few images for each class, most of what is known is that the classes are alike.
+    seen, even = (likelihood.curvature(values.double()) for values in (logits, torch.zeros(1, classes)))
+    share, size = classes / (classes + images), seen.trace().clamp_min(1e-6)
+    b, v = torch.linalg.eigh((1 - share) * seen + share * even * size / even.trace())
+    matters = (v * (even @ v)).sum(0) > 1e-6 * even.trace() / classes
+    return Curvature(u[:rank], a, left_over, v * matters, b * matters)
+
+
+def without_posterior(network: Network) -> Network:
+    return network.ending_at(network.output.inputs[0]) if network.output.op == POSTERIOR else network
+
+
+@torch.no_grad()
+def with_posterior(
+    network: Network, preprocessing: Preprocessing, data: Pixels, likelihood: Likelihood, seed: int
+) -> Network:
+    """`network` has no noise. Labels, if there are any, only give the temperature at which the cost is judged."""
+    layer, data = last_layer(network), data.take(slice(_MOST_IMAGES))
+    pools = len(network.shape_of(layer.inputs[0])) > 1
+    source = layer.inputs[0] if pools else feature_maps(network)[-1]
+    features, logits = _observed(network, source, pools, preprocessing, data)
+    found = curvature(features, logits, likelihood)
+    squared_weights = (
+        sum(float(network.weights[key].square().sum()) for key in layer.weights.values()) + 1e-12
+    )
+    temperature = None
+    if data.labels is not None:
+        temperature = fit_temperature([(logits[..., None], torch.from_numpy(data.labels))], likelihood)
+
+    def weights_at(count: float) -> dict[str, Tensor]:
+        return found.weights(found.prior_precision(squared_weights, count), count)
+
+    def is_harmless(count: float) -> bool:
+        samples = _sampled(weights_at(count), features[:_TRIED_IMAGES], logits[:_TRIED_IMAGES], seed)
+        return _cost_nats(samples, logits[:_TRIED_IMAGES], temperature, likelihood) <= _ALLOWED_NATS
+
+    count = _COUNTS[bisect_left(_COUNTS, True, hi=len(_COUNTS) - 1, key=is_harmless)]
+    log.info("Fitted a posterior over the weights of %s to %d images", layer.name, len(data))
+    weights = weights_at(count)
+    keys = {role: f"{_NAME}/{role}" for role in weights}
+    node = Node(_NAME, POSTERIOR, (network.output.name, source), network.output.shape, {"pools": pools}, keys)
+    stored = network.weights | {keys[role]: value for role, value in weights.items()}
+    return replace(network, nodes=(*network.nodes, node), weights=stored)
+
+
+def _observed(
+    network: Network, source: str, pools: bool, preprocessing: Preprocessing, data: Pixels
+) -> tuple[Tensor, Tensor]:
+    def read(network: Network, inputs: Tensor, scope: Scope) -> dict[str, Tensor]:
+        values = run_plain(network, {INPUT: inputs})
+        return {"features": as_rows(values[source], pools), "logits": values[network.output.name]}
+
+    session = Session(Graphs(network).one_pass("probe", read), choose_device("cpu", torch.get_num_threads()))
+    batches = [session.run({INPUT: inputs}) for inputs in data.inputs(preprocessing)]
+    features, logits = (torch.from_numpy(np.concatenate(column)) for column in zip(*batches, strict=True))
+    return features, logits
+
+
+def _sampled(weights: dict[str, Tensor], features: Tensor, logits: Tensor, seed: int) -> Tensor:
+    """Logits as (images, classes, samples), in opposite pairs and from the same draws at every call."""
+    spread = (F.linear(squares(weights, features), weights["variances"])).sqrt()
+    draws = torch.randn(logits.shape[1], _TRIED_SAMPLES // 2, generator=torch.Generator().manual_seed(seed))
+    deviations = weights["mixing"] @ (spread[..., None] * draws)
+    return logits[..., None] + torch.cat([deviations, -deviations], 2)
+
+
+def _cost_nats(samples: Tensor, logits: Tensor, temperature: float | None, likelihood: Likelihood) -> float:
+    """Noise flattens the probabilities, and where a temperature will be fitted, a lower one makes up for that."""
+    plain = likelihood.probabilities(logits / (temperature or 1))
+    least = math.inf
+    for step in range(16 if temperature else 1):
+        tried = (temperature or 1) * 2 ** (-step / 16)
+        cost = float(likelihood.divergence(plain, likelihood.probabilities(samples / tried).mean(2)).mean())
+        if not cost < least:
+            break
+        least = cost
+    return least

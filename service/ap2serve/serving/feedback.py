@@ -36,8 +36,8 @@ class EarlierPrediction(_Given):
 
 
 class EarlierOptions(_Given):
-    max_error: float | None = Field(None, gt=0, lt=1)
-    coverage: float | None = Field(None, gt=0, lt=1)
+    max_error: float | None = Field(default=None, gt=0, lt=1)
+    coverage: float | None = Field(default=None, gt=0, lt=1)
     coverage_per_class: bool = False
 
 

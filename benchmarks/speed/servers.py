@@ -73,6 +73,8 @@ def running(launch, port, folder, picture):
         yield url, reply, server.pid
     finally:
         server.terminate()
+        with suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGCONT)
         with suppress(subprocess.TimeoutExpired):
             server.wait(2)
         with suppress(ProcessLookupError):

@@ -6,6 +6,8 @@ each one's settings; then the winners take turns.
 
 import base64
 import json
+import os
+import signal
 import statistics
 import subprocess
 import tempfile
@@ -81,11 +83,13 @@ class Contest:
         def load(connections, seconds, picture=self.picture, reduced=False):
             body = launch.body(base64.b64encode(picture).decode(), reduced)
             (self.folder / "wrk.lua").write_text(WRK_SCRIPT.replace("BODY", json.dumps(body)))
+            os.killpg(pid, signal.SIGCONT)
             before = servers.cpu_seconds(pid)
             count, *figures = self._wrk(url, connections, seconds)
             cpu_ms = (servers.cpu_seconds(pid) - before) * 1000 / count
             for _ in range(4):  # these wait behind what wrk left in the workers' queues
                 assert servers.answer(url, body)
+            os.killpg(pid, signal.SIGSTOP)  # an idle server may poll, on a core that the next one needs
             return Result(*figures, cpu_ms)
 
         port, ours = servers.free_port(), {"models": self.bundle.path.absolute()}

@@ -16,7 +16,8 @@ _URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
 
 def parse_json_object(data: bytes, max_values: int, advice: str) -> dict[str, Any]:
     # A parsed value takes up to thirty times its bytes, so values are counted first.
-    if len(data) > max_values and sum(map(data.count, (b",", b"[", b"{"))) > max_values:
+    marks = (data.count(mark, 0, data.rfind(mark) + 1) for mark in b",[{")  # `rfind` skips base64 faster
+    if len(data) > max_values and sum(marks) > max_values:
         raise LimitError(f"The JSON has more than {max_values} values. {advice}", code="body_too_large")
     try:
         parsed = _DECODER.decode(data.decode(json.detect_encoding(data)))

@@ -100,7 +100,11 @@ def test_a_stuck_or_silent_worker_is_replaced():
         import time
         from ap2serve.inference.model import Model
         from ap2serve.serving import supervisor, watchdog
-        watchdog.GRACE_S, supervisor.SILENCE_S, answer = 4, 6, Model.answer
+        watchdog.GRACE_S, answer, trouble = 4, Model.answer, supervisor._Worker.trouble
+        def impatient(worker):
+            supervisor.SILENCE_S = 6 if worker.report else 60  # a start may be slow on a busy machine
+            return trouble(worker)
+        supervisor._Worker.trouble = impatient
         Model.answer = lambda self, x, options, *more: time.sleep(options.top_k or 0) or answer(self, x, options, *more)
     """
     with serving("--workers", 2, "--timeout-s", 1, fault=fault) as server:

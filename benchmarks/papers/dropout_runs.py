@@ -51,7 +51,9 @@ def measure(name, data, images, test_images, diagnosed_images, samples, epochs, 
     layers = {}
     if mode != "none":
         seen = Moments(run.inputs(run.validation, diagnosed_images))
-        layers = {key: diagnose(run.network, seen, samples, paper=paper) for key, paper in FORMULAS.items()}
+        layers = {
+            key: diagnose(run.network, seen, samples, SOFTMAX, paper=paper) for key, paper in FORMULAS.items()
+        }
         found["layers"] = {key: asdict(diagnosis) for key, diagnosis in layers.items()}
     if arch == "all-cnn":
         probabilities = _one_pass(run, layers) | (_sampled(run, samples) if layers else {})

@@ -14,6 +14,7 @@ from ap2zoo.ir.run import run_moments, run_plain
 from ap2zoo.lowering.graphs import noisy_input
 from ap2zoo.moments.softmax import log_softmax
 from ap2zoo.passes.simplify import simplify
+from ap2zoo.tasks.classification import SOFTMAX
 from ap2zoo.training.recipe import Recipe
 from benchmarks.papers.layer_tables import print_layers
 from benchmarks.papers.runs import Run, save_figure
@@ -39,7 +40,10 @@ def main(data, training, images, samples):
     for variance in (0.0001, 0.01):
         noisy = noisy_input(clean, torch.tensor(variance), run.preprocessing)
         torch.manual_seed(0)
-        printed, ours = diagnose(run.network, noisy, samples, paper=True), diagnose(served, noisy, samples)
+        printed, ours = (
+            diagnose(run.network, noisy, samples, SOFTMAX, paper=True),
+            diagnose(served, noisy, samples, SOFTMAX),
+        )
         print_layers(f"Table 1, variance {variance}", {"printed": asdict(printed), "ours": asdict(ours)})
     _draw(served, noisy_input(clean[:1], torch.tensor(_FIGURE_VARIANCE), run.preprocessing))
 

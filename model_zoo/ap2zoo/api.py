@@ -24,10 +24,9 @@ from ap2zoo.frontends.source import Source, Wishes
 from ap2zoo.ir import anatomy
 from ap2zoo.ir.network import Network
 from ap2zoo.passes.noise import NoiseChoice, last_layer
-from ap2zoo.passes.simplify import simplify
 from ap2zoo.publish.task import Settings
 from ap2zoo.publish.writing import check_writable
-from ap2zoo.tasks.classification import Classification
+from ap2zoo.tasks.choice import TaskName, choose_task
 from ap2zoo.tasks.image_task import made_up_pictures
 from ap2zoo.terminal import printing
 
@@ -62,6 +61,7 @@ def export(
     white_level: int | None = None,
     calibration_data: str | Path | None = None,
     data_options: DataOptions | None = None,
+    task: TaskName | None = None,
     noise: NoiseChoice = "auto",
     noise_from: str | None = None,
     input_noise: bool | None = None,
@@ -80,6 +80,7 @@ def export(
     pictures are stretched. `input_noise` is offered where the model has dropout and allows it, unless False; True
     also admits a model with neither dropout nor calibration data. `paper` gives the paper's printed approximations.
     `antialias=False` resizes as OpenCV does, and `white_level` is the level that is white in deep images.
+    `task` is by default `multilabel` if several outputs end in a sigmoid. One logit takes two `classes`.
     `noise` is the model's own `dropout`, a `posterior` over its last layer, or dropout in its `head` alone.
     `noise_from` names a layer before which the model's noise is switched off. docs/own-model.md has the rest.
     """
@@ -97,29 +98,28 @@ def export(
     if not (0 < effort < math.inf and 0 <= seed < 2**53):
         raise OptionError("effort must be positive, and seed a whole number from 0 to below 2⁵³.")
     with printing(err=False):
-        data = (
-            None if calibration_data is None else open_data(calibration_data, data_options or DataOptions())
-        )
         source = model if isinstance(model, Source) else open_source(model, Wishes(size=size))
         preprocessing, names = preprocessing_for(source, given), class_names(source, classes)
-        network = replace(
-            simplify(traced_with_noise(source, preprocessing.input_shape, noise, noise_from).network),
-            paper=paper,
-        )
+        traced = traced_with_noise(source, preprocessing.input_shape, noise, noise_from)
+        kind, network, outputs = choose_task(source, traced, names, task)
+        network = replace(network, paper=paper)
         _check_fit(network, names, input_noise)
-        _report_noise(network, has_data=data is not None, input_alone=bool(input_noise) and noise == "auto")
+        _report_noise(
+            network, has_data=calibration_data is not None, input_alone=bool(input_noise) and noise == "auto"
+        )
         parts, pixels = None, made_up_pictures(preprocessing, _COMPARED_IMAGES)
-        if data is not None:
+        if calibration_data is not None:
+            data = open_data(calibration_data, data_options or DataOptions(), multilabel=kind.several_labels)
             parts = divide(data.for_calibration().load(preprocessing, names), names, seed)
             pixels = parts.fitting.values[:_COMPARED_IMAGES]
-        gap = check_agreement(source.model, network, preprocessing, pixels)
-        log.info("Agreement: ap1 is within %.1e of the model's own softmax", gap)
+        gap = check_agreement(source.model, network, preprocessing, pixels, outputs)
+        log.info("Agreement: ap1 is within %.1e of the model's own %s", gap, kind.likelihood.name)
         check_writable(folder)
         suits = bool(anatomy.noise_sources(network)) and anatomy.suits_input_noise(network)
         offers_noise = suits if input_noise is None else input_noise
         provenance = {"model": source.name, "difference_from_model": gap}
-        task = Classification(network, preprocessing, names, offers_noise, provenance=provenance)
-        return task.publish(folder, parts, Settings(exact, effort, seed))
+        ready = kind(network, preprocessing, names, offers_noise, provenance=provenance)
+        return ready.publish(folder, parts, Settings(exact, effort, seed))
 
 
 def _check_fit(network: Network, classes: Sequence[str], input_noise: bool | None) -> None:
@@ -156,5 +156,3 @@ def _report_noise(network: Network, *, has_data: bool, input_alone: bool) -> Non
             "  Give a few hundred images that it was not trained on, as --calibration-data. They need no labels.\n"
             '  Put dropout before its last layer, with --noise head (noise="head"). That needs no data.'
         )
-    if network.output.op == "sigmoid":
-        log.warning("The model ends in a sigmoid, whose outputs will be taken for logits. Is it multi-label?")

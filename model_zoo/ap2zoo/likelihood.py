@@ -1,7 +1,7 @@
 """How an image task reads logits. Training and calibration ask this, and assume no softmax."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +13,14 @@ from ap2zoo.moments.base import Moments
 class Likelihood(ABC):
     """The first axis is always the images, and the second the classes. Samples come third."""
 
+    name: ClassVar[str]  # of the function that gives the probabilities
+
     @abstractmethod
     def probabilities(self, logits: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def log_outcomes(self, logits: Moments, paper: bool = False) -> Tensor:
+        """The log-probabilities of all that a divergence sums over, by the closed form that training uses."""
 
     @abstractmethod
     def loss(self, logits: Moments, labels: Tensor, weights: Tensor | None) -> Tensor:

@@ -46,6 +46,7 @@ from ap2serve.tasks.classification import Classification
 from ap2serve.tasks.decisions import MOST_CALIBRATION_IMAGES, DecisionRule
 from ap2serve.tasks.doubts import CONFIDENCE, all_doubts
 from ap2serve.tasks.image_task import Calibration, ImageManifest, ImageTask
+from ap2serve.tasks.multilabel import PRESENT_ABOVE
 from ap2serve.tasks.regression import Column, standardise
 from ap2serve.tasks.scores import UNFAMILIAR_ABOVE, Scores, concatenate
 from ap2serve.text import printable, quoted
@@ -67,6 +68,7 @@ __all__ = [
     "MANIFEST",
     "MOST_CALIBRATION_IMAGES",
     "OPSET",
+    "PRESENT_ABOVE",
     "SAMPLE_PREFIX",
     "SEED_LIMIT",
     "STEM",

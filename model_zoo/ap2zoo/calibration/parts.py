@@ -41,7 +41,9 @@ def divide(data: Pixels, classes: Sequence[str], seed: int = 0) -> Parts:
     if data.labels is None:
         rest, held_out = split_by_class(np.zeros_like(order), _HELD_OUT_SHARE_WITHOUT_LABELS, seed)
     else:
-        present, is_sparse = set(data.labels.tolist()), len(data) < _IMAGES_A_CLASS * len(classes)
+        several = data.labels.ndim == 2  # labels for each image, as booleans
+        present = set((data.labels.nonzero()[1] if several else data.labels).tolist())
+        is_sparse = several or len(data) < _IMAGES_A_CLASS * len(classes)
         if missing := [name for index, name in enumerate(classes) if index not in present]:
             lack = f"The calibration data has no images of {listed(missing)}, which"
             if not is_sparse:

@@ -18,6 +18,7 @@ from ap2zoo.evaluation import layers
 from ap2zoo.ir.storage import read_network
 from ap2zoo.lowering.graphs import noisy_input
 from ap2zoo.moments.base import Moments
+from ap2zoo.tasks.choice import image_task
 
 
 @click.command()
@@ -52,16 +53,21 @@ def diagnose(
         raise OptionError(f"{manifest.name} does not offer input noise. Leave out --input-variance.")
     if not noise and not manifest.capabilities.dropout:
         raise OptionError(f"{manifest.name} has no dropout, so all samples are alike. Give --input-variance.")
-    unlabelled = Images(open_data(data, reading).for_evaluation().sources, None)
+    task = image_task(manifest.task)
+    unlabelled = Images(
+        open_data(data, reading, multilabel=task.several_labels).for_evaluation().sources, None
+    )
     chosen = unlabelled.take(np.random.default_rng(seed).permutation(len(unlabelled))[:images])
     clean = torch.from_numpy(preprocessing.normalise(chosen.load(preprocessing, ()).values))
     inputs = noisy_input(clean, torch.tensor(noise), preprocessing) if noise else Moments(clean)
     torch.manual_seed(seed)
-    found = layers.diagnose(read_network(bundle), inputs.map(lambda x: x.to(device)), samples, paper=paper)
+    inputs = inputs.map(lambda x: x.to(device))
+    found = layers.diagnose(read_network(bundle), inputs, samples, task.likelihood, paper=paper)
     name = f"{manifest.name}/{manifest.version}"
     if form == "json":
         click.echo(
             json.dumps({"model": name, "images": len(clean), "samples": samples, **asdict(found)}, indent=2)
         )
     else:
-        click.echo(found.table(f"{name} against {samples} samples of each of {len(clean)} images"))
+        title = f"{name} against {samples} samples of each of {len(clean)} images"
+        click.echo(found.table(title, task.likelihood.name))

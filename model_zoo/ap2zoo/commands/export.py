@@ -17,6 +17,7 @@ from ap2zoo.frontends.inputs import size_of
 from ap2zoo.frontends.loading import open_source
 from ap2zoo.frontends.source import Wishes
 from ap2zoo.passes.noise import NoiseChoice
+from ap2zoo.tasks.choice import TaskName
 
 
 def _numbers(kind: type[float]) -> Callable[[str], list[float]]:
@@ -63,6 +64,11 @@ def _arguments(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...
 )
 @click.option("--input-shape", type=_numbers(int), help="Channels, height and width: 3,224,224.")
 @click.option("--classes", help="In the logits' order: cat,dog, or a file with a name a line.")
+@click.option(
+    "--task",
+    type=click.Choice(get_args(TaskName), case_sensitive=False),
+    help="One class for each image, or any number.  [default: multilabel if several outputs end in a sigmoid]",
+)
 @click.option("--mean", type=_numbers(float), help="Of each channel, for pixels from 0 to 1.")
 @click.option("--std", type=_numbers(float), help="Likewise.")
 @click.option(

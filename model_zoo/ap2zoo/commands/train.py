@@ -28,7 +28,7 @@ from ap2zoo.ir.anatomy import suits_input_noise
 from ap2zoo.passes.simplify import simplify
 from ap2zoo.publish.task import Settings
 from ap2zoo.publish.writing import check_writable
-from ap2zoo.tasks.classification import Classification
+from ap2zoo.tasks.choice import TaskName, image_task
 from ap2zoo.tasks.image_task import sample_pictures
 from ap2zoo.training import loop
 from ap2zoo.training.preparation import prepare
@@ -65,6 +65,12 @@ def _recipe_option(flag: str, text: str, **details: Any) -> Callable[[Command], 
 @click.option("--data", required=True, help=DATA_HELP)
 @click.option(
     "--out", required=True, type=click.Path(path_type=Path), help="The model's folder; gets a new version."
+)
+@click.option(
+    "--task",
+    type=click.Choice(get_args(TaskName), case_sensitive=False),
+    default="classification",
+    help="One class for each image, or any number.",
 )
 @_recipe_option(
     "--arch", f"{', '.join(ARCHITECTURES)}, or timm/NAME or hf/OWNER/NAME for a pretrained backbone."
@@ -117,6 +123,7 @@ def train(
     data: str,
     reading: DataOptions,
     out: Path,
+    task: str,
     samples: int,
     input_noise: bool,
     device: str,
@@ -137,17 +144,16 @@ def train(
         settings = {"dropout": choices["dropout"], "effort": effort, "seed": choices["seed"]}
         click.echo(train_table(data, reading, out, target, ignore, hidden, **settings))
         return
-    device, data_set = torch_device(device), open_data(data, reading)
+    device, kind = torch_device(device), image_task(task)
+    data_set = open_data(data, reading, multilabel=kind.several_labels)
     recipe = _recipe(choices, len(data_set.main))
     check_writable(out)
     _, preprocessing, training, validation = prepared = prepare(data_set, recipe)
     parts = divide(validation, data_set.classes, recipe.seed)
     test = data_set.test.load(preprocessing, data_set.classes) if data_set.test else None
     log.info("Training on %d images, with %d for validation, on %s", len(training), len(validation), device)
-    network = loop.train(
-        prepared, recipe, Classification.likelihood, out / ".checkpoints", device, compiled=compiled
-    )
-    task = Classification(
+    network = loop.train(prepared, recipe, kind.likelihood, out / ".checkpoints", device, compiled=compiled)
+    trained = kind(
         simplify(network),
         preprocessing,
         data_set.classes,
@@ -155,7 +161,7 @@ def train(
         samples=sample_pictures(validation, samples),
         provenance={"recipe": recipe.model_dump(), "training_images": len(training)},
     )
-    click.echo(task.publish(out, parts, Settings(exact, effort, recipe.seed), test))
+    click.echo(trained.publish(out, parts, Settings(exact, effort, recipe.seed), test))
 
 
 def _recipe(choices: dict[str, Any], images: int) -> Recipe:

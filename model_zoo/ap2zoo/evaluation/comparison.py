@@ -24,6 +24,10 @@ class Variant(NamedTuple):
     def __str__(self) -> str:
         return self.method if self.calibration == "full" else f"{self.method}:{self.calibration}"
 
+    def precedence(self) -> tuple[bool, bool]:
+        """A report opens with the least: ap2, or else the first method that is fully calibrated."""
+        return self != Variant("ap2"), self.calibration != "full"
+
     def is_conformal(self, runtime: Runtime) -> bool:
         """Only a variant that has sets or intervals at all is held to the coverage that was asked for."""
         return self.calibration == "full" and self.method in runtime.manifest.calibration.conformal_scores

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ap2zoo.evaluation import metrics
+from ap2zoo.evaluation import label_metrics, metrics
 from ap2zoo.evaluation.comparison import Comparison
 
 Curves = dict[str, dict[str, list[float]]]
@@ -11,22 +11,26 @@ _RISK_POINTS, _SPREAD_POINTS = 200, 2000
 
 
 def reliability(comparison: Comparison) -> Curves:
-    curves = {}
+    curves, labels = {}, comparison.labels
     for name, scores in comparison.scores.items():
         probabilities = scores.probabilities
-        bins = metrics.reliability(probabilities.max(1), probabilities.argmax(1) == comparison.labels)
+        if labels.ndim == 2:
+            bins = label_metrics.reliability(probabilities, labels)
+        else:
+            bins = metrics.reliability(probabilities.max(1), probabilities.argmax(1) == labels)
         curves[name] = {key: values.tolist() for key, values in bins._asdict().items()}
     return curves
 
 
 def risk(comparison: Comparison) -> Curves:
     count = len(comparison.labels)
+    risk_curve = label_metrics.risk_curve if comparison.labels.ndim == 2 else metrics.risk_curve
     # Among the first few images, one error would swamp the curve.
     shown = np.unique(np.linspace(count // 10, count - 1, _RISK_POINTS).astype(int))
     return {
         name: {
             "answered": ((shown + 1) / count).tolist(),
-            "errors": metrics.risk_curve(scores.probabilities, comparison.labels)[shown].tolist(),
+            "errors": risk_curve(scores.probabilities, comparison.labels)[shown].tolist(),
         }
         for name, scores in comparison.scores.items()
     }

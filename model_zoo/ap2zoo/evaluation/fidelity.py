@@ -1,11 +1,12 @@
 """How close a method comes to sampling, told as the number of samples that would come as close."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from ap2serve.internal import Floats, Scores
+from ap2serve.internal import Floats, ImageTask, Scores
 from ap2zoo.data.images import Pixels
 from ap2zoo.evaluation.scoring import ImageRuntime, score
 
@@ -23,10 +24,12 @@ class Distance:
         return f"{self.error:.3g} ({self.bound}{self.samples:.0f} samples)"
 
 
-def errors(scores: Scores, reference: Scores) -> dict[str, float]:
+def errors(
+    scores: Scores, reference: Scores, outcomes: Callable[[Floats], Floats] = np.asarray
+) -> dict[str, float]:
     """Mean KL(reference ‖ scores); then Σ|x − x*| / Σx* of the standard deviations and the mutual information."""
-    truth = reference.probabilities.astype(np.float64)
-    found = {"kl": float((truth * np.log((truth + _TINY) / (scores.probabilities + _TINY))).sum(1).mean())}
+    truth, estimate = outcomes(reference.probabilities).astype(np.float64), outcomes(scores.probabilities)
+    found = {"kl": float((truth * np.log((truth + _TINY) / (estimate + _TINY))).sum(1).mean())}
     if scores.variances is not None and reference.variances is not None:
         found["std"] = _relative(np.sqrt(scores.variances), np.sqrt(reference.variances))
     if scores.mutual_information is not None and reference.mutual_information is not None:
@@ -58,10 +61,12 @@ class Yardstick:
         # Each run has a seed of its own, and none is 0, which calibration and the other tables use.
         self.reference = sampled(samples, seed=1)
         self._counts = [count for count in _LADDER if 3 * count <= samples]
-        self._errors = [errors(sampled(count, seed=1 + count), self.reference) for count in self._counts]
+        outcomes = runtime.task.expect(ImageTask).outcomes
+        self._errors_of = partial(errors, reference=self.reference, outcomes=outcomes)
+        self._errors = [self._errors_of(sampled(count, seed=1 + count)) for count in self._counts]
 
     def measure(self, scores: Scores) -> dict[str, Distance]:
         return {
             name: equivalent_samples(error, self._counts, [rung[name] for rung in self._errors])
-            for name, error in errors(scores, self.reference).items()
+            for name, error in self._errors_of(scores).items()
         }

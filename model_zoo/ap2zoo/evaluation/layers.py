@@ -13,8 +13,8 @@ from ap2zoo.ir import anatomy
 from ap2zoo.ir.network import INPUT, Network
 from ap2zoo.ir.op import OPS, Moving
 from ap2zoo.ir.run import TorchSampler, Tuning, run_moments, run_plain
+from ap2zoo.likelihood import Likelihood
 from ap2zoo.moments.base import Moments
-from ap2zoo.moments.softmax import log_softmax
 
 _VALUES_AT_ONCE = {"cpu": 1 << 21, "cuda": 1 << 26}  # of the largest layer
 _STILL_BELOW = 1e-3  # of a layer's mean σ*; the ratio of two such deviations says nothing
@@ -38,13 +38,13 @@ class Diagnosis:
     ap1_kl: float  # from the sampled class probabilities
     ap2_kl: float
 
-    def table(self, title: str) -> Table:
+    def table(self, title: str, ending: str) -> Table:
         rows = [["layer", "op", "σ*", "AP1 mean error", "AP2 mean error", "AP2 σ/σ*"]]
         for layer in self.layers:
             errors = layer.ap1_mean_error, layer.ap2_mean_error, layer.ap2_std_factor
             cells = ("-" if error is None else f"{error:.2f}" for error in errors)
             rows.append([layer.name, layer.op, f"{layer.sampled_std:.3g}", *cells])
-        return Table(title, [*rows, ["softmax", "KL", "", f"{self.ap1_kl:.2g}", f"{self.ap2_kl:.2g}", ""]])
+        return Table(title, [*rows, [ending, "KL", "", f"{self.ap1_kl:.2g}", f"{self.ap2_kl:.2g}", ""]])
 
 
 class _Sampled(NamedTuple):
@@ -54,7 +54,9 @@ class _Sampled(NamedTuple):
 
 
 @torch.no_grad()
-def diagnose(network: Network, inputs: Moments, samples: int, *, paper: bool = False) -> Diagnosis:
+def diagnose(
+    network: Network, inputs: Moments, samples: int, likelihood: Likelihood, *, paper: bool = False
+) -> Diagnosis:
     """Runs on the device of `inputs`, whose variance is the input noise. Uses torch's global generator."""
     network, paper = on_device(network, inputs.mean.device), paper or network.paper
     noisy = anatomy.noisy_nodes(network) if inputs.variance is None else {node.name for node in network.nodes}
@@ -66,11 +68,13 @@ def diagnose(network: Network, inputs: Moments, samples: int, *, paper: bool = F
         image = inputs.map(lambda values: values[index : index + 1])  # noqa: B023
         ap1 = run_plain(network, {INPUT: image.mean})
         ap2 = run_moments(network, {INPUT: image}, Tuning(paper=paper))
-        sampled = _sample(network, image, ap1, noisy, samples)
+        sampled = _sample(network, image, ap1, noisy, samples, likelihood)
         for name in (node.name for node in shown):
             totals[name] = totals[name] + _sums(ap1[name], ap2[name], sampled.means[name], sampled.stds[name])
         output = network.output.name
-        estimates = torch.cat([ap1[output].log_softmax(1), log_softmax(ap2[output], paper=paper)])
+        estimates = torch.cat(
+            [likelihood.log_outcomes(logits, paper) for logits in (Moments(ap1[output]), ap2[output])]
+        )
         truth = sampled.probabilities
         divergences += (torch.xlogy(truth, truth) - truth * estimates).sum(1).cpu()
     layers = [_averages(node.name, node.op, totals[node.name]) for node in shown]
@@ -82,11 +86,16 @@ def on_device(network: Network, device: torch.device | str) -> Network:
 
 
 def _sample(
-    network: Network, image: Moments, ap1: dict[str, Tensor], noisy: set[str], samples: int
+    network: Network,
+    image: Moments,
+    ap1: dict[str, Tensor],
+    noisy: set[str],
+    samples: int,
+    likelihood: Likelihood,
 ) -> _Sampled:
     """Sums are taken about AP1's values, so that a small variance is not the difference of two large numbers."""
     first, second = ({name: torch.zeros_like(ap1[name]) for name in noisy} for _ in range(2))
-    probabilities = torch.zeros_like(ap1[network.output.name])
+    probabilities = torch.zeros_like(likelihood.log_outcomes(Moments(ap1[network.output.name])))
     at_once = max(_VALUES_AT_ONCE[image.mean.device.type] // anatomy.largest_activation(network), 1)
     for count in map(len, torch.arange(samples).split(at_once)):
         known = {name: ap1[name].repeat_interleave(count, 0) for name in anatomy.read_by(network, noisy)}
@@ -97,7 +106,7 @@ def _sample(
             deviations = values[name] - ap1[name]
             first[name] += deviations.sum(0)
             second[name] += deviations.square().sum(0)
-        probabilities += values[network.output.name].softmax(1).sum(0)
+        probabilities += likelihood.log_outcomes(Moments(values[network.output.name])).exp().sum(0)
     means = {name: ap1[name] + first[name] / samples for name in noisy}
     squares = {name: (second[name] - first[name].square() / samples).clamp_min(0) for name in noisy}
     return _Sampled(

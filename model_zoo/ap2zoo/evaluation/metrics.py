@@ -10,6 +10,8 @@ from ap2zoo.calibration.statistics import shares_below
 
 Labels = NDArray[np.int64]
 
+ANSWERED_PERCENT = (80, 90)  # where reports read the risk curve
+
 _BINS = 15
 _LEAST_PROBABILITY = np.finfo(np.float64).eps  # keeps the NLL finite when the label has probability 0
 
@@ -66,11 +68,14 @@ def ece(probabilities: Floats, labels: Labels) -> float:
 
 
 def risk_curve(probabilities: Floats, labels: Labels) -> Floats:
+    return risks_by(probabilities.max(1), probabilities.argmax(1) != labels)
+
+
+def risks_by(confidence: Floats, wrong: NDArray[np.bool_]) -> Floats:
     """The error rate among the 1, 2, ... most confident images. Ties share their errors evenly."""
-    wrong = probabilities.argmax(1) != labels
-    _, level, counts = np.unique(-probabilities.max(1), return_inverse=True, return_counts=True)
+    _, level, counts = np.unique(-confidence, return_inverse=True, return_counts=True)
     errors = np.repeat(np.bincount(level, wrong) / counts, counts)
-    risks: Floats = errors.cumsum() / np.arange(1, len(labels) + 1)
+    risks: Floats = errors.cumsum() / np.arange(1, len(wrong) + 1)
     return risks
 
 

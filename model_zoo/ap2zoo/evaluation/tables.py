@@ -38,7 +38,7 @@ def cells(measures: Measures, found: Mapping[str, Any]) -> list[str]:
 
 
 def tables(
-    comparison: Comparison, measures: Measures, coverage: float, reference_samples: int
+    comparison: Comparison, measures: Measures, coverage: float | None, reference_samples: int
 ) -> list[Table]:
     measures = {**measures, "ms_per_image": ("ms/image", ".3f")}
     rows = [["method", *headings(measures)]]
@@ -47,7 +47,8 @@ def tables(
         if (known := found.get("intervals")) and len(comparison.labels) <= _FEW_IMAGES:
             spans = (span(known[key], form) if known.get(key) else "" for key, (_, form) in measures.items())
             rows.append(["(95%)", *spans])
-    result = [Table(f"Quality on {len(comparison.labels)} images, with sets at coverage {coverage}", rows)]
+    sets = f", with sets at coverage {coverage}" if coverage else ""
+    result = [Table(f"Quality on {len(comparison.labels)} images{sets}", rows)]
     if comparison.reference is not None:
         rows = [["method", *_DISTANCES.values()]]
         for name, distances in comparison.distances.items():

@@ -20,10 +20,15 @@ _MAX_CLASS_FILE_BYTES = 1 << 24
 
 def class_names(source: Source, given: Sequence[str] | None) -> list[str]:
     classes = _numbered(_tidied(source.classes)) if given is None and source.classes else given
+    if given is None and classes and len(classes) == 1:  # the name of a single logit
+        classes = [f"not {classes[0]}", classes[0]]
     if classes is None:
         raise OptionError(f"{source.name} brings no class names. Give --classes, in the order of its logits.")
     if isinstance(classes, str | set | frozenset | dict) or len(classes) < 2:
-        raise OptionError("classes must be a list of at least two names, in the order of the model's logits.")
+        raise OptionError(
+            "classes must be a list of at least two names, in the order of the model's logits. "
+            "A single logit takes two, the negative class first: no,yes."
+        )
     names = [str(name) for name in classes]
     if not all(name.strip() for name in names):
         raise OptionError("A class has an empty name.")

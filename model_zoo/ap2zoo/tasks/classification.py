@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ap2serve.internal import DEFAULT_COVERAGE, Calibration, Scores
+from ap2serve.internal import DEFAULT_COVERAGE, Bundle, Calibration, ImageManifest, Scores
 from ap2serve.tasks.classification import Classification as Served
 from ap2serve.tasks.classification import class_scores, prediction_sets
 from ap2serve.tasks.conformal import threshold
@@ -30,20 +30,25 @@ from ap2zoo.evaluation.tables import Measures, Table
 from ap2zoo.likelihood import Likelihood
 from ap2zoo.moments.base import Moments, fused
 from ap2zoo.moments.softmax import log_softmax, softmax_moments
+from ap2zoo.passes.endings import ends_in_sigmoid
 from ap2zoo.publish.task import Settings
 from ap2zoo.tasks.image_task import ImageTask
 
 log = logging.getLogger(__name__)
 
-_ANSWERED_PERCENT = (80, 90)
 _TINY = 1e-12
 
 
 class Softmax(Likelihood):
     """Labels are class indices."""
 
+    name = "softmax"
+
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.softmax(1)
+
+    def log_outcomes(self, logits: Moments, paper: bool = False) -> Tensor:
+        return log_softmax(logits, paper=paper)
 
     def loss(self, logits: Moments, labels: Tensor, weights: Tensor | None) -> Tensor:
         return F.nll_loss(log_softmax(logits), labels, weights, reduction="sum") / len(labels)
@@ -107,6 +112,17 @@ class Classification(ImageTask, name="classification"):
         "set_size": ("set size", ".3f"),
     }
 
+    @classmethod
+    def reopened(cls, bundle: Bundle[ImageManifest], *, keep_match: bool = False) -> ImageTask:
+        task = super().reopened(bundle, keep_match=keep_match)
+        if ends_in_sigmoid(task.network):
+            log.warning(
+                "%s ends in a sigmoid whose outputs were taken for logits, so its probabilities are not the "
+                "model's, and calibration cannot mend that. Export the model again, with --task multilabel.",
+                bundle.manifest.name,
+            )
+        return task
+
     def calibrated(self, parts: Parts, settings: Settings) -> ImageTask:
         task = super().calibrated(parts, settings)
         if labels := task.fits.calibration.conformal_classes.get("ap2"):
@@ -151,7 +167,7 @@ class Classification(ImageTask, name="classification"):
         if variant.is_conformal(runtime):
             sets = prediction_sets(runtime.manifest, variant.method, scores.probabilities, coverage=coverage)
         covered = None if sets is None else sets[np.arange(len(labels)), labels]
-        counts = {f"risk_at_{p}": round(p / 100 * len(risks)) for p in _ANSWERED_PERCENT}
+        counts = {f"risk_at_{p}": round(p / 100 * len(risks)) for p in metrics.ANSWERED_PERCENT}
         return {
             "mean_risk": float(risks.mean()),
             **{key: float(risks[count - 1]) for key, count in counts.items()},
@@ -169,8 +185,8 @@ class Classification(ImageTask, name="classification"):
     def opening(
         cls, runtime: ImageRuntime, data: Pixels, scores: Mapping[Variant, Scores], coverage: float | None
     ) -> tuple[dict[str, Any], list[Table]]:
-        """It is about ap2, or else the first method that is fully calibrated. ap1 is always its baseline."""
-        variant = min(scores, key=lambda one: (one != Variant("ap2"), one.calibration != "full"))
+        """ap1 is always its baseline."""
+        variant = min(scores, key=Variant.precedence)
         named = {str(one): found for one, found in scores.items()}
         named = {"ap1": named.get("ap1") or score(runtime, data, "ap1")} | named
         advice = advise(runtime.task.expect(Served), data, variant, named, coverage)

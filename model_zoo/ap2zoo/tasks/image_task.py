@@ -35,7 +35,7 @@ from ap2zoo.calibration.posterior import with_posterior, without_posterior
 from ap2zoo.calibration.stages import Stage
 from ap2zoo.data.images import Pixels
 from ap2zoo.data.options import DataOptions
-from ap2zoo.data.sources import open_data
+from ap2zoo.data.sources import DataSet, open_data
 from ap2zoo.errors import ModelError
 from ap2zoo.evaluation.comparison import Request, Variant, add_corruptions, add_distances, compare
 from ap2zoo.evaluation.scoring import ImageRuntime
@@ -71,6 +71,8 @@ class ImageTask(Task):
     likelihood: ClassVar[Likelihood]
     stages: ClassVar[Sequence[Stage]]  # those of calibration that need labels, in order
     measures: ClassVar[Measures]  # the columns of `ap2 evaluate`
+    several_labels: ClassVar[bool] = False  # whether an image may have them, or none
+    without_labels = staticmethod(unlabelled_report)  # `ap2 evaluate` on such images
     checked_inputs = 2
 
     preprocessing: Preprocessing
@@ -252,7 +254,8 @@ class ImageTask(Task):
         cls, bundle: Bundle[ImageManifest], data: str, reading: DataOptions, out: Path, settings: Settings
     ) -> Path:
         manifest, task = bundle.manifest, cls.reopened(bundle, keep_match=settings.keep_match)
-        images = open_data(data, reading).for_calibration().load(manifest.preprocessing, manifest.classes)
+        opened = open_data(data, reading, multilabel=cls.several_labels)
+        images = opened.for_calibration().load(manifest.preprocessing, manifest.classes)
         if images.labels is None:
             log.warning(
                 "The images have no labels, so the new version has no temperatures or prediction sets."
@@ -263,9 +266,10 @@ class ImageTask(Task):
     def evaluate(cls, runtime: ImageRuntime, data: str, reading: DataOptions, request: Request) -> str:
         from ap2zoo.evaluation.report import html_report, json_report  # only this needs matplotlib
 
-        manifest, images = runtime.manifest, _shuffled_images(data, reading, runtime, request.limit)
+        opened = open_data(data, reading, multilabel=cls.several_labels)
+        manifest, images = runtime.manifest, _shuffled_images(opened, runtime, request.limit)
         if images.labels is None:
-            return unlabelled_report(runtime, images, data, request)
+            return cls.without_labels(runtime, images, data, request)
         has_noise, labels = manifest.capabilities.dropout, np.asarray(images.labels)
         variants = request.variants or [v for v in USUAL_VARIANTS if has_noise or v.method == "ap1"]
 
@@ -280,7 +284,8 @@ class ImageTask(Task):
         if request.corrupted_images and request.form != "table":
             corrupted = images.take(slice(request.corrupted_images))
             add_corruptions(comparison, runtime, corrupted, variants, cls.quality)
-        name, coverage = f"{manifest.name}/{manifest.version}", request.coverage or DEFAULT_COVERAGE
+        name = f"{manifest.name}/{manifest.version}"
+        coverage = (request.coverage or DEFAULT_COVERAGE) if "set_coverage" in cls.measures else None
         scores = {variant: comparison.scores[str(variant)] for variant in variants}
         fields, shown = cls.opening(runtime, images, scores, request.coverage)
         if request.form == "json":
@@ -292,9 +297,9 @@ class ImageTask(Task):
         return "\n\n".join(map(str, shown))
 
 
-def _shuffled_images(source: str, reading: DataOptions, runtime: ImageRuntime, limit: int | None) -> Pixels:
+def _shuffled_images(data: DataSet, runtime: ImageRuntime, limit: int | None) -> Pixels:
     """In random order, so that the first few are a fair sample."""
-    images = open_data(source, reading).for_evaluation()
+    images = data.for_evaluation()
     chosen = images.take(np.random.default_rng(0).permutation(len(images))[:limit])
     return chosen.load(runtime.manifest.preprocessing, runtime.manifest.classes)
 
@@ -306,7 +311,7 @@ def made_up_pictures(preprocessing: Preprocessing, count: int, seed: int = 0) ->
 
 
 def sample_pictures(data: Pixels, count: int) -> dict[str, bytes]:
-    """PNG files of the first image of each of the first `count` classes."""
-    _, firsts = np.unique(np.asarray(data.labels), return_index=True)
+    """PNG files of the first image of each of the first `count` classes, or combinations of them."""
+    _, firsts = np.unique(np.asarray(data.labels), return_index=True, axis=0)
     chosen = data.values[firsts[:count]]
     return {f"{SAMPLE_PREFIX}{number}.png": as_png(pixels) for number, pixels in enumerate(chosen)}

@@ -74,11 +74,11 @@ def untrained(recipe: Recipe, shape: Sequence[int], classes: int) -> Network:
 def _split(data: DataSet, recipe: Recipe) -> tuple[Images, Images]:
     if not data.main:
         raise DataError("The data has no training split with labels. Add one, in a folder such as train/.")
-    if data.main.labels is None or len(data.classes) < 2:
+    counts = data.main.counts()
+    if data.main.labels is None or len(counts) < 2:
         raise DataError(
             "Training needs at least two classes. Put each class's images in a folder of its name, or add a label file."
         )
-    counts = data.main.counts()
     (commonest, most), *_, (rarest, fewest) = counts.most_common()
     if most >= _UNBALANCED_FROM * fewest and not recipe.balance:
         advice = "The model will learn these odds; --balance makes it treat the classes as equally likely."

@@ -7,6 +7,7 @@ from torch import nn
 from ap2zoo.evaluation.layers import diagnose
 from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.moments.base import Moments
+from ap2zoo.tasks.classification import SOFTMAX
 
 
 def dense(weight):
@@ -20,7 +21,7 @@ def test_known_errors_are_measured():
     model = nn.Sequential(nn.Flatten(), dense(torch.ones(4, 1)), nn.ReLU(), dense(torch.ones(2, 4)))
     torch.manual_seed(0)
     noise = Moments(torch.zeros(2, 1, 1, 1), torch.ones(2, 1, 1, 1))
-    copies, rectified, summed = diagnose(trace(model, (1, 1, 1)), noise, 50_000).layers
+    copies, rectified, summed = diagnose(trace(model, (1, 1, 1)), noise, 50_000, SOFTMAX).layers
     assert (copies.sampled_std, copies.ap2_std_factor) == pytest.approx((1, 1), abs=0.01)
     mean, std = 0.3989, 0.5838  # of a rectified standard normal
     assert (rectified.sampled_std, rectified.ap1_mean_error) == pytest.approx((std, mean / std), abs=0.01)

@@ -35,7 +35,7 @@ def test_a_diagnosis_agrees_with_the_cpus():
     torch.manual_seed(0)
     network = untrained(Recipe(arch="lenet5", normalisation="analytic-init"), (1, 16, 16), 10)
     images = torch.randn(4, 1, 16, 16)
-    cpu, cuda = (diagnose(network, Moments(images.to(device)), 4000) for device in ("cpu", "cuda"))
+    cpu, cuda = (diagnose(network, Moments(images.to(device)), 4000, SOFTMAX) for device in ("cpu", "cuda"))
     for expected, found in zip(cpu.layers, cuda.layers, strict=True):
         assert found.sampled_std == pytest.approx(expected.sampled_std, rel=0.05)
         assert found.ap2_std_factor == pytest.approx(expected.ap2_std_factor, rel=0.05)

@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 _CLASSIFIER = "classifier"
 _MAX_FILE_BYTES = 2**31  # protobuf's own limit
 _TOLERANCE = 1e-3
+_LEAST_SCALE = 1e-3  # onnxruntime's Sigmoid is off by 1e-7, however small its result
 
 
 class OnnxClassifier(nn.Module):
@@ -160,13 +161,11 @@ def _checked(original: OnnxClassifier, stem: Stem, weights: dict[str, Tensor], l
             f"{original.path} gives {expected.shape[1]} values for an image, from a last layer of "
             f"{len(layer.bias)}. It must give one for each class."
         )
+    scale = expected.abs().max().clamp_min(_LEAST_SCALE)
     for candidate in stem.candidates():
         with suppress(Exception):  # a wrong shape can fail in onnxruntime or in torch
             found = _answers(candidate, weights, layer, images)
-            if (
-                found.shape == expected.shape
-                and (found - expected).abs().max() <= _TOLERANCE * expected.abs().max()
-            ):
+            if found.shape == expected.shape and (found - expected).abs().max() <= _TOLERANCE * scale:
                 if candidate.functions:
                     log.info("%s runs in batches of %d, in a loop.", original.path, original.feed.batch or 1)
                 return _network(stem, weights | {GRAPH: as_weight(candidate)}, layer)

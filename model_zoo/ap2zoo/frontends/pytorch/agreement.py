@@ -1,5 +1,7 @@
 """Compares the exported network with the model itself, in evaluation mode."""
 
+from typing import Literal
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -17,18 +19,26 @@ from ap2zoo.lowering.graphs import Graphs, Scope
 TOLERANCE = 1e-4
 _LOG_TOLERANCE = 1e-3  # a saturated softmax would hide any difference, so its logarithm is compared too
 _SMALLEST = 1e-30
+_SMALLEST_SIGMOID = 1e-4  # onnxruntime's is off by 1e-7, however small its result
+
+Outputs = Literal["softmax", "sigmoid logits", "sigmoids"]  # of a model; a softmax may be applied or not
 
 
 def check_agreement(
-    model: nn.Module, network: Network, preprocessing: Preprocessing, pixels: NDArray[np.uint8]
+    model: nn.Module,
+    network: Network,
+    preprocessing: Preprocessing,
+    pixels: NDArray[np.uint8],
+    outputs: Outputs,
 ) -> float:
     """The largest difference of a probability."""
     inputs = preprocessing.normalise(pixels)
-    expected = _probabilities(model, torch.tensor(inputs)).numpy()
+    scores = _scores(model, torch.tensor(inputs))
     session = Session(
         Graphs(network).one_pass("probe", _logits), choose_device("cpu", torch.get_num_threads())
     )
-    found = torch.from_numpy(session.run({INPUT: inputs})[0]).softmax(1).numpy()
+    logits = torch.from_numpy(session.run({INPUT: inputs})[0])
+    found, expected = (values.numpy() for values in _probabilities(logits, scores, outputs))
     if not np.isfinite(expected).all():
         raise ModelError("The model gives values that are not finite. Are its weights whole?")
     if has_steps(network) and found.shape == expected.shape:  # one image may have met a step
@@ -48,18 +58,29 @@ def _logits(network: Network, inputs: Tensor, scope: Scope) -> dict[str, Tensor]
     return {"logits": run_plain(network, {INPUT: inputs})[network.output.name]}
 
 
-def _probabilities(model: nn.Module, inputs: Tensor) -> Tensor:
+def _scores(model: nn.Module, inputs: Tensor) -> Tensor:
     clone = private_copy(model)
     clone.eval()
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]), NoiseOff():
-            scores = class_scores(clone(inputs)).float()
+            return class_scores(clone(inputs)).float().reshape(len(inputs), -1)
     except Exception as error:  # the model's own code runs here
         raise ModelError(f"The model fails in evaluation mode: {first_line(error)}") from error
-    normalised = bool((scores >= 0).all()) and torch.allclose(scores.sum(-1), torch.ones(()), atol=1e-4)
-    return scores if normalised else scores.softmax(-1)
+
+
+def _probabilities(logits: Tensor, scores: Tensor, outputs: Outputs) -> tuple[Tensor, Tensor]:
+    """From the network's logits, and from the model's scores."""
+    if outputs == "softmax":
+        normalised = bool((scores >= 0).all()) and torch.allclose(scores.sum(-1), torch.ones(()), atol=1e-4)
+        return logits.softmax(1), scores if normalised else scores.softmax(1)
+    if scores.shape[1] == 1:
+        logits = logits.diff(dim=1)
+    if outputs == "sigmoids":
+        return logits.sigmoid().clamp_min(_SMALLEST_SIGMOID), scores.clamp_min(_SMALLEST_SIGMOID)
+    return torch.cat([logits, -logits], 1).sigmoid(), torch.cat([scores, -scores], 1).sigmoid()
 
 
 def _log_gap(found: NDArray[np.float32], expected: NDArray[np.float32]) -> float:
     logs, true_logs = (np.log(np.maximum(values, _SMALLEST)) for values in (found, expected))
-    return float(np.abs(logs - true_logs).max() / np.abs(true_logs).max())
+    # Sigmoids may all be 1, where a softmax has some probability of at most a half.
+    return float(np.abs(logs - true_logs).max() / max(np.abs(true_logs).max(), np.log(2)))

@@ -21,10 +21,11 @@ from ap2zoo.passes.cancelling import without_cancelled_terms
 log = logging.getLogger(__name__)
 
 _SOFTMAX_ENDINGS = (["softmax"], ["log_softmax"], ["log", "softmax"], ["exp", "log_softmax"])
+_AFTER_ONE_LOGIT = ("sigmoid", "squeeze", "flatten", "view", "reshape", "select")
 
 
 class Traced(NamedTuple):
-    """A final softmax is not in the network, since the bundle applies its own. A final sigmoid is its last node."""
+    """A final softmax is not in the network, since the bundle applies its own. A final sigmoid may be its last node."""
 
     network: Network
     ending: Literal["softmax", "sigmoid"] | None
@@ -42,11 +43,12 @@ def trace_with_ending(
     network = find_attention(without_cancelled_terms(_converted(captured, input_shape)))
     if _before_softmax(captured.output) is not captured.output:
         return Traced(network, "softmax")
-    return Traced(network, "sigmoid" if network.output.op == "sigmoid" else None)
+    ops = [network.output.op, *map(op_name, _back_to_column(captured.output))]
+    return Traced(network, "sigmoid" if "sigmoid" in ops else None)
 
 
 def _converted(captured: Capture, input_shape: Sequence[int]) -> Network:
-    logits = _before_softmax(captured.output)
+    logits = _back_to_column(_before_softmax(captured.output))[-1]
     if len(calls.image_shape(logits, captured) or ()) != 1:
         found = tuple(logits.meta["val"].shape[1:])
         raise ModelError(
@@ -89,6 +91,14 @@ def _before_softmax(output: fx.Node) -> fx.Node:
         else:
             return call
     return output
+
+
+def _back_to_column(output: fx.Node) -> list[fx.Node]:
+    """A single logit is often returned as (batch,). These are the calls from there back to its (batch, 1)."""
+    chain = [output]
+    while chain[-1].meta["val"].ndim == 1 and op_name(chain[-1]) in _AFTER_ONE_LOGIT:
+        chain.append(chain[-1].all_input_nodes[0])
+    return chain if chain[-1].meta["val"].shape[1:] == (1,) else [output]
 
 
 def _stem_outputs(network: Network, stem: Iterable[fx.Node], conversion: Conversion) -> dict[str, fx.Node]:

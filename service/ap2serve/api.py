@@ -82,6 +82,7 @@ class Predictor(_Loaded[ImageManifest]):
         coverage_per_class: bool = False,
         max_error: float | None = None,
         top_k: int | None = None,
+        embedding: bool = False,
     ) -> Reply:
         """Scores paths, encoded bytes, PIL images or uint8 arrays, with the options of `POST /predict`.
 
@@ -97,6 +98,7 @@ class Predictor(_Loaded[ImageManifest]):
             coverage_per_class=coverage_per_class,
             max_error=max_error,
             top_k=top_k,
+            embedding=embedding,
         )
         names: list[str] = []
         parts = []

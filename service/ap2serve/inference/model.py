@@ -66,5 +66,14 @@ class Model:
                 cancelled=cancelled,
             )
             timings_ms[method] = (time.perf_counter() - start) * 1000
-        scores = task.complete(scores, lambda method: runtime.run(batch, method))
-        return Answers({method: task.columns(s, method, options) for method, s in scores.items()}, timings_ms)
+        unasked: dict[str, Any] = {}
+
+        def run(method: str) -> Any:
+            if method not in unasked:
+                unasked[method] = runtime.run(batch, method)
+            return unasked[method]
+
+        columns = {m: task.columns(s, m, options) for m, s in task.complete(scores, run).items()}
+        if options.embedding:
+            columns[options.method]["embedding"] = (scores.get("ap1") or run("ap1")).embedding
+        return Answers(columns, timings_ms)

@@ -38,6 +38,7 @@ _EXPECTED = {
     "coverage_per_class": "true or false",
     "max_error": "a share between 0 and 1, such as 0.02",
     "top_k": "a whole number from 1",
+    "embedding": "true or false",
 }
 
 
@@ -89,6 +90,7 @@ class Options(BaseModel):
         None, gt=0, lt=1, description="Gives a `decision`: at most this share of accepted images is wrong."
     )
     top_k: int | None = Field(None, ge=1, description="Keep only the k likeliest classes in the lists.")
+    embedding: bool = Field(False, description="Gives `embedding`: the last hidden features.")
 
     @field_validator("version", "seed", "input_variance", "coverage", "max_error", "top_k", mode="before")
     @classmethod

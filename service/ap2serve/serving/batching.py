@@ -72,6 +72,7 @@ class Batcher:
             options.coverage_per_class,
             options.max_error,
             options.top_k,
+            options.embedding,
         )
         job = _Job(model, options, inputs, future if options.samples else shared, future, photo)
         with self._changed:

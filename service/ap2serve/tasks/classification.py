@@ -35,6 +35,7 @@ class Classification(ImageTask, name="classification"):
 
     def check_options(self, options: Options) -> None:
         """A method in `compare` goes without the decision or the sets per class that it cannot offer."""
+        super().check_options(options)
         if options.max_error is not None:
             self.decision_rule(options.method, options, options.max_error)
         if options.coverage_per_class:

@@ -146,6 +146,14 @@ class ImageTask(Task[ImageManifest, Scores]):
         needs_noise = not self.manifest.capabilities.dropout and method != "ap1"
         return Options.model_validate({"method": method, "input_variance": 0.01 * needs_noise})
 
+    def check_options(self, options: Options) -> None:
+        if options.embedding and not self.manifest.capabilities.embedding:
+            raise OptionError(
+                f"Version {self.manifest.version} of {self.manifest.name} gives no embedding. "
+                "Run `ap2 calibrate` to add one. A network with no hidden layer has none.",
+                code="embedding_unavailable",
+            )
+
     def network_input(self, inputs: NDArray[Any]) -> NDArray[np.float32]:
         return self.manifest.preprocessing.normalise(inputs) if inputs.dtype == np.uint8 else inputs
 

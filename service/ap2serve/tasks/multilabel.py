@@ -28,6 +28,7 @@ class Multilabel(ImageTask, name="multilabel"):
         return tensors_of(PER_IMAGE) + tensors_of(per_class, len(self.manifest.classes))
 
     def check_options(self, options: Options) -> None:
+        super().check_options(options)
         for option, code in _MEANINGLESS.items():
             if getattr(options, option):
                 raise OptionError(

@@ -148,7 +148,7 @@ class Regression(Task[RegressionManifest, Normal], name="regression"):
         )
 
     def check_options(self, options: Options) -> None:
-        for name in ("input_variance", "top_k", "max_error", "coverage_per_class"):
+        for name in ("input_variance", "top_k", "max_error", "coverage_per_class", "embedding"):
             if getattr(options, name):
                 raise OptionError(
                     f"{self.manifest.name} is a regression model, which has no {name}. Leave it out."

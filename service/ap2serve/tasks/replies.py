@@ -38,6 +38,9 @@ class Estimate(BaseModel):
     decision: Literal["accept", "review"] | None = Field(
         None, description="At most `max_error` of the accepted images are wrong. Null without that option."
     )
+    embedding: list[float] | None = Field(
+        None, description="The last hidden features, with the noise off. Null without that option."
+    )
 
 
 class Prediction(Estimate):

@@ -20,9 +20,12 @@ def quoted(value: object) -> str:
 
 def printable(text: str) -> str:
     """Escapes control characters, which could move a terminal's cursor or forge a line."""
+    if text.isprintable():
+        return text
     return "".join(ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") else c for c in text)
 
 
 def spreadsheet_cell(text: str) -> str:
-    """A leading apostrophe keeps a spreadsheet from running the text as a formula."""
-    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) or text[:1] in ("\t", "\r") else text
+    """Printable, and with a leading apostrophe where a spreadsheet would run the text as a formula."""
+    text = printable(text)
+    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text

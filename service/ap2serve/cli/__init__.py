@@ -3,12 +3,16 @@
 import errno
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 import click
 
 from ap2serve.errors import Ap2Error
+
+FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _GROUP = "ap2serve.commands"
 _ZOO_PACKAGES = {"charset_normalizer", "matplotlib", "onnxscript", "safetensors", "torch", "tqdm"}
@@ -24,6 +28,22 @@ _SUMMARIES = {
     "evaluate": "Compare the quality of the methods (zoo extra).",
     "diagnose": "Compare AP1 and AP2 with sampling, layer by layer (zoo extra).",
 }
+
+
+@contextmanager
+def needing_extra(extra: str) -> Iterator[None]:
+    """For imports that only some of a command's options need."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise _missing_extra(error, extra) from error
+
+
+def _missing_extra(error: ModuleNotFoundError, extra: str) -> click.ClickException:
+    missing = (error.name or "").partition(".")[0]
+    return click.ClickException(
+        f"This command needs {missing}, from the {extra} extra. Run: pip install 'ap2serve[{extra}]'"
+    )
 
 
 def _commands() -> dict[str, EntryPoint]:
@@ -60,7 +80,7 @@ class _LazyGroup(click.Group):
             finally:
                 _flush_output()
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if error.errno not in FULL_DISK:
                 raise
             raise click.ClickException(
                 f"{error.filename or 'The output'} is incomplete: {error.strerror}. "
@@ -69,12 +89,9 @@ class _LazyGroup(click.Group):
         except Ap2Error as error:
             raise click.ClickException(str(error)) from error
         except ModuleNotFoundError as error:
-            missing = (error.name or "").partition(".")[0]
-            if missing not in _ZOO_PACKAGES:
+            if (error.name or "").partition(".")[0] not in _ZOO_PACKAGES:
                 raise
-            raise click.ClickException(
-                f"This command needs {missing}, from the zoo extra. Run: pip install 'ap2serve[zoo]'"
-            ) from error
+            raise _missing_extra(error, "zoo") from error
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})

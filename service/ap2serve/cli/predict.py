@@ -1,21 +1,24 @@
 """`ap2 predict`."""
 
-from pathlib import Path
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import click
 
 from ap2serve.backend.devices import choose_device
+from ap2serve.bulk.inputs import input_files
+from ap2serve.cli import needing_extra
 from ap2serve.cli.device_option import device_option
 from ap2serve.cli.writers import WRITERS
-from ap2serve.errors import DataError
+from ap2serve.errors import DataError, OptionError
 from ap2serve.format.bundle import DEFAULT_MODEL, resolve
 from ap2serve.images import DEFAULT_MAX_MEGAPIXELS
-from ap2serve.images.folders import image_files
 from ap2serve.images.formats import align_pillow_limit
 from ap2serve.inference.files import read_batches
 from ap2serve.inference.model import Model
 from ap2serve.inference.options import parse_options
+from ap2serve.inference.task import TASKS
 from ap2serve.tasks import open_bundle
 from ap2serve.tasks.image_task import ImageTask
 from ap2serve.tasks.replies import reply_fields
@@ -23,7 +26,9 @@ from ap2serve.text import encodable
 
 
 @click.command()
-@click.argument("paths", nargs=-1, required=True, type=click.Path(path_type=Path, readable=False))
+@click.argument("paths", nargs=-1, type=click.Path(readable=False))
+@click.option("--files-from", metavar="LIST", help="A file with one path a line, or - for standard input.")
+@click.option("--out", metavar="NAME", help="Write to NAME.parquet, .csv or .jsonl, resumably (bulk extra).")
 @click.option("--model", default=DEFAULT_MODEL, help="A built-in model's name, or a bundle's path.")
 @click.option("--version", metavar="N", help="Default: the highest.")
 @click.option("--method", default="ap2", help="ap2, ap1, or mc-N such as mc-100.")
@@ -35,16 +40,21 @@ from ap2serve.text import encodable
 @click.option("--coverage-per-class", is_flag=True, help="Keep the coverage for every true class.")
 @click.option("--max-error", metavar="P", help="Accept or review each image, with at most this share wrong.")
 @click.option("--top-k", metavar="K", help="Keep only the k likeliest classes in JSON and CSV.")
-@click.option("--format", "output", type=click.Choice(list(WRITERS), case_sensitive=False), default="table")
+@click.option("--embedding", is_flag=True, help="Add the last hidden features.")
+@click.option(
+    "--format", "output", type=click.Choice(list(WRITERS), case_sensitive=False), help="Default: table."
+)
 @device_option
 @click.option("--threads", type=click.IntRange(min=1), help="Default: the CPU quota.")
 @click.option(
     "--max-megapixels", type=click.FloatRange(0, 1e6, min_open=True), default=DEFAULT_MAX_MEGAPIXELS
 )
 def predict(
-    paths: tuple[Path, ...],
+    paths: tuple[str, ...],
+    files_from: str | None,
+    out: str | None,
     model: str,
-    output: str,
+    output: str | None,
     device: str,
     threads: int | None,
     max_megapixels: float,
@@ -52,19 +62,41 @@ def predict(
 ) -> None:
     """Score image files and folders, with no server.
 
-    An unreadable file is reported and the run goes on; the exit status is then 1.
+    An unreadable file is reported and the run goes on; the exit status is then 1. With --out it becomes a row
+    with its error, and the same command resumes a run that was stopped.
     """
-    options = parse_options(given.items()).seeded()
-    files = [file for path in paths for file in (image_files(path) if path.is_dir() else [path])]
-    if not files:
-        raise DataError(f"There are no images in {', '.join(map(str, paths))}.")
-    loaded = Model(open_bundle(resolve(model, options.version)), choose_device(device, threads))
-    task = loaded.task.expect(ImageTask)
+    if not paths and not files_from:
+        raise click.UsageError("Name some files or folders, or a list of them with --files-from.")
+    if out and output:
+        raise OptionError("--format is for standard output. The name of --out gives its format.")
+    options = parse_options(given.items())
+    if options.embedding and not out and output in (None, "table"):
+        raise OptionError("A table has no room for --embedding. Add --out, or --format json or csv.")
+    bundle = open_bundle(resolve(model, options.version), ImageTask)
+    task = TASKS[bundle.manifest.task](bundle.manifest)
     task.check_options(options)
     align_pillow_limit(max_megapixels)
-    writer = WRITERS[output](loaded, options, [encodable(str(file)) for file in files])
-    for batch in read_batches(files, task.manifest.preprocessing, max_megapixels, writer.report):
-        writer.write(reply_fields(loaded, batch.names, loaded.answer(batch.pixels, options), options))
-    writer.finish()
-    if writer.errors:
-        raise DataError(f"{len(writer.errors)} of {len(files)} files could not be read.")
+    files = _at_least_one(paths, files_from, remote=bool(out))
+    if out:
+        with needing_extra("bulk"):
+            from ap2serve.cli.archive import score_archive
+        score_archive(
+            files, out, bundle, options, device=device, threads=threads, max_megapixels=max_megapixels
+        )
+    else:
+        listed, options = list(files), options.seeded()
+        writer = WRITERS[output or "table"](task, options, [*map(encodable, listed)], sys.stdout)
+        loaded = Model(bundle, choose_device(device, threads))
+        for batch in read_batches(listed, bundle.manifest.preprocessing, max_megapixels, writer.report):
+            writer.write(reply_fields(loaded, batch.names, loaded.answer(batch.pixels, options), options))
+        writer.finish()
+        if writer.errors:
+            raise DataError(f"{len(writer.errors)} of {len(listed)} files could not be read.")
+
+
+def _at_least_one(paths: tuple[str, ...], listing: str | None, *, remote: bool) -> Iterator[str]:
+    files = input_files(paths, listing, remote=remote)
+    if (first := next(files, None)) is None:
+        raise DataError(f"There are no images in {', '.join(filter(None, (*paths, listing)))}.")
+    yield first
+    yield from files

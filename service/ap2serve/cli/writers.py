@@ -6,11 +6,11 @@ import sys
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TextIO
 
 from ap2serve.errors import Ap2Error
-from ap2serve.inference.model import Model
 from ap2serve.inference.options import Options
+from ap2serve.inference.task import Task
 from ap2serve.text import printable, spreadsheet_cell
 
 Fields = dict[str, Any]
@@ -20,16 +20,18 @@ _NO_LABELS = "(none)"
 
 
 class Writer(ABC):
-    def __init__(self, model: Model, options: Options, names: Sequence[str]) -> None:
+    def __init__(self, task: Task, options: Options, names: Sequence[str], stream: TextIO) -> None:
         self.errors: list[dict[str, str]] = []
-        self._model, self._options, self._names = model, options, names
-        self._fields = {tensor.name for tensor in model.task.signature().outputs}  # those that it can fill
+        self._manifest, self._options, self._names, self._stream = task.manifest, options, names, stream
+        self._features = 0
+        self._fields = {tensor.name for tensor in task.signature().outputs}  # those that it can fill
         self._started = False
 
     def write(self, reply: Fields) -> None:
+        self._features = len(reply["predictions"][0]["embedding"] or ())
         self._start_once()
         self._write(reply)
-        sys.stdout.flush()
+        self._stream.flush()
 
     def report(self, name: str, error: Ap2Error) -> None:
         print(printable(str(error)), file=sys.stderr)
@@ -62,12 +64,12 @@ class TableWriter(Writer):
         columns: tuple[list[str], ...] = (
             ["file", *self._names],
             ["method", *self._options.methods],
-            ["label", *self._model.manifest.classes, *[_NO_LABELS] * ("labels" in self._fields)],
+            ["label", *self._manifest.classes, *[_NO_LABELS] * ("labels" in self._fields)],
         )
         if self._options.max_error:
             columns += (["decision"],)
         self._widths = [min(max(map(len, column)), _MAX_COLUMN) for column in columns]
-        self._indices = {name: index for index, name in enumerate(self._model.manifest.classes)}
+        self._indices = {name: index for index, name in enumerate(self._manifest.classes)}
         members = "prediction set" if "prediction_set" in self._fields else ""
         self._row([column[0] for column in columns], "probability", "entropy", "novelty", members)
 
@@ -90,7 +92,8 @@ class TableWriter(Writer):
         print(
             "  ".join(
                 [*cells, f"{probability:13}", f"{entropy:7}", f"{novelty:15}", printable(members)]
-            ).rstrip()
+            ).rstrip(),
+            file=self._stream,
         )
 
 
@@ -101,23 +104,23 @@ class JsonWriter(Writer):
         self._timings_ms: Counter[str] = Counter()
         self._separator = "\n"
         head = {
-            "model": self._model.name,
-            "version": str(self._model.version),
-            "classes": self._model.manifest.classes,
+            "model": self._manifest.name,
+            "version": str(self._manifest.version),
+            "classes": self._manifest.classes,
         }
-        print(json.dumps(head).removesuffix("}") + ', "predictions": [', end="")
+        print(json.dumps(head).removesuffix("}") + ', "predictions": [', end="", file=self._stream)
 
     def _write(self, reply: Fields) -> None:
         self._timings_ms.update(reply["timings_ms"])
         for prediction in reply["predictions"]:
-            print(self._separator + json.dumps(prediction), end="")
+            print(self._separator + json.dumps(prediction), end="", file=self._stream)
             self._separator = ",\n"
 
     def finish(self) -> None:
         super().finish()
         timings_ms = {method: round(ms, 3) for method, ms in self._timings_ms.items()}
         tail = {"options": self._options.used(), "timings_ms": timings_ms, "errors": self.errors}
-        print("\n], " + json.dumps(tail).removeprefix("{"))
+        print("\n], " + json.dumps(tail).removeprefix("{"), file=self._stream)
 
 
 class CsvWriter(Writer):
@@ -127,16 +130,17 @@ class CsvWriter(Writer):
     _DOUBT = ("entropy", "mutual_information", "novelty", "unfamiliar", "prediction_set")
 
     def _start(self) -> None:
-        classes = self._model.manifest.classes
+        classes = self._manifest.classes
         self._per_class = [f"{field}:{name}" for field in ("probability", "variance") for name in classes]
-        self._csv = csv.writer(sys.stdout, lineterminator="\n")
+        self._csv = csv.writer(self._stream, lineterminator="\n")
         self._columns = ["name", "method", *(f for f in (*self._ANSWER, *self._DOUBT) if f in self._fields)]
         headings = [*self._columns, *(["decision"] if self._options.max_error else []), *self._per_class]
-        self._csv.writerow([*headings, "error"])
+        headings += [f"embedding:{k}" for k in range(self._features)]
+        self._csv.writerow([*map(spreadsheet_cell, headings), "error"])
         self._blanks = [""] * (len(headings) - 1)
 
     def _write(self, reply: Fields) -> None:
-        count = len(reply["classes"])
+        count = len(self._manifest.classes)
         for estimate in _estimates(reply):
             per_class: list[float | None] = [None] * (2 * count)
             for place, k in enumerate(estimate["class_indices"] or range(count)):
@@ -147,6 +151,7 @@ class CsvWriter(Writer):
                     *(_cell(estimate[field]) for field in self._columns),
                     *self._decision(estimate),
                     *map(_number, per_class),
+                    *map(_number, estimate["embedding"] or [None] * self._features),
                     "",
                 ]
             )
@@ -183,8 +188,13 @@ def _probability(estimate: Fields, index: int) -> str:
 
 def _cell(value: str | list[str] | bool | float | None) -> str:
     if isinstance(value, str | list):
-        return spreadsheet_cell(value if isinstance(value, str) else "|".join(value))
+        return spreadsheet_cell(value if isinstance(value, str) else _joined(value))
     return str(value).lower() if isinstance(value, bool) else _number(value)
+
+
+def _joined(names: Sequence[str]) -> str:
+    """As a CSV record whose delimiter is `|`, with quotes only where it could not be read back without."""
+    return "|".join('"' + n.replace('"', '""') + '"' if "|" in n or n.startswith('"') else n for n in names)
 
 
 def _number(value: float | None) -> str:

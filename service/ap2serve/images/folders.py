@@ -1,5 +1,6 @@
 """The pictures in a folder, without what operating systems and editors leave beside them."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,7 +18,7 @@ def image_files(folder: Path) -> list[Path]:
     A file named like a picture is always listed, so that a damaged one is reported when it is read.
     Any other file is listed if its content is a picture.
     """
-    return list(_walk(Path(folder), frozenset()))
+    return list(walk_images(Path(folder)))
 
 
 def is_stray(path: Path) -> bool:
@@ -25,19 +26,20 @@ def is_stray(path: Path) -> bool:
     return path.name.startswith(".") or path.name in _SYSTEM_FOLDERS
 
 
-def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
+def walk_images(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """`image_files`, one at a time."""
     real = folder.resolve()
     if real in ancestors:  # a link back up the tree
         return
     try:
-        entries = sorted(folder.iterdir())
+        names = sorted(os.listdir(folder))  # noqa: PTH208  (a million paths would take 300 MB)
     except OSError as error:
         raise DataError(f"The folder {folder} cannot be listed: {error.strerror}.") from error
-    for path in entries:
+    for path in map(folder.joinpath, names):
         if is_stray(path):
             continue
         if path.is_dir():
-            yield from _walk(path, ancestors | {real})
+            yield from walk_images(path, ancestors | {real})
         elif path.exists() and not path.is_file():  # reading a pipe or a device could block for ever
             continue
         elif path.suffix.lower() in EXTENSIONS or _holds_image(path):

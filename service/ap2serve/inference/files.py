@@ -22,22 +22,31 @@ class Batch(NamedTuple):
     pixels: NDArray[np.uint8]
 
 
+class Deferred(NamedTuple):
+    """A picture with a name of its own. An `Ap2Error` from `fetch` makes it unreadable."""
+
+    name: str
+    fetch: Callable[[], ImageSource]
+
+
 def read_batches(
-    sources: Iterable[ImageSource],
+    sources: Iterable[ImageSource | Deferred],
     preprocessing: Preprocessing,
     max_megapixels: float = DEFAULT_MAX_MEGAPIXELS,
     unreadable: Callable[[str, Ap2Error], None] | None = None,
+    batch_size: int = BATCH_SIZE,
 ) -> Iterator[Batch]:
     """`unreadable` gets the name and the error of each bad picture, and the loop goes on. Without it, it raises."""
 
     def pictures() -> Iterator[tuple[int, str, NDArray[np.uint8]]]:
         for index, source in enumerate(sources):
-            name = encodable(os.fspath(source)) if isinstance(source, str | os.PathLike) else f"image-{index}"
+            name = _name(source, index)
             try:
+                picture = source.fetch() if isinstance(source, Deferred) else source
                 yield (
                     index,
                     name,
-                    load_pixels(source, preprocessing, name=name, max_megapixels=max_megapixels),
+                    load_pixels(picture, preprocessing, name=name, max_megapixels=max_megapixels),
                 )
             except Ap2Error as error:
                 error.index = index
@@ -46,6 +55,12 @@ def read_batches(
                 unreadable(name, error)
 
     readable = pictures()
-    while batch := list(islice(readable, BATCH_SIZE)):
+    while batch := list(islice(readable, batch_size)):
         indices, names, pixels = zip(*batch, strict=True)
         yield Batch(indices, names, np.stack(pixels))
+
+
+def _name(source: ImageSource | Deferred, index: int) -> str:
+    if isinstance(source, Deferred):
+        return source.name
+    return encodable(os.fspath(source)) if isinstance(source, str | os.PathLike) else f"image-{index}"

@@ -41,7 +41,7 @@ def test_json_is_the_http_reply_and_survives_a_bad_file(ap2, expected):
 
 def test_csv_keeps_names_as_text(ap2, expected):
     rows = list(csv.DictReader(io.StringIO(ap2("predict", ".", "--format", "csv", "--top-k", "2").stdout)))
-    assert [row["name"] for row in rows] == ["'=1+1.PNG", "é\x1b[2J.png", "broken.jpg"]
+    assert [row["name"] for row in rows] == ["'=1+1.PNG", "é\\x1b[2J.png", "broken.jpg"]
     label, k = expected[0]["label"], expected[0]["class_index"]
     assert float(rows[0][f"probability:{label}"]) == pytest.approx(expected[0]["confidence"], abs=1e-5)
     assert float(rows[0][f"variance:{label}"]) == pytest.approx(expected[0]["variances"][k], abs=1e-5)

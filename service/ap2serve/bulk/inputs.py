@@ -1,0 +1,58 @@
+"""The files that a command names, one at a time, so that millions take no more memory than a few."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+
+import click
+
+from ap2serve.errors import DataError
+from ap2serve.images.folders import walk_images
+
+_ADDRESS = re.compile(r"[A-Za-z][\w+.-]+://")
+
+
+def is_remote(path: str) -> bool:
+    return bool(_ADDRESS.match(path))
+
+
+def absolute(path: str) -> str:
+    """Without following links: two links to one picture are two entries of an archive."""
+    return path if is_remote(path) else os.path.abspath(path)  # noqa: PTH100
+
+
+def input_files(paths: Iterable[str], listing: str | None, *, remote: bool) -> Iterator[str]:
+    """Folders give their pictures. In a list, a remote folder must end in `/`, which saves a request a line."""
+    listed = ((path, True) for path in (listed_paths(listing) if listing else ()))
+    for path, is_listed in chain(((path, False) for path in paths), listed):
+        if not is_remote(path):
+            is_folder = os.path.isdir(path)  # noqa: PTH112  (`is_dir` raises on a name that is too long)
+            yield from map(str, walk_images(Path(path)) if is_folder else [Path(path)])
+        elif not remote:
+            raise DataError(f"{path} is an address, and those are read only with --out.")
+        elif is_listed and not path.endswith("/"):
+            yield path
+        else:
+            from ap2serve.bulk.storage import Place  # needs pyarrow, which local files do not
+
+            yield from Place(path).images()
+
+
+def listed_paths(listing: str) -> Iterator[str]:
+    """One path a line, from a file or, for `-`, from standard input."""
+    try:
+        with click.open_file(listing, encoding="utf-8-sig", errors="surrogateescape") as lines:
+            for number, line in enumerate(lines, 1):
+                if "\0" in line:
+                    raise DataError(
+                        f"{listing}, line {number} holds a NUL, as UTF-16 and `find -print0` write. "
+                        "Save the list as UTF-8, with one path a line."
+                    )
+                exact = line.rstrip("\r\n")
+                tidy = exact.strip().removeprefix('"').removesuffix('"')  # Explorer's "Copy as path" quotes
+                if tidy:
+                    yield exact if tidy != exact and os.path.lexists(exact) else tidy
+    except OSError as error:
+        raise DataError(f"The list {listing} cannot be read: {error.strerror}.") from error

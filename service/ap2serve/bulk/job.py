@@ -1,0 +1,60 @@
+"""What decides an output's rows. It is stored with them, so that rows of two kinds are never mixed."""
+
+import hashlib
+from typing import Any, Self
+
+from pydantic import BaseModel
+
+from ap2serve.errors import OptionError
+from ap2serve.inference.options import Options, parse_options
+from ap2serve.tasks.image_task import ImageManifest
+
+
+class Job(BaseModel):
+    model: str
+    version: int
+    fingerprint: str  # of the manifest, which holds the calibration and every other file's checksum
+    classes: list[str]
+    options: dict[str, Any]  # without their defaults, so that a later release's new option changes nothing
+
+    @classmethod
+    def of(cls, manifest: ImageManifest, options: Options) -> Self:
+        described = manifest.model_dump_json(exclude_defaults=True)
+        chosen = options.model_dump(mode="json", exclude={"model", "version"}, exclude_defaults=True)
+        return cls(
+            model=manifest.name,
+            version=manifest.version,
+            fingerprint=hashlib.sha256(described.encode()).hexdigest(),
+            classes=manifest.classes,
+            options={name: value for name, value in chosen.items() if value != []},
+        )
+
+    @property
+    def parsed_options(self) -> Options:
+        return parse_options(self.options.items())
+
+    def check_resumed_by(self, other: "Job", where: str) -> None:
+        """A run that names no seed takes this job's."""
+        if other.fingerprint != self.fingerprint:
+            same_name = (other.model, other.version) == (self.model, self.version)
+            new = "another bundle of that name" if same_name else f"{other.model} version {other.version}"
+            raise OptionError(
+                f"{where} holds the scores of {self.model} version {self.version}, and this is {new}. "
+                "Name that model and version, or choose another --out."
+            )
+        wanted = {"seed": self.options.get("seed")} | other.options
+        changed = [name for name in self.options | wanted if self.options.get(name) != wanted.get(name)]
+        if changed:
+            raise OptionError(
+                f"{where} was scored with {_flags(self.options, changed)}, and this run has "
+                f"{_flags(wanted, changed)}. Repeat the first options, or choose another --out."
+            )
+
+
+def _flags(options: dict[str, Any], names: list[str]) -> str:
+    def worded(flag: str, value: object) -> str:
+        if value is None or value is True:
+            return flag if value else f"no {flag}"
+        return f"{flag} {','.join(value) if isinstance(value, list) else value}"
+
+    return " and ".join(worded("--" + name.replace("_", "-"), options.get(name)) for name in names)

@@ -1,0 +1,150 @@
+"""A job's folder of Parquet parts. A part appears whole or not at all, so the parts alone say what is done."""
+
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from pydantic import ValidationError
+
+from ap2serve.bulk.inputs import is_remote
+from ap2serve.bulk.job import Job
+from ap2serve.bulk.storage import UNFINISHED, Place
+from ap2serve.errors import DataError
+from ap2serve.tasks.decisions import ACCEPT, REVIEW
+
+JOB = "_job.json"
+# Unreadable files have parts of their own, so that trying them again rewrites little.
+SCORED, UNREADABLE = "part-", "unreadable-"
+_ROWS_AT_ONCE = 1024
+
+
+class Output:
+    def __init__(self, folder: Place, job: Job) -> None:
+        self.folder, self.job = folder, job
+
+    def parts(self, kinds: str | tuple[str, ...] = (SCORED, UNREADABLE)) -> list[Place]:
+        return [child for child in self.folder.children() if child.name.startswith(kinds)]
+
+    def batches(
+        self, columns: list[str] | None = None, kinds: str | tuple[str, ...] = (SCORED, UNREADABLE)
+    ) -> Iterator[pa.RecordBatch]:
+        for part in self.parts(kinds):
+            with _opened(part) as file:
+                yield from file.iter_batches(_ROWS_AT_ONCE, columns=columns, use_threads=False)
+
+    def add(self, rows: pa.Table, label: str | None = None) -> None:
+        """Parts are read in the order of their labels, which by default is the order of time."""
+        label = label or str(time.time_ns())
+        scored = pc.is_null(rows["error"])
+        for kind, chosen in ((SCORED, rows.filter(scored)), (UNREADABLE, rows.filter(pc.invert(scored)))):
+            if len(chosen):
+                _write(chosen, self.folder / f"{kind}{label}.parquet")
+
+    def forget_unreadable(self, is_retried: Callable[[str], bool]) -> None:
+        for part in self.parts(UNREADABLE):
+            rows = read_part(part)
+            kept = rows.filter([not is_retried(name) for name in rows["name"].to_pylist()])
+            if not len(kept):
+                part.delete()
+            elif len(kept) < len(rows):
+                _write(kept, part)
+
+    def counts(self) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        for rows in self.batches(["decision", "unfamiliar", "error"]):
+            decisions = rows["decision"].to_pylist()
+            counts.update(
+                images=len(rows),
+                accepted=decisions.count(ACCEPT),
+                review=decisions.count(REVIEW),
+                unfamiliar=rows["unfamiliar"].true_count,
+                unreadable=len(rows) - rows["error"].null_count,
+            )
+        return counts
+
+
+def folder_for(out: str) -> Place:
+    """Parquet is the folder itself. CSV and JSON Lines are single files, made from a folder beside them."""
+    out = out.rstrip("/")
+    return Place(out if out.lower().endswith(".parquet") else f"{out}.parts")
+
+
+def stored_job(folder: Place) -> Job | None:
+    if not (folder.is_folder() and (folder / JOB).exists()):
+        return None
+    try:
+        return Job.model_validate_json((folder / JOB).read())
+    except ValidationError as error:
+        raise DataError(f"{folder / JOB} is damaged. Delete {folder}, or choose another --out.") from error
+
+
+@contextmanager
+def open_output(out: str, wanted: Job) -> Iterator[Output]:
+    """Begins or resumes a job, and holds it for this process alone. Nothing that is not ours is written over."""
+    folder = folder_for(out)
+    if stored_job(folder) is None:
+        for place in (Place(out), folder):
+            if place.exists() and (not place.is_folder() or _visible(place)):
+                raise DataError(f"{place} exists, and is no job that can be resumed. Choose another --out.")
+        folder.system.create_dir(folder.path)
+    with _locked(folder):
+        if job := stored_job(folder):
+            job.check_resumed_by(wanted, out)
+        else:
+            seed = wanted.parsed_options.seeded().seed
+            job = wanted.model_copy(
+                update={"options": wanted.options | ({} if seed is None else {"seed": seed})}
+            )
+            with (folder / JOB).writing() as file:
+                file.write(job.model_dump_json(indent=2).encode())
+        for child in folder.children():
+            if child.name.startswith(UNFINISHED):
+                child.delete()
+        yield Output(folder, job)
+
+
+def read_part(part: Place, columns: list[str] | None = None) -> pa.Table:
+    with _opened(part) as file:
+        return file.read(columns, use_threads=False)
+
+
+def _visible(folder: Place) -> bool:
+    return any(not child.name.startswith(".") for child in folder.children())
+
+
+def _write(rows: pa.Table, part: Place) -> None:
+    with part.writing() as file:
+        pq.write_table(rows, file, use_dictionary=["method", "label", "decision"])
+
+
+@contextmanager
+def _opened(part: Place) -> Iterator[pq.ParquetFile]:
+    try:
+        with pq.ParquetFile(part.path, filesystem=part.system) as file:
+            yield file
+    except pa.ArrowInvalid as error:
+        raise DataError(
+            f"{part} is damaged. Delete it, and `ap2 predict` scores its images again."
+        ) from error
+
+
+@contextmanager
+def _locked(folder: Place) -> Iterator[None]:
+    """The lock dies with its process. Object storage has none."""
+    with ExitStack() as stack:
+        if not is_remote(folder.address) and sys.platform != "win32":
+            import fcntl
+
+            lock = stack.enter_context(Path(folder.path, ".lock").open("a"))
+            with suppress(OSError):  # this file system has no locks
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise DataError(f"Another run is writing {folder}. Let it finish, or stop it.") from None
+        yield

@@ -1,0 +1,121 @@
+"""`ap2 predict --out`."""
+
+import io
+import json
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from itertools import islice
+from pathlib import PurePosixPath
+
+import click
+from tqdm import tqdm
+
+from ap2serve.backend.devices import choose_device
+from ap2serve.bulk.backlog import Backlog
+from ap2serve.bulk.job import Job
+from ap2serve.bulk.local import run_locally
+from ap2serve.bulk.output import SCORED, UNREADABLE, Output, open_output
+from ap2serve.bulk.rows import Scorer
+from ap2serve.bulk.storage import Place
+from ap2serve.cli import FULL_DISK
+from ap2serve.cli.writers import CsvWriter
+from ap2serve.errors import DataError, OptionError
+from ap2serve.format.bundle import Bundle
+from ap2serve.inference.model import Model
+from ap2serve.inference.options import Options
+from ap2serve.inference.task import TASKS
+from ap2serve.tasks.image_task import ImageManifest
+from ap2serve.text import printable
+
+_KINDS = (".parquet", ".csv", ".jsonl", ".ndjson")
+_ERRORS_SHOWN = 5
+
+
+def score_archive(
+    files: Iterable[str],
+    out: str,
+    bundle: Bundle[ImageManifest],
+    options: Options,
+    *,
+    device: str,
+    threads: int | None,
+    max_megapixels: float,
+) -> None:
+    kind = PurePosixPath(out).suffix.lower()
+    if kind not in _KINDS:
+        raise OptionError(f"The name of {out} gives no format. End it in .parquet, .csv or .jsonl.")
+    began = time.monotonic()
+    with storage_errors(), closing(Backlog(files)) as backlog:
+        named = len(backlog)
+        chosen = choose_device(device, threads)
+        model = Model(bundle, replace(chosen, threads=1))
+        with open_output(out, Job.of(bundle.manifest, options)) as output:
+            options = output.job.parsed_options
+            backlog.resume(output)
+            earlier = named - len(backlog)
+            quiet_s = 0.2 if sys.stderr.isatty() else 30  # a log needs few lines
+            with tqdm(
+                total=named, initial=earlier, unit=" images", mininterval=quiet_s, maxinterval=60
+            ) as bar:
+                scorer = Scorer(model, options, max_megapixels)
+                run_locally(backlog, output, scorer, chosen.threads, bar.update)
+            if kind != ".parquet":
+                _export(output, Place(out), kind, bundle.manifest)
+            counts = output.counts()
+            _summarise(output, out, counts, earlier, time.monotonic() - began)
+    if counts["unreadable"] == counts["images"]:
+        raise DataError("No file could be read.")
+
+
+@contextmanager
+def storage_errors() -> Iterator[None]:
+    """A full disk passes, since `ap2` has words of its own for it."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in FULL_DISK:
+            raise
+        raise DataError(
+            f"A file system failed: {str(error).rstrip('.')}. Mend that, and run this again."
+        ) from error
+
+
+def _export(output: Output, target: Place, kind: str, manifest: ImageManifest) -> None:
+    options = output.job.parsed_options
+    with target.writing(drafts=output.folder) as file:
+        text = io.TextIOWrapper(file, encoding="utf-8", newline="")
+        if kind == ".csv":
+            writer = CsvWriter(TASKS[manifest.task](manifest), options, (), text)
+            for rows in output.batches(kinds=SCORED):
+                writer.write({"predictions": [{"comparisons": {}} | row for row in rows.to_pylist()]})
+            for rows in output.batches(["name", "error"], UNREADABLE):
+                writer.errors += rows.to_pylist()
+            writer.finish()
+        else:
+            for rows in output.batches():
+                text.writelines(json.dumps(row) + "\n" for row in rows.to_pylist())
+        text.detach()
+
+
+def _summarise(output: Output, out: str, counts: Counter[str], earlier: int, seconds: float) -> None:
+    errors = (error for rows in output.batches(["error"], UNREADABLE) for error in rows["error"].to_pylist())
+    for error in islice(errors, _ERRORS_SHOWN):
+        click.echo(printable(error), err=True)
+    before = f", {earlier:,} of them from an earlier run" if earlier else ""
+    click.echo(f"{printable(out)} has {counts['images']:,} images{before}. This run took {seconds:,.0f} s.")
+    lines = {
+        "accepted": "accepted",
+        "review": "to review",
+        "unfamiliar": "unfamiliar",
+        "unreadable": "unreadable",
+    }
+    decided = "max_error" in output.job.options
+    for key, words in lines.items():
+        if decided or key in ("unfamiliar", "unreadable"):
+            click.echo(f"{counts[key]:>12,} {words}")
+    if not decided:
+        click.echo("With --max-error, each image is also accepted or left to review.")

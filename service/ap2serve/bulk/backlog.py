@@ -11,20 +11,19 @@ from ap2serve.text import encodable
 
 
 class Backlog:
-    """Files are told apart by absolute path, so `photos`, `./photos/` and `$PWD/photos` are the same job."""
-
     def __init__(self, paths: Iterable[str]) -> None:
         self._database = sqlite3.connect("")
         self._database.execute("CREATE TABLE files (key TEXT UNIQUE, path BLOB)")
         self._database.executemany(
-            "INSERT OR IGNORE INTO files VALUES (?, ?)", ((_key(path), os.fsencode(path)) for path in paths)
+            "INSERT OR IGNORE INTO files VALUES (?, ?)",
+            ((identity(path), os.fsencode(path)) for path in paths),
         )
 
     def __len__(self) -> int:
         return int(self._database.execute("SELECT count(*) FROM files").fetchone()[0])
 
     def __contains__(self, name: str) -> bool:
-        return bool(self._database.execute("SELECT 1 FROM files WHERE key = ?", (_key(name),)).fetchone())
+        return bool(self._database.execute("SELECT 1 FROM files WHERE key = ?", (identity(name),)).fetchone())
 
     def __iter__(self) -> Iterator[File]:
         for (stored,) in self._database.execute("SELECT path FROM files ORDER BY rowid"):
@@ -34,7 +33,7 @@ class Backlog:
     def resume(self, output: Output) -> None:
         """Drops what is scored. A file that was unreadable gets another try: it may have been mended."""
         for rows in output.batches(["name"], SCORED):
-            keys = [(_key(name),) for name in rows["name"].to_pylist()]
+            keys = [(identity(name),) for name in rows["name"].to_pylist()]
             self._database.executemany("DELETE FROM files WHERE key = ?", keys)
         output.forget_unreadable(self.__contains__)
 
@@ -42,5 +41,6 @@ class Backlog:
         self._database.close()
 
 
-def _key(path: str) -> str:
+def identity(path: str) -> str:
+    """Files are told apart by absolute path, so `photos`, `./photos/` and `$PWD/photos` are the same job."""
     return encodable(absolute(path))

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from ap2serve.bulk.backlog import Backlog
 from ap2serve.bulk.output import Output
-from ap2serve.bulk.rows import Scorer
+from ap2serve.bulk.rows import File, Scorer
 
 # A part is written after a tenth of the time so far, within these limits. That is what a kill can lose.
 _PART_S = (1.0, 60.0)
@@ -31,7 +31,7 @@ def run_locally(
         output.add(part)
 
     try:
-        for table in _scored(backlog, scorer, threads):
+        for table in scored_batches(iter(backlog), len(backlog), scorer, threads):
             held.append(table)
             advance(len(table))
             rows, size, now = rows + len(table), size + table.nbytes, time.monotonic()
@@ -44,8 +44,8 @@ def run_locally(
             write()
 
 
-def _scored(backlog: Backlog, scorer: Scorer, threads: int) -> Iterator[pa.Table]:
-    files, left = iter(backlog), len(backlog)
+def scored_batches(files: Iterator[File], left: int, scorer: Scorer, threads: int) -> Iterator[pa.Table]:
+    """In order. `left` is the number of files."""
     running: deque[Future[pa.Table]] = deque()
     pool = ThreadPoolExecutor(threads)
     try:

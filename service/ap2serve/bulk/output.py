@@ -27,6 +27,7 @@ _ROWS_AT_ONCE = 1024
 class Output:
     def __init__(self, folder: Place, job: Job) -> None:
         self.folder, self.job = folder, job
+        self.ray_rows, self.ray_checkpoints = folder / "_ray-rows", folder / "_ray-checkpoints"
 
     def parts(self, kinds: str | tuple[str, ...] = (SCORED, UNREADABLE)) -> list[Place]:
         return [child for child in self.folder.children() if child.name.startswith(kinds)]
@@ -45,6 +46,24 @@ class Output:
         for kind, chosen in ((SCORED, rows.filter(scored)), (UNREADABLE, rows.filter(pc.invert(scored)))):
             if len(chosen):
                 _write(chosen, self.folder / f"{kind}{label}.parquet")
+
+    def collect(self, *, finished: bool = False) -> None:
+        """Makes parts of what Ray has written, once it has `finished`. After a kill, the next call goes on."""
+        mark = self.folder / "_ray-finished"
+        if finished:
+            with mark.writing():
+                pass
+        if not mark.exists():
+            return
+        for file in self.ray_rows.children():
+            label = file.name.removesuffix(".parquet")
+            errors = read_part(file, ["error"])["error"]
+            if errors.null_count == len(errors):
+                file.system.move(file.path, (self.folder / f"{SCORED}{label}.parquet").path)
+            else:
+                self.add(read_part(file), label)
+        for place in (self.ray_rows, self.ray_checkpoints, mark):
+            place.delete()
 
     def forget_unreadable(self, is_retried: Callable[[str], bool]) -> None:
         for part in self.parts(UNREADABLE):
@@ -106,12 +125,18 @@ def open_output(out: str, wanted: Job) -> Iterator[Output]:
         for child in folder.children():
             if child.name.startswith(UNFINISHED):
                 child.delete()
-        yield Output(folder, job)
+        output = Output(folder, job)
+        output.collect()
+        yield output
 
 
 def read_part(part: Place, columns: list[str] | None = None) -> pa.Table:
     with _opened(part) as file:
         return file.read(columns, use_threads=False)
+
+
+def write_rows(rows: pa.Table, file: pa.NativeFile) -> None:
+    pq.write_table(rows, file, use_dictionary=["method", "label", "decision"])
 
 
 def _visible(folder: Place) -> bool:
@@ -120,7 +145,7 @@ def _visible(folder: Place) -> bool:
 
 def _write(rows: pa.Table, part: Place) -> None:
     with part.writing() as file:
-        pq.write_table(rows, file, use_dictionary=["method", "label", "decision"])
+        write_rows(rows, file)
 
 
 @contextmanager

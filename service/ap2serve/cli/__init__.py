@@ -16,11 +16,12 @@ FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _GROUP = "ap2serve.commands"
 _ZOO_PACKAGES = {"charset_normalizer", "matplotlib", "onnxscript", "safetensors", "torch", "tqdm"}
-_BUILT_IN = ("serve", "predict", "bench")
+_BUILT_IN = ("serve", "predict", "select", "bench")
 # Listing the commands must not import them.
 _SUMMARIES = {
     "serve": "Serve models over HTTP.",
     "predict": "Score image files and folders, with no server.",
+    "select": "Choose the images to label next (bulk extra).",
     "bench": "Measure each method's cost on this hardware.",
     "train": "Train with analytic dropout, calibrate and export (zoo extra).",
     "export": "Turn a PyTorch model into a bundle (zoo extra).",

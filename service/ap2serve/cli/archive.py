@@ -6,7 +6,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from itertools import islice
 from pathlib import PurePosixPath
@@ -21,7 +21,7 @@ from ap2serve.bulk.local import run_locally
 from ap2serve.bulk.output import SCORED, UNREADABLE, Output, open_output
 from ap2serve.bulk.rows import Scorer
 from ap2serve.bulk.storage import Place
-from ap2serve.cli import FULL_DISK
+from ap2serve.cli import FULL_DISK, needing_extra
 from ap2serve.cli.writers import CsvWriter
 from ap2serve.errors import DataError, OptionError
 from ap2serve.format.bundle import Bundle
@@ -41,6 +41,7 @@ def score_archive(
     bundle: Bundle[ImageManifest],
     options: Options,
     *,
+    ray: str | None,
     device: str,
     threads: int | None,
     max_megapixels: float,
@@ -49,24 +50,35 @@ def score_archive(
     if kind not in _KINDS:
         raise OptionError(f"The name of {out} gives no format. End it in .parquet, .csv or .jsonl.")
     began = time.monotonic()
-    with storage_errors(), closing(Backlog(files)) as backlog:
+    with storage_errors(), ExitStack() as stack:
+        backlog = stack.enter_context(closing(Backlog(files)))
         named = len(backlog)
-        chosen = choose_device(device, threads)
-        model = Model(bundle, replace(chosen, threads=1))
-        with open_output(out, Job.of(bundle.manifest, options)) as output:
-            options = output.job.parsed_options
-            backlog.resume(output)
-            earlier = named - len(backlog)
-            quiet_s = 0.2 if sys.stderr.isatty() else 30  # a log needs few lines
+        # Whatever may refuse comes before the output is made.
+        if ray:
+            with needing_extra("ray"):
+                from ap2serve.bulk.cluster import connected, run_on_ray
+            stack.enter_context(connected(ray))
+        else:
+            chosen = choose_device(device, threads)
+            model = Model(bundle, replace(chosen, threads=1))
+        output = stack.enter_context(open_output(out, Job.of(bundle.manifest, options)))
+        if not ray and output.ray_checkpoints.exists():
+            raise OptionError(f"{out} has a run on Ray that is half done. Finish it with --ray.")
+        backlog.resume(output)
+        earlier = named - len(backlog)
+        if not ray:
+            scorer = Scorer(model, output.job.parsed_options, max_megapixels)
+            every_s = 0.2 if sys.stderr.isatty() else 30  # a log needs few lines
             with tqdm(
-                total=named, initial=earlier, unit=" images", mininterval=quiet_s, maxinterval=60
+                total=named, initial=earlier, unit=" images", mininterval=every_s, maxinterval=60
             ) as bar:
-                scorer = Scorer(model, options, max_megapixels)
                 run_locally(backlog, output, scorer, chosen.threads, bar.update)
-            if kind != ".parquet":
-                _export(output, Place(out), kind, bundle.manifest)
-            counts = output.counts()
-            _summarise(output, out, counts, earlier, time.monotonic() - began)
+        elif earlier < named:
+            run_on_ray(backlog, output, bundle, device, threads, max_megapixels)
+        if kind != ".parquet":
+            _export(output, Place(out), kind, bundle.manifest)
+        counts = output.counts()
+        _summarise(output, out, counts, earlier, time.monotonic() - began)
     if counts["unreadable"] == counts["images"]:
         raise DataError("No file could be read.")
 

@@ -29,6 +29,9 @@ from ap2serve.text import encodable
 @click.argument("paths", nargs=-1, type=click.Path(readable=False))
 @click.option("--files-from", metavar="LIST", help="A file with one path a line, or - for standard input.")
 @click.option("--out", metavar="NAME", help="Write to NAME.parquet, .csv or .jsonl, resumably (bulk extra).")
+@click.option(
+    "--ray", metavar="ADDRESS", help="With --out: run on this Ray cluster, such as auto (ray extra)."
+)
 @click.option("--model", default=DEFAULT_MODEL, help="A built-in model's name, or a bundle's path.")
 @click.option("--version", metavar="N", help="Default: the highest.")
 @click.option("--method", default="ap2", help="ap2, ap1, or mc-N such as mc-100.")
@@ -45,7 +48,9 @@ from ap2serve.text import encodable
     "--format", "output", type=click.Choice(list(WRITERS), case_sensitive=False), help="Default: table."
 )
 @device_option
-@click.option("--threads", type=click.IntRange(min=1), help="Default: the CPU quota.")
+@click.option(
+    "--threads", type=click.IntRange(min=1), help="Default: the CPU quota. With --ray: for each actor."
+)
 @click.option(
     "--max-megapixels", type=click.FloatRange(0, 1e6, min_open=True), default=DEFAULT_MAX_MEGAPIXELS
 )
@@ -53,6 +58,7 @@ def predict(
     paths: tuple[str, ...],
     files_from: str | None,
     out: str | None,
+    ray: str | None,
     model: str,
     output: str | None,
     device: str,
@@ -67,6 +73,8 @@ def predict(
     """
     if not paths and not files_from:
         raise click.UsageError("Name some files or folders, or a list of them with --files-from.")
+    if ray and not out:
+        raise OptionError("--ray needs --out, in a place that every node can write to.")
     if out and output:
         raise OptionError("--format is for standard output. The name of --out gives its format.")
     options = parse_options(given.items())
@@ -81,7 +89,14 @@ def predict(
         with needing_extra("bulk"):
             from ap2serve.cli.archive import score_archive
         score_archive(
-            files, out, bundle, options, device=device, threads=threads, max_megapixels=max_megapixels
+            files,
+            out,
+            bundle,
+            options,
+            ray=ray,
+            device=device,
+            threads=threads,
+            max_megapixels=max_megapixels,
         )
     else:
         listed, options = list(files), options.seeded()

@@ -43,7 +43,7 @@ def assert_answers_as(predictor, model):
 
 
 def test_a_real_pretrained_model(tmp_path):
-    predictor = export(f"timm/{RESNET}", "--arg", "drop_rate=0.1", "--no-input-noise", "--out", tmp_path)
+    predictor = export(f"timm/{RESNET}", "--noise", "head", "--no-input-noise", "--out", tmp_path)
     answer = assert_answers_as(predictor, timm.create_model(RESNET, pretrained=True))
     classes = predictor.predict([PHOTO]).classes
     assert answer.label == "bow tie, bow-tie, bowtie"
@@ -53,8 +53,8 @@ def test_a_real_pretrained_model(tmp_path):
 def test_weights_of_one_s_own_become_a_calibrated_bundle(tmp_path):
     model = timm.create_model(TINY, num_classes=3)
     torch.save({"state_dict": model.state_dict()}, tmp_path / "best.pt")
-    options = ["--arg", "num_classes=3", "--arg", "drop_rate=0.1", "--weights", tmp_path / "best.pt"]
-    options += ["--data", class_folders(tmp_path / "photos", 90), "--effort", 0.01, "--no-input-noise"]
+    options = ["--arg", "num_classes=3", "--weights", tmp_path / "best.pt"]
+    options += ["--data", class_folders(tmp_path / "photos", 90), "--effort", 0.01]
     predictor = export(f"timm/{TINY}", *options, "--classes", ",".join(CLASSES), "--out", tmp_path / "out")
     assert_answers_as(predictor, model)
     assert predictor.predict([PHOTO]).predictions[0].prediction_set

@@ -103,9 +103,7 @@ def test_a_saved_folder_answers_as_the_pipeline_does(tmp_path):
     model.classifier[1].weight.data *= 30
     folder = saved(tmp_path / "theirs", model)
     photos = class_folders(tmp_path / "photos", 120, ["hen", "crane (1)", "crane (2)"])
-    version = ap2zoo.export(
-        model=folder, out=tmp_path / "ours", calibration_data=photos, input_noise=True, effort=0.02
-    )
+    version = ap2zoo.export(model=folder, out=tmp_path / "ours", calibration_data=photos, effort=0.02)
     predictor = Predictor.load(version)
     reply = predictor.predict(pictures(), method="ap1", calibration="none")
     assert reply.classes == ["hen", "crane (1)", "crane (2)"]
@@ -117,6 +115,7 @@ def test_a_saved_folder_answers_as_the_pipeline_does(tmp_path):
     found = [sorted(answer.probabilities, reverse=True) for answer in reply.predictions]
     assert np.ptp(expected, axis=0).max() > 1e-2
     np.testing.assert_allclose(found, expected, atol=1e-5)
+    assert predictor.predict(pictures()[:1]).predictions[0].prediction_set
     assert str(tmp_path) not in (version / "manifest.json").read_text()
 
 

@@ -9,12 +9,14 @@ import torch
 from onnx import helper, numpy_helper, parser
 from torch import nn
 
+from ap2serve import Predictor
 from ap2serve.errors import Ap2Error
 from ap2zoo.frontends.loading import open_source
 from ap2zoo.frontends.source import Wishes
 from ap2zoo.ir.network import INPUT
 from ap2zoo.ir.run import run_plain
 from ap2zoo.ops.opaque import GRAPH, STEM
+from tests.zoo.shapes import CLASSES, class_folders
 
 SHAPE = (3, 8, 12)
 
@@ -85,6 +87,25 @@ def test_a_transformer_with_a_fixed_batch_runs_in_a_loop(batch, tmp_path, capfd)
     assert_gives_the_logits(network, Attending().eval())
     assert loops(network)
     assert not capfd.readouterr().err
+
+
+@pytest.mark.parametrize("make", [convnet, Attending])
+def test_one_command_gives_a_calibrated_bundle(make, ap2, tmp_path):
+    model = nn.Sequential(make(), nn.Softmax(1))
+    options = ["--classes", ",".join(CLASSES), "--mean", 0.5, "--std", 0.1, "--effort", 0.02]
+    options += ["--data", class_folders(tmp_path / "photos", 120), "--out", tmp_path / "mine"]
+    result = ap2("export", saved(model, tmp_path, 2), *options)
+    assert result.exit_code == 0, result.output
+    (tmp_path / "model.onnx").unlink()
+    pixels = np.random.default_rng(0).integers(256, size=(3, 8, 12, 3), dtype=np.uint8)
+    predictor = Predictor.load(tmp_path / "mine")
+    plain = predictor.predict(list(pixels), method="ap1", calibration="none").predictions
+    expected = model((torch.tensor(pixels).permute(0, 3, 1, 2) / 255 - 0.5) / 0.1).detach()
+    np.testing.assert_allclose([answer.probabilities for answer in plain], expected, atol=1e-5)
+    for method in ("ap2", "mc-10"):
+        (answer,) = predictor.predict([pixels[0]], method=method).predictions
+        assert min(answer.variances) > 0
+    assert predictor.predict([pixels[0]]).predictions[0].prediction_set
 
 
 def test_torch_s_new_exporter_and_its_external_data(tmp_path):

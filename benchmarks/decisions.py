@@ -67,7 +67,7 @@ class Checks:
         self.missed += [] if met else [text]
 
     def acceptance(self):
-        """The calibration images, split anew each time; measured on the test images."""
+        """The calibration images, split anew each time; measured on the test images. All splits share their luck."""
         halves = (
             split_by_class(self.calibration_labels, HELD_OUT_SHARE, seed) for seed in range(self.splits)
         )
@@ -82,6 +82,27 @@ class Checks:
             )
             if max_error == 0.02 and self.manifest.name == DEFAULT_MODEL:
                 self.target("at least 82% accepted at 0.02", median >= 0.82)
+
+    def pooled(self):
+        """Calibration and test images dealt out anew each time, so that both are fresh in each split."""
+        ours, theirs = self.calibration, self.test
+        doubts = {name: np.concatenate([ours.doubts[name], theirs.doubts[name]]) for name in ours.doubts}
+        pool = Outcomes(doubts, *map(np.concatenate, zip(ours[1:], theirs[1:], strict=True)))
+        random, cuts, found = (
+            np.random.default_rng(0),
+            [round(HELD_OUT_SHARE * len(ours.wrong)), len(ours.wrong)],
+            [],
+        )
+        for _ in range(self.splits):
+            held_out, fitting, test = (
+                part(pool, rows) for rows in np.split(random.permutation(len(pool.wrong)), cuts)
+            )
+            rule = certify(fitting, held_out)
+            found.append([applied(rule, test, max_error) for max_error in MAX_ERRORS])
+        for max_error, (accepted, errors) in zip(MAX_ERRORS, np.transpose(found, (1, 2, 0)), strict=True):
+            broken = np.mean(errors > max_error)
+            text = f"max_error {max_error}: broken in {broken:.1%}; median accepted {np.median(accepted):.1%}"
+            self.target(text, broken <= 0.05)
 
     def promise(self):
         """Calibration sets drawn from the test images with replacement, so that the true rate is known."""
@@ -131,7 +152,7 @@ class Checks:
         print(
             f"  {np.mean(sizes):.3f} classes a set; a split's worst class, median {np.median(np.min(covered, 1)):.1%}"
         )
-        # Those means are within chance of the promise, on either side. This average has no such noise.
+        # Chance can put those means on either side of the promise. This average has no such noise.
         worst = np.mean(next_covered, 0).min()
         self.target(
             f"with each image of a split left out in turn, the worst class has {worst:.2%}", worst >= COVERAGE
@@ -172,7 +193,7 @@ def covered_in_turn(ascending):
 @click.option("--threads", default=1)
 def main(model, data, splits, threads):
     checks = Checks(model, data, splits, threads)
-    for check in (checks.acceptance, checks.promise, checks.classes, checks.shipped):
+    for check in (checks.acceptance, checks.pooled, checks.promise, checks.classes, checks.shipped):
         print(check.__doc__)
         check()
     sys.exit(bool(checks.missed))

@@ -63,7 +63,7 @@ class DecisionRule(Record):
             advice = f"It would take about {needed:,}, if the surest answers stay as good"
         else:
             needed = self._images_for(max_error, 0)
-            advice = f"Even of its {accepted:,} surest answers {errors:,} were wrong, so it may take a better model"
+            advice = f"It missed {errors:,} of its {accepted:,} surest answers, so it may take a better model"
             advice += f", and at least {needed:,} images" if needed and needed > self.images else ""
         if needed and needed > MOST_CALIBRATION_IMAGES:
             advice += f", but calibration uses at most {MOST_CALIBRATION_IMAGES:,}"

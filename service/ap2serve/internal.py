@@ -3,6 +3,10 @@
 It is no public surface: the two packages are released together. `make lint` refuses other imports.
 """
 
+# Every import here is an export.
+# mypy: implicit-reexport
+# ruff: noqa: F401
+
 from ap2serve.api import as_rows
 from ap2serve.backend.devices import choose_device, import_onnxruntime, parse_device
 from ap2serve.backend.sessions import Session
@@ -50,77 +54,3 @@ from ap2serve.tasks.multilabel import PRESENT_ABOVE
 from ap2serve.tasks.regression import Column, standardise
 from ap2serve.tasks.scores import UNFAMILIAR_ABOVE, Scores, concatenate
 from ap2serve.text import printable, quoted
-
-__all__ = [
-    "CHECKS",
-    "CHECK_INPUT_VARIANCE",
-    "CHECK_SAMPLES",
-    "CHECK_SEED",
-    "CONFIDENCE",
-    "DEFAULT_COVERAGE",
-    "DEFAULT_MAX_MEGAPIXELS",
-    "DEFAULT_MODEL",
-    "DOMAIN",
-    "DOMAIN_VERSION",
-    "EXTENSIONS",
-    "GRAPHS",
-    "LEAST_ESTIMATED_IMAGES",
-    "MANIFEST",
-    "MOST_CALIBRATION_IMAGES",
-    "OPSET",
-    "PRESENT_ABOVE",
-    "SAMPLE_PREFIX",
-    "SEED_LIMIT",
-    "STEM",
-    "TASKS",
-    "UNFAMILIAR_ABOVE",
-    "WEIGHTS",
-    "AccuracyFit",
-    "Bundle",
-    "Calibration",
-    "Classification",
-    "Column",
-    "DecisionRule",
-    "Floats",
-    "Graph",
-    "ImageManifest",
-    "ImageTask",
-    "Interpolation",
-    "Manifest",
-    "Preprocessing",
-    "Runtime",
-    "Sampler",
-    "Scores",
-    "Session",
-    "align_pillow_limit",
-    "all_doubts",
-    "as_png",
-    "as_rows",
-    "bench",
-    "choose_device",
-    "chunk_rows",
-    "concatenate",
-    "device_option",
-    "estimate_accuracy",
-    "functions",
-    "graph_for",
-    "image_files",
-    "import_onnxruntime",
-    "interleaved_medians",
-    "is_stray",
-    "open_bundle",
-    "parse_device",
-    "parse_options",
-    "printable",
-    "quoted",
-    "read_batches",
-    "relative_error",
-    "resolve",
-    "sample_keys",
-    "seen_in",
-    "signs",
-    "staging",
-    "standardise",
-    "versions_in",
-    "write_durably",
-]

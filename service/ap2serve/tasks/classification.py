@@ -10,12 +10,11 @@ from numpy.typing import NDArray
 
 from ap2serve.errors import OptionError
 from ap2serve.inference.options import DEFAULT_COVERAGE, Options
-from ap2serve.inference.sampling import Means
 from ap2serve.inference.task import Columns, Floats, TensorMetadata, tensors_of
 from ap2serve.tasks.conformal import class_limits, score_limits
 from ap2serve.tasks.decisions import ACCEPT, REVIEW, DecisionRule
 from ap2serve.tasks.image_task import ImageManifest, ImageTask
-from ap2serve.tasks.scores import PER_CLASS, PER_IMAGE, RANKING, Scores, score_columns
+from ap2serve.tasks.scores import PER_CLASS, PER_IMAGE, RANKING, Scores, ScoreTally, score_columns
 
 _ANSWER = {"label": "BYTES", "class_index": "INT64", "confidence": "FP32"}
 
@@ -128,26 +127,14 @@ class Classification(ImageTask, name="classification"):
         return None
 
 
-class SoftmaxTally(Means):
+class SoftmaxTally(ScoreTally):
     def add(self, logits: Floats) -> None:
         shifted = logits - logits.max(2, keepdims=True)
         weights = np.exp(shifted)
         totals = weights.sum(2, keepdims=True)
         probabilities = weights / totals
         entropies = np.log(totals[..., 0]) - (probabilities * shifted).sum(2)
-        self.count(logits, logits**2, probabilities, probabilities**2, entropies)
-
-    def outputs(self) -> Columns:
-        logits, logit_squares, probabilities, squares, sample_entropy = self.means()
-        entropy = np.abs((probabilities * np.log(np.maximum(probabilities, 1e-300))).sum(1))
-        return {
-            "probabilities": probabilities,
-            "logit_means": logits,
-            "entropy": entropy,
-            "variances": np.maximum(squares - probabilities**2, 0),
-            "logit_variances": np.maximum(logit_squares - logits**2, 0),
-            "mutual_information": np.maximum(entropy - sample_entropy, 0),
-        }
+        self.count_samples(logits, probabilities, entropies)
 
 
 def class_scores(probabilities: Floats) -> Floats:

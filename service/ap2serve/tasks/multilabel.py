@@ -7,10 +7,9 @@ import numpy as np
 
 from ap2serve.errors import OptionError
 from ap2serve.inference.options import Options
-from ap2serve.inference.sampling import Means
 from ap2serve.inference.task import Columns, Floats, TensorMetadata, tensors_of
 from ap2serve.tasks.image_task import ImageTask
-from ap2serve.tasks.scores import PER_CLASS, PER_IMAGE, RANKING, Scores, score_columns
+from ap2serve.tasks.scores import PER_CLASS, PER_IMAGE, RANKING, Scores, ScoreTally, score_columns
 
 PRESENT_ABOVE = 0.5
 
@@ -56,22 +55,12 @@ class Multilabel(ImageTask, name="multilabel"):
         return np.concatenate([probabilities, np.maximum(1 - probabilities, 2**-25)], 1)
 
 
-class SigmoidTally(Means):
+class SigmoidTally(ScoreTally):
     def add(self, logits: Floats) -> None:
         odds = np.exp(-np.abs(logits))  # of the less likely answer, so that nothing overflows
         probabilities = np.where(logits < 0, odds, 1) / (1 + odds)
         entropies = (np.log1p(odds) + np.abs(logits) * odds / (1 + odds)).sum(2)
-        self.count(logits, logits**2, probabilities, probabilities**2, entropies)
+        self.count_samples(logits, probabilities, entropies)
 
-    def outputs(self) -> Columns:
-        logits, logit_squares, probabilities, squares, sample_entropy = self.means()
-        both = np.concatenate([probabilities, 1 - probabilities], 1)
-        entropy = np.abs((both * np.log(np.maximum(both, 1e-300))).sum(1))
-        return {
-            "probabilities": probabilities,
-            "logit_means": logits,
-            "entropy": entropy,
-            "variances": np.maximum(squares - probabilities**2, 0),
-            "logit_variances": np.maximum(logit_squares - logits**2, 0),
-            "mutual_information": np.maximum(entropy - sample_entropy, 0),
-        }
+    def outcomes(self, probabilities: Floats) -> Floats:
+        return np.concatenate([probabilities, 1 - probabilities], 1)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ap2serve.inference.sampling import Means
 from ap2serve.inference.task import Columns, Floats, joined, refuse_overflow
 
 UNFAMILIAR_ABOVE = 0.99
@@ -26,6 +27,29 @@ class Scores:
     mutual_information: Floats | None = None
     novelty: Floats | None = None
     embedding: Floats | None = None  # (images, features): the last layer's input, from ap1 alone
+
+
+class ScoreTally(Means):
+    """Sums the samples of `mc-N` into the fields that the `ap2` graph gives."""
+
+    def count_samples(self, logits: Floats, probabilities: Floats, entropies: Floats) -> None:
+        self.count(logits, logits**2, probabilities, probabilities**2, entropies)
+
+    def outcomes(self, probabilities: Floats) -> Floats:
+        return probabilities
+
+    def outputs(self) -> Columns:
+        logits, logit_squares, probabilities, squares, sample_entropy = self.means()
+        outcomes = self.outcomes(probabilities)
+        entropy = np.abs((outcomes * np.log(np.maximum(outcomes, 1e-300))).sum(1))
+        return {
+            "probabilities": probabilities,
+            "logit_means": logits,
+            "entropy": entropy,
+            "variances": np.maximum(squares - probabilities**2, 0),
+            "logit_variances": np.maximum(logit_squares - logits**2, 0),
+            "mutual_information": np.maximum(entropy - sample_entropy, 0),
+        }
 
 
 def score_columns(scores: Scores, top_k: int | None) -> Columns:

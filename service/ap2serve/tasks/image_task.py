@@ -42,6 +42,15 @@ class Calibration(Record):
             raise ValueError("the scores must lie from 0 to 1")
         return fitted
 
+    @model_validator(mode="after")
+    def _promises_keep_their_temperature(self) -> Self:
+        if lacking := sorted({*self.conformal_scores, *self.decisions} - self.temperatures.keys()):
+            raise ValueError(
+                f"the sets or decisions of {lacking[0]} were fitted at a temperature that is missing. "
+                "Undo the edit"
+            )
+        return self
+
     def quantiles_for(self, method: str) -> list[float]:
         return self.ap1_novelty_quantiles if method == "ap1" else self.novelty_quantiles
 

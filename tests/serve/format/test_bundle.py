@@ -85,6 +85,7 @@ def test_a_manifest_saved_by_a_windows_editor_opens(copy):
         (lambda folder: edit_manifest(folder, lambda m: m["preprocessing"].update(std=[1])), "stored check"),
         (setting("preprocessing", input_shape=[1, 32, 32]), r"shape \(1, 28, 28\), but its manifest"),
         (setting("calibration", temperatures={"AP2": 2.0}), "AP2.*keys are ap1, ap2 and mc"),
+        (setting("calibration", temperatures={"ap1": 1.4}), "of ap2 were fitted at a temperature"),
         (setting("calibration", conformal_scores={"Ap2": [0.1]}), "keys are"),
         (setting("calibration", conformal_scores={"ap2": [0.9, 0.1]}), "ascending"),
         (setting("calibration", conformal_scores={"ap2": [10, 90]}), "from 0 to 1"),

@@ -11,7 +11,7 @@ MANIFEST = open_bundle(resolve("fashion-mnist")).manifest
 
 
 def fitted_to(scores):
-    calibration = Calibration(conformal_scores={"ap2": sorted(scores)})
+    calibration = Calibration(temperatures={"ap2": 1}, conformal_scores={"ap2": sorted(scores)})
     return MANIFEST.model_copy(update={"calibration": calibration})
 
 

@@ -100,7 +100,8 @@ $(GPU_DEV)/.installed: $(BUILD_INPUTS)
 	touch $@
 
 # Users' models: docs/own-model.md. timm and torchvision stay out of $(DEV); tests/timm/sitecustomize.py says why.
-.PHONY: test-timm test-oldest check-own-model check-sources bench-resnets bench-transformer
+.PHONY: test-timm test-oldest check-own-model check-sources bench-resnets bench-transformer \
+	bench-posterior bench-footprint check-laplace
 TIMM := build/timm
 WITH_TIMM := PYTHONPATH=$(CURDIR)/$(TIMM)
 OLDEST := .venv-oldest
@@ -117,6 +118,15 @@ check-own-model: $(DEV)/.installed
 
 check-sources: $(TIMM)/.installed
 	$(WITH_TIMM) $(DEV)/bin/python -m benchmarks.own_model.sources $(ARGS)
+
+bench-posterior bench-footprint: $(TIMM)/.installed
+	$(WITH_TIMM) $(DEV)/bin/python -m benchmarks.own_model.$(@:bench-%=%) $(ARGS)
+
+# laplace-torch declares torchvision, which it does not need here.
+check-laplace: $(DEV)/.installed
+	$(DEV)/bin/pip install --no-deps --upgrade --target build/laplace laplace-torch==0.5.1 curvlinops-for-pytorch==3.0.1 \
+		backpack-for-pytorch einconv einops lightning-utilities linear-operator opt-einsum torchmetrics unfoldNd
+	PYTHONPATH=build/laplace $(DEV)/bin/python -m benchmarks.own_model.against_laplace
 
 bench-transformer: $(DEV)/.installed
 	$(DEV)/bin/python -m benchmarks.transformer $(ARGS)

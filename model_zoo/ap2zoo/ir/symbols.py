@@ -89,7 +89,8 @@ class Recorder:
         if isinstance(value, Tensor):
             array = value.detach().numpy()
         else:
-            array = np.array(value, np.int64 if isinstance(value, list | tuple) else np.float32)
+            with np.errstate(over="ignore"):  # as in torch; the check of the outputs refuses what it spoils
+                array = np.array(value, np.int64 if isinstance(value, list | tuple) else np.float32)
         key = (array.dtype, array.shape, array.tobytes())
         if key not in self._constants:
             self._constants[key] = numpy_helper.from_array(array, f"c{len(self._constants)}")

@@ -1,6 +1,7 @@
 """Runs `torch.export` on a copy of the model."""
 
 import copy
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -48,7 +49,15 @@ def capture(
     )  # by tensor, so that the forward's signature does not matter
     any_batch[example] = {0: torch.export.Dim.DYNAMIC}
     try:
-        with torch.no_grad(), WholeDraws(), QuietUntil(clone, first_noisy, quiet), SeparateHeads():
+        with (
+            torch.no_grad(),
+            WholeDraws(),
+            QuietUntil(clone, first_noisy, quiet),
+            SeparateHeads(),
+            warnings.catch_warnings(),
+        ):
+            # Pruning and weight norm compute a weight in each pass, and the graph holds that computation.
+            warnings.filterwarnings("ignore", "The tensor attribute.* assigned during export")
             program = torch.export.export(clone, (example,), dynamic_shapes=any_batch)
     except ModelError:
         raise

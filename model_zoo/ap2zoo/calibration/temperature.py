@@ -11,14 +11,16 @@ from ap2zoo.likelihood import Likelihood
 _GRID = torch.logspace(-2, 2, 41, base=2)  # from 1/4 to 4, with 1 in the middle
 # A parameter that means nothing still gains half a nat on the data that it was fitted to.
 _LEAST_GAIN_NATS = 1.0
+_CACHED_VALUES = 1 << 18  # with 1,000 classes, staying in the cache is three times as fast
 
 
 def fit_temperature(batches: Iterable[tuple[Tensor, Tensor]], likelihood: Likelihood) -> float:
     """Minimises the NLL over batches of logits (images, classes, samples) and labels."""
     losses = torch.zeros(len(_GRID), dtype=torch.float64)
     for logits, labels in batches:
-        for index, temperature in enumerate(_GRID):
-            losses[index] += likelihood.sampled_nll(logits / temperature, labels).sum()
+        rows = max(_CACHED_VALUES // logits[0].numel(), 1)
+        for part, truth in zip(logits.split(rows), labels.split(rows), strict=True):
+            losses += torch.stack([likelihood.sampled_nll(part / tried, truth).sum() for tried in _GRID])
     best = int(losses.argmin())
     if losses[len(_GRID) // 2] - losses[best] < _LEAST_GAIN_NATS:
         return 1.0

@@ -12,10 +12,11 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ap2serve.errors import DataError, OptionError, first_problem
-from ap2serve.internal import SEED_LIMIT, Column, as_rows, relative_error
+from ap2serve.internal import SEED_LIMIT, Column, Floats, Table, read_rows, relative_error
 from ap2zoo.data.images import listed
 from ap2zoo.data.rows import Columns, Rows
-from ap2zoo.data.table import Table
+from ap2zoo.data.options import DataOptions
+from ap2zoo.data.table import labelled_rows
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.pytorch.agreement import TOLERANCE
 from ap2zoo.frontends.pytorch.capture import class_scores, first_line, private_copy
@@ -46,11 +47,13 @@ def export_regression(
     target_mean: _Levels = 0.0,
     target_std: _Levels = 1.0,
     seed: int = 0,
+    data_options: DataOptions | None = None,
 ) -> Path:
     """Writes the model as the next version in the folder `out`, prints what it found, and returns the version.
 
     The model takes (row − mean) / std and gives (target − target_mean) / target_std, in the order of `inputs` and
     `targets`. `calibration_data` was not trained on: a CSV's path, or columns by name, as in a dict or a data frame.
+    Of `data_options`, a table uses `encoding`.
     """
     columns = Columns(
         _columns("inputs", inputs, mean, std), _columns("targets", targets, target_mean, target_std)
@@ -61,7 +64,8 @@ def export_regression(
         raise OptionError("seed must be a whole number from 0 to below 2⁵³.")
     folder = Path(out).expanduser()
     with printing(err=False):
-        rows = _rows(calibration_data, list(inputs), list(targets))
+        rows = _rows(calibration_data, columns, (data_options or DataOptions()).encoding)
+        columns = Columns(_with_truths(columns.inputs, rows.inputs), _with_truths(columns.targets, rows.targets))
         network = simplify(trace(_Unsqueezed(private_copy(model)), (len(inputs),)))
         _check(model, network, columns, rows)
         check_writable(folder)
@@ -94,7 +98,7 @@ def _columns(role: str, names: Sequence[str], mean: _Levels, std: _Levels) -> li
         raise OptionError(f"{role} must be a list of names, in the model's order.")
     try:
         means, stds = (np.broadcast_to(np.ravel(levels), len(names)).tolist() for levels in (mean, std))
-        return [Column(name=name, mean=m, std=s) for name, m, s in zip(names, means, stds, strict=True)]
+        return [Column(name=name, mean=m, std=s, boolean=True) for name, m, s in zip(names, means, stds, strict=True)]
     except ValidationError as error:
         field, _, message = first_problem(error)
         raise OptionError(f"A {field} of the {role} is wrong: {message}.") from error
@@ -102,15 +106,21 @@ def _columns(role: str, names: Sequence[str], mean: _Levels, std: _Levels) -> li
         raise OptionError(f"Give the {len(names)} {role} one mean and std, or one for each.") from error
 
 
-def _rows(data: Any, inputs: list[str], targets: list[str]) -> Rows:
+def _rows(data: Any, columns: Columns, encoding: str | None) -> Rows:
+    both = [*columns.targets, *columns.inputs]
     if isinstance(data, str | Path):
-        return Table(Path(data), targets).rows(inputs, targets)
+        return labelled_rows(Table(Path(data), [column.name for column in both], encoding), *columns)
     if not hasattr(data, "keys"):
         raise DataError(
             "calibration_data must be a CSV's path, or columns by name, as in a dict or data frame."
         )
-    values = as_rows(data, inputs + targets, np.float64)
-    return Rows(values[:, : len(inputs)].astype(np.float32), values[:, len(inputs) :])
+    return Rows.of(read_rows(data, [*columns.inputs, *columns.targets]), len(columns.inputs))
+
+
+def _with_truths(columns: list[Column], values: Floats) -> list[Column]:
+    """True and False are read only where the calibration data has nothing but 0 and 1."""
+    binary = np.isin(values, (0, 1)).all(0).tolist()
+    return [column.model_copy(update={"boolean": is_so}) for column, is_so in zip(columns, binary, strict=True)]
 
 
 @torch.no_grad()

@@ -22,12 +22,14 @@ class _Terminal(logging.Handler):
 @contextmanager
 def printing(*, err: bool) -> Iterator[None]:
     """To standard error or output. Where these are nested, the outermost decides."""
-    log, terminal = logging.getLogger("ap2zoo"), _Terminal(err)
-    if log.level == logging.NOTSET:
-        log.setLevel(logging.INFO)
-    if not any(isinstance(handler, _Terminal) for handler in log.handlers):
-        log.addHandler(terminal)
+    logs, terminal = [logging.getLogger(name) for name in ("ap2zoo", "ap2serve.tables")], _Terminal(err)
+    for log in logs:
+        if log.level == logging.NOTSET:
+            log.setLevel(logging.INFO)
+        if not any(isinstance(handler, _Terminal) for handler in log.handlers):
+            log.addHandler(terminal)
     try:
         yield
     finally:
-        log.removeHandler(terminal)
+        for log in logs:
+            log.removeHandler(terminal)

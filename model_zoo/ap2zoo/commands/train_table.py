@@ -6,11 +6,11 @@ from pathlib import Path
 
 import click
 
-from ap2serve.errors import DataError, OptionError
-from ap2serve.internal import quoted
+from ap2serve.errors import OptionError
+from ap2serve.internal import Table, quoted
 from ap2zoo.commands.common import Command, given_flags, refuse_other_options
 from ap2zoo.data.options import DataOptions
-from ap2zoo.data.table import Table
+from ap2zoo.data.table import training_rows
 from ap2zoo.publish.writing import check_writable, write_bundle
 from ap2zoo.tasks.perceptron import HIDDEN, RATES, train_bundle
 from ap2zoo.tasks.regression import Regression
@@ -32,13 +32,19 @@ def table_options(command: Command) -> Command:
         metavar="COLUMN",
         help="With --target: a column that is no input. Repeatable.",
     )
+    category = click.option(
+        "--category",
+        multiple=True,
+        metavar="COLUMN",
+        help="With --target: an input whose values are categories though they look like numbers. Repeatable.",
+    )
     hidden = click.option(
         "--hidden",
         metavar="UNITS",
         default=",".join(map(str, HIDDEN)),
         help="With --target: each hidden layer's units, comma-separated.",
     )
-    return target(ignore(hidden(command)))
+    return target(ignore(category(hidden(command))))
 
 
 def train_table(
@@ -47,6 +53,7 @@ def train_table(
     out: Path,
     target: Sequence[str],
     ignore: Sequence[str],
+    category: Sequence[str],
     hidden: str,
     *,
     dropout: float,
@@ -54,17 +61,13 @@ def train_table(
     seed: int,
 ) -> Path:
     if not target:
-        raise OptionError("--hidden or --ignore makes this a regression, which needs --target COLUMN.")
+        raise OptionError("--hidden, --ignore or --category makes this a regression, which needs --target COLUMN.")
     refuse_other_options(Regression, "train")
     rates = [dropout] if "dropout" in given_flags() else RATES
     if not 0 < rates[0] < 1:
         raise OptionError("--dropout must be above 0 and below 1.")
     widths, table = _widths(hidden), Table(Path(data), target, reading.encoding)
-    targets = list(dict.fromkeys(map(table.name, target)))
-    inputs = table.names_besides([*targets, *ignore])
-    if not inputs:
-        raise DataError(f"{data} has no column left to predict from.")
-    rows = table.rows(inputs, targets, "To leave the whole column out, name it in --ignore.")
+    inputs, targets, rows = training_rows(table, target, ignore, category)
     check_writable(out)
     bundle = train_bundle(out, inputs, targets, rows, hidden=widths, rates=rates, effort=effort, seed=seed)
     return write_bundle(bundle, out)

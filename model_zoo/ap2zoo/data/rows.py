@@ -1,4 +1,4 @@
-"""Labelled rows of numbers, and the names and scales of their columns."""
+"""Labelled rows, and the names and scales of their columns."""
 
 import logging
 from collections.abc import Sequence
@@ -21,10 +21,15 @@ _WIDEST_SPAN = 1e15
 
 @dataclass(frozen=True)
 class Rows:
-    """In the user's units. Inputs are rounded to float32, as those of a request are."""
+    """As codes: see `ap2serve.tables.columns`. Inputs are rounded to float32, as those of a request are."""
 
     inputs: NDArray[np.float32]  # (rows, inputs)
     targets: Floats  # (rows, targets)
+
+    @classmethod
+    def of(cls, codes: Floats, inputs: int) -> "Rows":
+        """The targets follow so many inputs."""
+        return cls(codes[:, :inputs].astype(np.float32), codes[:, inputs:])
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -44,9 +49,10 @@ class Columns(NamedTuple):
     targets: list[Column]
 
     @classmethod
-    def fitted(cls, inputs: Sequence[str], targets: Sequence[str], rows: Rows) -> "Columns":
-        """Scales that give each column a mean of 0 and a deviation of 1 on these rows."""
-        for name, values in zip(targets, rows.targets.T, strict=True):
+    def fitted(cls, inputs: Sequence[Column | str], targets: Sequence[Column | str], rows: Rows) -> "Columns":
+        """Scales that give each column a mean of 0 and a deviation of 1 on these rows. A name stands for numbers."""
+        for target, values in zip(targets, rows.targets.T, strict=True):
+            name = as_column(target).name
             if not (span := np.ptp(values)):
                 raise DataError(f"The target {name!r} is {values[0]:g} in every row that is trained on.")
             if not 1 / _WIDEST_SPAN <= span <= _WIDEST_SPAN:
@@ -61,11 +67,21 @@ class Columns(NamedTuple):
         return torch.from_numpy(inputs), torch.from_numpy(targets)
 
 
-def _fitted(name: str, values: Floats) -> Column:
+def as_column(column: Column | str) -> Column:
+    return Column(name=column) if isinstance(column, str) else column
+
+
+def _fitted(given: Column | str, codes: Floats) -> Column:
+    column, values = as_column(given), codes[~np.isnan(codes)]
+    if column.categories or not len(values):
+        return column
     if values.min() == values.max():
-        log.warning("The column %r is %g in every row that is trained on.", name, values[0])
-        return Column(name=name, mean=float(values[0]))
+        if not column.may_be_empty:
+            log.warning("The column %r is %g in every row that is trained on.", column.name, values[0])
+        return column.model_copy(update={"mean": float(values[0])})
     mean, std = float(values.mean(dtype=np.float64)), float(values.std(dtype=np.float64))
     if std < 100 * _FLOAT32_STEP * abs(mean):
-        log.warning("The column %r varies too little for float32's seven digits. Subtract an offset.", name)
-    return Column(name=name, mean=mean, std=std)
+        log.warning(
+            "The column %r varies too little for float32's seven digits. Subtract an offset.", column.name
+        )
+    return column.model_copy(update={"mean": mean, "std": std})

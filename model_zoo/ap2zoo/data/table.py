@@ -1,117 +1,124 @@
-"""A CSV table of numbers under named columns, as people and spreadsheets save it."""
+"""Labelled rows from a table, and what kind of column each input is."""
 
 import logging
 import re
-import unicodedata
-from collections.abc import Sequence
-from pathlib import Path
+from collections import Counter
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from ap2serve.errors import DataError
-from ap2serve.internal import quoted
-from ap2zoo.data.csv_rows import DELIMITERS, Row, csv_rows, read_csv_text
+from ap2serve.internal import TRUTHS, Floats, Column, Fault, Table, category_key, is_empty, is_number, quoted
 from ap2zoo.data.images import listed
-from ap2zoo.data.numerals import NotANumberError, read_numbers
 from ap2zoo.data.rows import Rows
 
 log = logging.getLogger(__name__)
 
-MAX_TABLE_BYTES = 100_000_000
+MAX_CATEGORIES = 1000
 
-_HEAD_LINES = 50
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
-
-
-class Table:
-    """The header is the first row that has one of `expected`. Names match in any letter case and spacing."""
-
-    def __init__(self, path: Path, expected: Sequence[str], encoding: str | None = None) -> None:
-        self._path = path = path.expanduser()
-        if path.is_file() and path.stat().st_size > MAX_TABLE_BYTES:
-            raise DataError(f"{path} is over the limit of {MAX_TABLE_BYTES // 10**6} MB. Use a sample of it.")
-        text = read_csv_text(path, encoding)
-        self._delimiter, self._header = _find_header(text, expected, path)
-        below = (row for row in csv_rows(text, self._delimiter, path) if row.line > self._header.line)
-        # Two files joined end to end repeat the header.
-        self._rows = [row for row in below if row.cells != self._header.cells]
-        if not self._rows:
-            raise DataError(f"{path} has no rows below its header.")
-        for row in self._rows:
-            if any(row.cells[len(self._header.cells) :]):
-                raise DataError(
-                    f"{path}, line {row.line} has more cells than the header. Look for an unquoted "
-                    f"{self._delimiter!r}, or a column with no name."
-                )
-
-    def name(self, wanted: str) -> str:
-        """As the header spells it."""
-        return self._header.cells[self._column(wanted)]
-
-    def names_besides(self, others: Sequence[str]) -> list[str]:
-        taken = set(map(self._column, others))
-        for column, name in enumerate(self._header.cells):
-            if not name and any(row.cell(column) for row in self._rows):  # a data frame's index, as a rule
-                log.warning("%s: column %d has no name, so it is left out.", self._path, column + 1)
-        return [name for column, name in enumerate(self._header.cells) if name and column not in taken]
-
-    def rows(self, inputs: Sequence[str], targets: Sequence[str], advice: str = "") -> Rows:
-        """`advice` is a further way out for an input that is not a number."""
-        columns = [self._column(name) for name in (*inputs, *targets)]
-        cells = [row.cell(column) for row in self._rows for column in columns]
-
-        def place(index: int) -> str:
-            row, column = divmod(index, len(columns))
-            name = self._header.cells[columns[column]]
-            return f"{self._path}, line {self._rows[row].line}, column {quoted(name)}"
-
-        try:
-            values = read_numbers(cells, place, usually_points=self._delimiter != ";")
-        except NotANumberError as error:
-            (index,) = error.args
-            fault = f"{quoted(cells[index])} is not a plain number" if cells[index] else "the cell is empty"
-            further = advice if index % len(columns) < len(inputs) else ""
-            raise DataError(
-                f"{place(index)}: {fault}. Correct it, or remove the row. {further}".strip()
-            ) from None
-        if np.abs(values).max() > _FLOAT32_MAX:
-            raise DataError(f"{place(int(np.abs(values).argmax()))}: the number is too large for float32.")
-        features, labels = np.split(values.reshape(-1, len(columns)), [len(inputs)], axis=1)
-        return Rows(features.astype(np.float32), labels)
-
-    def _column(self, name: str) -> int:
-        cells = self._header.cells
-        found = [i for i, cell in enumerate(cells) if cell == name]
-        found = found or [i for i, cell in enumerate(cells) if _key(cell) == _key(name)]
-        if not found:
-            raise _no_column(self._path, name, self._header)
-        if len(found) > 1:
-            raise DataError(
-                f"{self._path} has {len(found)} columns called {quoted(name)}. Rename all but one."
-            )
-        return found[0]
+_MAX_VALUES = 250_000_000  # in the network's inputs for all rows, which is 1 GB
+_FEW = 12  # so many values like 1st or 36 months are categories; more are quantities or dates
+_SAMPLED = 2000
+_QUANTITY = re.compile(r"(?:[A-Z]{3} |R\$|\W{1,3})?\d.*|[^\W\d]{3,9}\.?[ -]\d\d?,? \d{4}")
+_ADVICE = (
+    "Correct the cells, or remove their rows. To leave a column out, name it in --ignore. "
+    "If its values are categories, name it in --category."
+)
 
 
-def _key(name: str) -> str:
-    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
+def labelled_rows(table: Table, inputs: Sequence[Column], targets: Sequence[Column]) -> Rows:
+    reading = table.read(inputs, targets)
+    table.refuse(reading.faults)
+    return Rows.of(np.delete(reading.codes, reading.totals, 0), len(inputs))
 
 
-def _find_header(text: str, expected: Sequence[str], path: Path) -> tuple[str, Row]:
-    """With its delimiter. Of rows with such a name the fullest wins, since a title may have one too."""
-    head = "".join(text.splitlines(keepends=True)[:_HEAD_LINES])
-    candidates = [(mark, row) for mark in DELIMITERS for row in csv_rows(head, mark, path)]
-    if not candidates:
-        raise DataError(f"{path} is empty.")
-    keys = set(map(_key, expected))
-    named = [(mark, row) for mark, row in candidates if keys.intersection(map(_key, row.cells))]
-    if not named:
-        _, wordiest = max(candidates, key=lambda found: sum(c[:1].isalpha() for c in found[1].cells))
-        raise _no_column(path, expected[0], wordiest)
-    return max(named, key=lambda found: sum(map(bool, found[1].cells)))
+def training_rows(
+    table: Table, targets: Sequence[str], ignored: Sequence[str], categories: Sequence[str]
+) -> tuple[list[Column], list[Column], Rows]:
+    """The inputs, which are all other columns, the targets, and their rows. Scales are not fitted yet."""
+    targets = list(dict.fromkeys(map(table.name, targets)))
+    names, forced = table.names_besides([*targets, *ignored]), set(map(table.name, categories))
+    if not names:
+        raise DataError(f"{table.path} has no column left to predict from.")
+    if unused := forced.intersection([*targets, *map(table.name, ignored)]):
+        raise DataError(f"--category is for inputs, but {listed(sorted(unused))} is a target or ignored.")
+    outputs = [_numbers(name, table.cells(name)) for name in targets]
+    kinds = [_kind(name, table.cells(name), name in forced) for name in names]
+    reading = table.read(kinds, outputs)
+    kept = np.delete(np.arange(len(table.rows)), reading.totals)
+    codes = reading.codes[kept]
+    inputs, faults = [], table.name_faults([*ignored, *categories]) + reading.faults
+    for kind, values in zip(kinds, codes.T, strict=False):
+        inputs.append(column := _as_used(kind, values))
+        if table.cells(kind.name) and (problem := _unfit(column, values, kind.name in forced, faults)):
+            faults.append(Fault(None, kind.name, problem))
+    table.refuse(faults, _ADVICE)
+    if (width := sum(column.width for column in inputs)) * len(codes) > _MAX_VALUES:
+        raise DataError(
+            f"With their categories, {len(codes)} rows have {width} values each; the limit is {_MAX_VALUES:,} in "
+            "all. Use a sample of the rows, or name the column with most categories in --ignore."
+        )
+    for column, values in zip(inputs, codes.T, strict=False):
+        _describe(column, values)
+    return inputs, outputs, Rows.of(codes, len(inputs))
 
 
-def _no_column(path: Path, name: str, header: Row) -> DataError:
-    found = listed([cell[:40] for cell in header.cells if cell])
-    return DataError(
-        f"{path} has no column {quoted(name)}. Line {header.line}, taken as its header, has {found}."
-    )
+def _kind(name: str, cells: Sequence[str], forced: bool) -> Column:
+    """Where much of a column is numbers, the rest are faults, and do not make it a column of categories."""
+    filled = [cell for cell in cells if not is_empty(cell)]
+    sample = filled[:: len(filled) // _SAMPLED + 1]
+    plain = sum(is_number(cell) or cell.casefold() in TRUTHS for cell in sample)
+    quantities = set(filter(_QUANTITY.fullmatch, sample))
+    if not forced and (2 * plain >= len(sample) or len(quantities) > _FEW):
+        return _numbers(name, filled).model_copy(update={"may_be_empty": True})
+    spellings: dict[str, list[str]] = {}
+    for cell, _ in Counter(filter(None, cells)).most_common():
+        spellings.setdefault(category_key(cell), []).append(cell)
+    if several := next((found for found in spellings.values() if len(found) > 1), None):
+        log.warning("The column %s has spellings that count as one, such as %s.", quoted(name), listed(several))
+    return Column(name=name, categories=tuple(found[0] for found in spellings.values()), may_be_empty=True)
+
+
+def _numbers(name: str, cells: Collection[str]) -> Column:
+    """A column that is mostly 0 and 1 may be a count, unless it also says True or False."""
+    counts = Counter(cells)
+    words = sum(count for cell, count in counts.items() if cell.casefold() in TRUTHS)
+    truths = words + counts["0"] + counts["1"]
+    return Column(name=name, boolean=2 * truths > len(cells) if words else truths == len(cells))
+
+
+def _as_used(kind: Column, codes: Floats) -> Column:
+    """Without what only a total had, in sorted order. The codes are changed to match."""
+    filled = ~np.isnan(codes)
+    names: list[str] = []
+    if kind.categories:
+        used = sorted(np.unique(codes[filled]).astype(int), key=lambda code: category_key(kind.categories[code]))
+        renumbered = np.zeros(len(kind.categories))
+        renumbered[used] = range(len(used))
+        codes[filled], names = renumbered[codes[filled].astype(int)], [kind.categories[code] for code in used]
+    return Column(name=kind.name, boolean=kind.boolean, categories=tuple(names), may_be_empty=not filled.all())
+
+
+def _unfit(column: Column, codes: Floats, forced: bool, faults: list[Fault]) -> str | None:
+    filled, count = np.count_nonzero(~np.isnan(codes)), len(column.categories)
+    if not filled and not any(fault.column == column.name for fault in faults):
+        return "every cell is empty. Name it in --ignore"
+    if count > MAX_CATEGORIES:
+        return f"it has {count} different texts, and the limit is {MAX_CATEGORIES} categories. Name it in --ignore"
+    if not forced and count > _FEW and 2 * count > filled:
+        return (
+            f"{count} of its {filled} texts differ, such as {quoted(column.categories[0])}, so it looks like an "
+            "identifier. Name it in --ignore, or in --category if it is none"
+        )
+    return None
+
+
+def _describe(column: Column, codes: Floats) -> None:
+    name = quoted(column.name)
+    if column.categories:
+        log.info("The column %s has %d categories: %s", name, len(column.categories), listed(column.categories))
+    elif len(codes) > _FEW and (np.diff(np.sort(codes)) == 1).all():
+        log.warning("The column %s counts up by one. If it is an identifier, name it in --ignore.", name)
+    if column.may_be_empty:
+        empty = np.isnan(codes).sum()
+        log.info("The column %s has %d empty cells. They are filled, and the model is told which.", name, empty)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ap2serve.internal import Bundle
+from ap2serve.internal import Bundle, Column
 from ap2serve.tasks.regression import Noise, RegressionManifest
 from ap2zoo.data.images import listed
 from ap2zoo.data.rows import Columns, Rows
@@ -46,8 +46,8 @@ class Trial(NamedTuple):
 
 def train_bundle(
     out: Path,
-    inputs: Sequence[str],
-    targets: Sequence[str],
+    inputs: Sequence[Column | str],
+    targets: Sequence[Column | str],
     rows: Rows,
     *,
     hidden: Sequence[int] = HIDDEN,
@@ -58,12 +58,11 @@ def train_bundle(
     """A tenth of the rows is held out for the intervals. The rest choose the recipe and τ, then train it."""
     rows.require(3 * FEWEST_HELD_OUT, "Training")
     training, held_out = rows.split(min(max(len(rows) // 10, FEWEST_HELD_OUT), MOST_HELD_OUT), seed)
-    log.info(
-        "Training on %d rows, with %d held out. Inputs: %s", len(training), len(held_out), listed(inputs)
-    )
     columns = Columns.fitted(inputs, targets, training)
+    names = listed([column.name for column in columns.inputs])
+    log.info("Training on %d rows, with %d held out. Inputs: %s", len(training), len(held_out), names)
     seen = columns.tensors(training)
-    start = perceptron(len(inputs), hidden, len(targets), seed)
+    start = perceptron(seen[0].shape[1], hidden, len(targets), seed)
     # No gradient reaches the weights of a constant column, so they would stay random.
     start.weights[start.readers(INPUT)[0].weights["weight"]].mul_(seen[0].any(0))
     best = search(start, columns, training, rates, effort, seed)

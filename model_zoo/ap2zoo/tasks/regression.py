@@ -1,4 +1,4 @@
-"""Rows of numbers in; for each target a mean, a variance and an interval out.
+"""Rows of a table in; for each target a mean, a variance and an interval out.
 
 After training come AP2's match to sampling, the 1/τ term, and the scores behind the intervals.
 """
@@ -23,14 +23,16 @@ from ap2serve.internal import (
     Floats,
     Graph,
     Runtime,
+    Table,
     graph_for,
+    made_up_codes,
     parse_options,
     printable,
 )
-from ap2serve.tasks.regression import Noise, Normal, RegressionCalibration, RegressionManifest, means_and_stds
+from ap2serve.tasks.regression import Noise, Normal, RegressionCalibration, RegressionManifest
 from ap2zoo.data.options import DataOptions
 from ap2zoo.data.rows import Columns, Rows
-from ap2zoo.data.table import Table
+from ap2zoo.data.table import labelled_rows
 from ap2zoo.errors import ModelError
 from ap2zoo.evaluation import tables
 from ap2zoo.evaluation.comparison import Request, Variant
@@ -67,7 +69,7 @@ _Runtime = Runtime[RegressionManifest, Normal]
 class Regression(Task, name="regression"):
     checked_inputs = 8
     only_options: ClassVar[Mapping[str, Collection[str]]] = {
-        "train": ("target", "ignore", "hidden", "dropout", "effort", "seed", "encoding"),
+        "train": ("target", "ignore", "category", "hidden", "dropout", "effort", "seed", "encoding"),
         "calibrate": ("seed", "encoding"),
         "evaluate": ("methods", "coverage", "form", "device", "encoding"),
     }
@@ -88,8 +90,7 @@ class Regression(Task, name="regression"):
         return RegressionManifest(**self.columns._asdict(), calibration=fitted, **shared)
 
     def made_up_inputs(self, count: int, seed: int) -> NDArray[Any]:
-        mean, std = means_and_stds(self.columns.inputs)
-        return np.random.default_rng(seed).normal(mean, std, (count, len(mean)))
+        return made_up_codes(self.columns.inputs, count, seed)
 
     def bundle(self, out: Path, held_out: Rows) -> Bundle[RegressionManifest]:
         """In memory. The intervals are fitted with the very graphs that will serve."""
@@ -241,8 +242,8 @@ def quality(
 
 
 def _rows_for(manifest: RegressionManifest, data: str, reading: DataOptions) -> Rows:
-    inputs, targets = ([column.name for column in columns] for columns in (manifest.inputs, manifest.targets))
-    return Table(Path(data), targets + inputs, reading.encoding).rows(inputs, targets)
+    names = [column.name for column in (*manifest.targets, *manifest.inputs)]
+    return labelled_rows(Table(Path(data), names, reading.encoding), manifest.inputs, manifest.targets)
 
 
 def _finite(values: Tensor) -> Floats:

@@ -4,6 +4,7 @@ import difflib
 import math
 import re
 import struct
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -14,6 +15,9 @@ from ap2serve.errors import ImageError, first_problem
 from ap2serve.http.encodings import decode_base64, parse_json_object
 from ap2serve.http.errors import RequestError
 from ap2serve.inference.options import Options
+from ap2serve.inference.task import Task
+from ap2serve.tables.cells import read_rows
+from ap2serve.tables.columns import Column
 from ap2serve.serving.decoding import Upload
 from ap2serve.serving.pipeline import check_image_count
 from ap2serve.text import quoted
@@ -75,7 +79,7 @@ class InputTensor(_Message):
     shape: list[_Count] = Field(min_length=1, max_length=4)
     datatype: Literal["BYTES", "FP32"]
     parameters: InputParameters | None = None
-    data: list[Any] | None = Field(None, description="Base64 strings, or numbers, flat or nested.")
+    data: list[Any] | None = Field(None, description="Base64 strings, numbers, or the cells of rows, flat or nested.")
 
 
 class OutputParameters(_TensorParameters):
@@ -117,7 +121,7 @@ class InferenceResponse(BaseModel):
 
 
 def parse_request(
-    body: bytes, header_length: bytes | None, input_shape: tuple[int, ...], max_images: int
+    body: bytes, header_length: bytes | None, task: Task, max_images: int
 ) -> tuple[InferenceRequest, list[Upload] | NDArray[np.float32]]:
     if header_length and not (header_length.isdigit() and int(header_length[:20]) <= len(body)):
         raise RequestError(f"{HEADER_LENGTH} must be a number of bytes within the body's {len(body)}.")
@@ -134,8 +138,11 @@ def parse_request(
         raise RequestError(f"The input {tensor.name} needs either `data` or `binary_data_size`, not both.")
     if (declared or 0) != len(binary):
         raise RequestError(f"binary_data_size is {declared or 0}, but {len(binary)} bytes follow the JSON.")
-    check_image_count(tensor.shape[0], max_images, "rows" if len(input_shape) == 1 else "images")
-    return request, _files(tensor, binary) if tensor.name == "image" else _floats(tensor, binary, input_shape)
+    takes_rows = len(task.input_shape) == 1
+    check_image_count(tensor.shape[0], max_images, "rows" if takes_rows else "images")
+    if tensor.name == "image":
+        return request, _files(tensor, binary)
+    return request, _rows(tensor, binary, task.manifest.inputs) if takes_rows else _pixels(tensor, binary, task.input_shape)
 
 
 def _files(tensor: InputTensor, binary: memoryview) -> list[Upload]:
@@ -149,31 +156,43 @@ def _files(tensor: InputTensor, binary: memoryview) -> list[Upload]:
             raise RequestError(f"image has shape {tensor.shape}, but {len(tensor.data)} elements.")
         texts = (item[0] if isinstance(item, list) and len(item) == 1 else item for item in tensor.data)
         return [Upload(f"image-{i}", decode_base64(text, f"image-{i}", i)) for i, text in enumerate(texts)]
-    uploads: list[Upload] = []
+    return [Upload(f"image-{i}", content) for i, content in enumerate(_elements(binary, count))]
+
+
+def _elements(binary: memoryview, count: int) -> list[bytes]:
+    elements: list[bytes] = []
     end = 0
-    while len(uploads) < count and end + _LENGTH.size <= len(binary):
+    while len(elements) < count and end + _LENGTH.size <= len(binary):
         start = end + _LENGTH.size
         end = start + _LENGTH.unpack_from(binary, end)[0]
-        uploads.append(Upload(f"image-{len(uploads)}", bytes(binary[start:end])))
-    if len(uploads) != count or end != len(binary):
+        elements.append(bytes(binary[start:end]))
+    if len(elements) != count or end != len(binary):
         raise RequestError(f"The binary data is not {count} elements, each a 4-byte length and its bytes.")
-    return uploads
+    return elements
 
 
-def _floats(tensor: InputTensor, binary: memoryview, input_shape: tuple[int, ...]) -> NDArray[np.float32]:
+def _rows(tensor: InputTensor, binary: memoryview, columns: Sequence[Column]) -> NDArray[np.float32]:
+    if tensor.shape[1:] != [len(columns)]:
+        raise RequestError(f"input must be FP32 or BYTES of shape [N, {len(columns)}], not {tensor.shape}.")
+    if not tensor.shape[0]:
+        raise ImageError("input has no rows. Send at least one.", code="no_images")
+    if tensor.datatype == "FP32":
+        advice = " Send rows that have text or True and False as BYTES."
+        return read_rows(_floats(tensor, binary, {type(None)}, advice), columns).astype(np.float32)
+    count = math.prod(tensor.shape)
+    cells = _elements(binary, count) if tensor.data is None else _flat(tensor.data)
+    if len(cells) != count or not {list, dict}.isdisjoint(map(type, cells)):
+        raise RequestError(f"input must hold {count} cells, to fill its shape.")
+    return read_rows(np.array(cells, object).reshape(tensor.shape), columns).astype(np.float32)
+
+
+def _pixels(tensor: InputTensor, binary: memoryview, input_shape: tuple[int, ...]) -> NDArray[np.float32]:
     if tensor.datatype != "FP32" or tuple(tensor.shape[1:]) != input_shape:
         wanted = ", ".join(map(str, input_shape))
         raise RequestError(
             f"input must be FP32 of shape [N, {wanted}], not {tensor.datatype} {tensor.shape}."
         )
-    if len(input_shape) == 1 and not tensor.shape[0]:
-        raise ImageError("input has no rows. Send at least one.", code="no_images")
-    try:
-        values = np.frombuffer(binary, "<f4") if tensor.data is None else _numbers(tensor.data)
-        with np.errstate(over="ignore"):
-            floats = values.reshape(tensor.shape).astype(np.float32)
-    except (ValueError, OverflowError):
-        raise RequestError(f"input must hold {math.prod(tensor.shape)} numbers, to fill its shape.") from None
+    floats = _floats(tensor, binary)
     finite = np.isfinite(floats).all(axis=tuple(range(1, floats.ndim)))
     if not finite.all():
         index = int(finite.argmin())
@@ -181,13 +200,26 @@ def _floats(tensor: InputTensor, binary: memoryview, input_shape: tuple[int, ...
     return floats
 
 
-def _numbers(data: list[Any]) -> NDArray[np.float64]:
-    # Checked before numpy sees them: it would widen every element to the longest string among them.
+def _floats(
+    tensor: InputTensor, binary: memoryview, also: Iterable[type] = (), advice: str = ""
+) -> NDArray[np.float32]:
+    try:
+        data = _flat(tensor.data or [])
+        # Checked before numpy sees them, since it would read text as numbers.
+        if not set(map(type, data)) <= {int, float, *also}:
+            raise ValueError("not all numbers")
+        values = np.frombuffer(binary, "<f4") if tensor.data is None else np.array(data, np.float64)
+        with np.errstate(over="ignore"):
+            return values.reshape(tensor.shape).astype(np.float32)
+    except (ValueError, OverflowError):
+        count = math.prod(tensor.shape)
+        raise RequestError(f"input must hold {count} numbers, to fill its shape.{advice}") from None
+
+
+def _flat(data: list[Any]) -> list[Any]:
     while data and all(isinstance(item, list) for item in data):
         data = [inner for item in data for inner in item]
-    if not set(map(type, data)) <= {int, float}:
-        raise ValueError("not all numbers")
-    return np.array(data, np.float64)
+    return data
 
 
 def write_output(name: str, values: NDArray[Any] | list[str], binary: bool) -> tuple[dict[str, Any], bytes]:

@@ -85,7 +85,7 @@ async def model_ready(request: Request) -> dict[str, str | bool]:
 async def infer(request: Request) -> Response:
     """Takes one input, `image` or `input`. Outputs are named as the fields of `/predict`.
 
-    A regression model takes rows of numbers as `input`, and gives `mean`, `variance` and `interval`.
+    A regression model takes rows of a table as `input`, and gives `mean`, `variance` and `interval`.
     """
     return await Exchange(request).run(_infer)
 
@@ -112,9 +112,9 @@ def _model(request: Request) -> Model:
 async def _infer(exchange: Exchange) -> Response:
     model, pipeline = _model(exchange.request), exchange.service.pipeline
     header_length = exchange.headers.get(HEADER_LENGTH.lower().encode())
-    shape, max_images = model.task.input_shape, exchange.service.settings.max_images
+    max_images = exchange.service.settings.max_images
     message, images = await pipeline.decoder.run(
-        lambda: parse_request(exchange.body, header_length, shape, max_images), len(exchange.body)
+        lambda: parse_request(exchange.body, header_length, model.task, max_images), len(exchange.body)
     )
     parameters = dict(message.parameters or {})
     binary = parameters.pop("binary_data_output", False) is True

@@ -1,15 +1,15 @@
-"""Rows of numbers in; for each target a mean, a variance and an interval out.
+"""Rows of a table in; for each target a mean, a variance and an interval out.
 
 A row's conformal score is |y − mean| over the predicted deviation. `ap1` predicts no deviation, so its
 intervals all have one width.
 """
 
-from collections.abc import Sequence, Sized
+from collections.abc import Sized
 from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, FiniteFloat, model_validator
+from pydantic import Field, model_validator
 
 from ap2serve.errors import OptionError
 from ap2serve.format.graphs import AP1, AP2, MC, Graph, graph_for
@@ -17,28 +17,10 @@ from ap2serve.format.manifest import Manifest, Positive, Record, require_distinc
 from ap2serve.inference.options import Method, Options
 from ap2serve.inference.sampling import Means
 from ap2serve.inference.task import Columns, Floats, Info, Signature, Task, refuse_overflow, tensors_of
+from ap2serve.tables.columns import Column, made_up_codes, means_and_stds, standardise
 from ap2serve.tasks.conformal import Ascending, score_limits
 
 _NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-
-
-class Column(Record):
-    """The network works on (value − mean) / std."""
-
-    name: str = Field(min_length=1)
-    mean: FiniteFloat = 0.0
-    std: Positive = 1.0
-
-
-def means_and_stds(columns: Sequence[Column]) -> tuple[Floats, Floats]:
-    return np.array([column.mean for column in columns]), np.array([column.std for column in columns])
-
-
-def standardise(values: Floats, columns: Sequence[Column]) -> NDArray[np.float32]:
-    """Training and serving both go through here."""
-    mean, std = means_and_stds(columns)
-    with np.errstate(over="ignore"):
-        return np.asarray((values - mean) / std, np.float32)
 
 
 class Noise(Record):
@@ -67,6 +49,8 @@ class RegressionManifest(Manifest):
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         require_distinct((column.name for column in (*self.inputs, *self.targets)), "column")
+        if any(target.categories or target.may_be_empty for target in self.targets):
+            raise ValueError("a target is a number in every row")
         fitted, noise = self.calibration, self.calibration.noise
         lists: tuple[Sized, ...] = (
             fitted.variance_match,
@@ -86,6 +70,8 @@ class RegressionManifest(Manifest):
 class RegressionInfo(Info):
     inputs: list[str] = Field(description="The columns of `input`, in order.")
     targets: list[str] = Field(description="The columns of the outputs, in order.")
+    categories: dict[str, list[str]] = Field(description="The values of each input that is text.")
+    may_be_empty: list[str] = Field(description="The inputs that a row may leave empty.")
 
 
 class Normal(NamedTuple):
@@ -116,8 +102,9 @@ class MomentTally(Means):
 class Regression(Task[RegressionManifest, Normal], name="regression"):
     manifest_type, info_type = RegressionManifest, RegressionInfo
     usage = (
-        "is a regression model, which takes rows of numbers and no images. "
-        "Send them as `input` to /v2/models/{name}/infer, or use ap2serve.Regressor in Python."
+        "is a regression model, which takes rows of a table and no images. "
+        "Send them as `input` to /v2/models/{name}/infer, or to ap2 predict as a CSV file, "
+        "or use ap2serve.Regressor in Python."
     )
     outputs_are, checked_on = "targets", "rows"
 
@@ -134,18 +121,23 @@ class Regression(Task[RegressionManifest, Normal], name="regression"):
         return [AP2, AP1, MC]
 
     def info(self) -> dict[str, Any]:
-        return {"inputs": [column.name for column in self.manifest.inputs], "targets": self.output_names}
+        inputs = self.manifest.inputs
+        return {
+            "inputs": [column.name for column in inputs],
+            "targets": self.output_names,
+            "categories": {column.name: list(column.categories) for column in inputs if column.categories},
+            "may_be_empty": [column.name for column in inputs if column.may_be_empty],
+        }
 
     def signature(self) -> Signature:
         targets = len(self.manifest.targets)
         moments = tensors_of({"mean": "FP32", "variance": "FP32"}, targets)
-        inputs = tensors_of({"input": "FP32"}, *self.input_shape)
+        has_text = any(column.categories for column in self.manifest.inputs)
+        inputs = tensors_of({"input": "BYTES" if has_text else "FP32"}, *self.input_shape)
         return Signature(inputs, moments + tensors_of({"interval": "FP32"}, targets, 2))
 
     def made_up_inputs(self, count: int) -> NDArray[Any]:
-        return np.random.default_rng(0).normal(
-            *means_and_stds(self.manifest.inputs), (count, *self.input_shape)
-        )
+        return made_up_codes(self.manifest.inputs, count, seed=0)
 
     def check_options(self, options: Options) -> None:
         for name in ("input_variance", "top_k", "max_error", "coverage_per_class", "embedding"):

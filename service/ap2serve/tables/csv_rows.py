@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ap2serve.errors import DataError
-from ap2zoo.data.text import ENCODING_ADVICE, read_text
+from ap2serve.tables.text_files import ENCODING_ADVICE, read_text
 
 DELIMITERS = ",;\t|"
 

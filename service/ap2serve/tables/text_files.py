@@ -8,7 +8,7 @@ from pathlib import Path
 import charset_normalizer
 
 from ap2serve.errors import OptionError
-from ap2serve.internal import quoted
+from ap2serve.text import quoted
 
 log = logging.getLogger(__name__)
 

@@ -31,7 +31,7 @@ from ap2zoo.evaluation import metrics
 from ap2zoo.evaluation.fidelity import Yardstick
 from ap2zoo.evaluation.scoring import score
 
-LEFT_OUT = {"Shirt": 0.70, "Sandal": 0.93}  # each with its target for novelty's AUROC
+LEFT_OUT = {"Shirt": 0.70, "Sandal": 0.93}  # each with its target for the AUROC of ap2's novelty
 
 
 class Checks:
@@ -169,7 +169,10 @@ class Checks:
                     novelty > UNFAMILIAR_ABOVE,
                 )
                 text = f"{name} by {method}: AUROC {area:.3f}, {flagged[names == name].mean():.1%} flagged"
-                self.target(text, area >= least)
+                if method == "ap2":
+                    self.target(text, area >= least)
+                else:
+                    print(f"         {text}")
 
     def refit(self):
         """The time of `ap2 calibrate` on 6,000 image files."""

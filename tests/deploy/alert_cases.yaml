@@ -174,3 +174,36 @@ tests:
             exp_annotations: {summary: The sets of broken miss the true class too often.}
           - exp_labels: {severity: warning, model: sound, promise: coverage_per_class, class: Shirt}
             exp_annotations: {summary: The sets of sound miss Shirt too often.}
+
+  - name: a drop in estimated accuracy, weighted by each replica's traffic
+    interval: 1m
+    input_series:
+      # Two replicas lose 20 and 10 points, and a third has no estimate yet.
+      - {series: 'ap2_images_total{job="ap2serve", instance="a", model="blurred"}', values: 1000+100x120}
+      - {series: 'ap2_estimated_accuracy{job="ap2serve", instance="a", model="blurred"}', values: 0.9x60 0.7x59}
+      - {series: 'ap2_baseline_accuracy{job="ap2serve", instance="a", model="blurred"}', values: 0.9x120}
+      - {series: 'ap2_images_total{job="ap2serve", instance="b", model="blurred"}', values: 1000+300x120}
+      - {series: 'ap2_estimated_accuracy{job="ap2serve", instance="b", model="blurred"}', values: 0.9x60 0.8x59}
+      - {series: 'ap2_baseline_accuracy{job="ap2serve", instance="b", model="blurred"}', values: 0.9x120}
+      - {series: 'ap2_images_total{job="ap2serve", instance="new", model="blurred"}', values: 1000+400x120}
+      # Traffic of a hard class lowers the baseline too.
+      - {series: 'ap2_images_total{job="ap2serve", instance="a", model="shirts"}', values: 1000+100x120}
+      - {series: 'ap2_estimated_accuracy{job="ap2serve", instance="a", model="shirts"}', values: 0.79x120}
+      - {series: 'ap2_baseline_accuracy{job="ap2serve", instance="a", model="shirts"}', values: 0.8x120}
+      # A replica that gets no images keeps its last estimate.
+      - {series: 'ap2_images_total{job="ap2serve", instance="a", model="idle"}', values: 1000+0x120}
+      - {series: 'ap2_estimated_accuracy{job="ap2serve", instance="a", model="idle"}', values: 0.2x120}
+      - {series: 'ap2_baseline_accuracy{job="ap2serve", instance="a", model="idle"}', values: 0.9x120}
+      - {series: 'ap2_images_total{job="ap2serve", instance="b", model="idle"}', values: 1000+100x120}
+      - {series: 'ap2_estimated_accuracy{job="ap2serve", instance="b", model="idle"}', values: 0.9x120}
+      - {series: 'ap2_baseline_accuracy{job="ap2serve", instance="b", model="idle"}', values: 0.9x120}
+      - {series: 'ap2_images_total{job="ap2serve", instance="a", model="stopped"}', values: 1000+0x120}
+      - {series: 'ap2_estimated_accuracy{job="ap2serve", instance="a", model="stopped"}', values: 0.2x120}
+      - {series: 'ap2_baseline_accuracy{job="ap2serve", instance="a", model="stopped"}', values: 0.9x120}
+    alert_rule_test:
+      - {eval_time: 70m, alertname: Ap2AccuracyDrop}
+      - eval_time: 80m
+        alertname: Ap2AccuracyDrop
+        exp_alerts:
+          - exp_labels: {severity: warning, model: blurred}
+            exp_annotations: {summary: blurred is estimated to get 12.5% more of its images wrong.}

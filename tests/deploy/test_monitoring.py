@@ -12,7 +12,6 @@ import yaml
 from PIL import Image
 
 from tests.deploy.tools import CHART, ROOT, attempt, daemon, free_ports, rendered, run
-from tests.serve.decisive import decisive_bundle
 from tests.serve.helpers import NO_SAMPLE_LIMIT, SAMPLES, b64, copy_bundle, encoded, eventually, serving
 
 ALERTS = CHART / "monitoring/alerts.yaml"
@@ -59,7 +58,7 @@ def send_everything(server):
 def prometheus(tmp_path_factory):
     """Asks a Prometheus with Compose's settings, which has watched a server with every fault but slowness."""
     folder = tmp_path_factory.mktemp("prometheus")
-    decisive_bundle(folder / "models/shop/1")
+    copy_bundle(folder / "models/shop/1")
     (copy_bundle(folder / "models/shop/2") / "ap2.onnx").write_text("damaged")
     (folder / "key").write_text("secret")
     flags = ["--models", folder / "models", "--max-queue", 1, *NO_SAMPLE_LIMIT]

@@ -85,6 +85,20 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of the images sent to {{ $labels.model }} are unfamiliar."
 
+      # Each replica counts by its traffic, so an idle one's old estimate does not.
+      - alert: Ap2AccuracyDrop
+        expr: |-
+          sum by (model) (
+            (ap2_baseline_accuracy{job="ap2serve"} - ap2_estimated_accuracy{job="ap2serve"})
+            * rate(ap2_images_total{job="ap2serve"}[30m]))
+          / sum by (model) (
+            rate(ap2_images_total{job="ap2serve"}[30m]) and ap2_estimated_accuracy{job="ap2serve"})
+          > 0.05
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} is estimated to get {{ $value | humanizePercentage }} more of its images wrong."
+
       # These two need POST /feedback. Their value is the excess of misses, in standard deviations of chance.
       - alert: Ap2MaxErrorBroken
         expr: |-

@@ -54,7 +54,7 @@ class Registry:
         """`others` is what the running workers serve, if this one replaces one of them."""
         folder, default = settings.models, settings.default_model
         # Not resolved: a link that is pointed elsewhere must be followed at the next scan.
-        self._folder = folder if folder and find_bundles(folder) else resolve(folder or DEFAULT_MODEL)
+        self._folder = folder if folder and find_bundles(folder) else _named(folder or DEFAULT_MODEL)
         self._device = device
         self._spare_a_core = settings.threads is None
         self._metrics = metrics
@@ -190,6 +190,12 @@ class Registry:
 
     def _label(self, path: Path) -> str:
         return encodable(path.relative_to(self._folder).as_posix() if path != self._folder else path.name)
+
+
+def _named(model: str | Path) -> Path:
+    """A built-in name stands for all of its versions, so that a client that asks for an old one keeps it."""
+    version = resolve(model)
+    return version.parent if version.parent.name == str(model) else version
 
 
 def _fingerprint(folder: Path) -> _Fingerprint:

@@ -11,6 +11,7 @@ from ap2serve.format.bundle import resolve
 from ap2serve.serving.metrics import Metrics
 from ap2serve.serving.registry import Registry
 from ap2serve.serving.settings import Settings
+from ap2serve.tasks import open_bundle
 
 NAMES = ["cifar10", "fashion-mnist", "mnist"]
 
@@ -22,12 +23,39 @@ def test_each_is_small_has_a_card_and_is_served_by_name(name):
     assert "ap2 train --data" in (folder.parent / "README.md").read_text()
     registry = Registry(Settings(models=Path(name)), choose_device("cpu", 1), Metrics())
     assert (registry.default, registry.refused) == (name, {})
+    assert (registry.find(name).version, registry.find(name, 1).version) == (2, 1)
 
 
-def test_mnist_reads_drawn_digits():
-    one, seven = np.zeros((2, 28, 28), np.uint8)
+def drawn_digits():
+    one, seven = both = np.zeros((2, 28, 28), np.uint8)
     one[4:24, 13:16] = seven[7:10, 7:21] = 255
     for row in range(10, 25):
         seven[row, 22 - row // 2 : 25 - row // 2] = 255
-    predictions = Predictor.load("mnist", threads=1).predict([one, seven]).predictions
+    return both
+
+
+def test_mnist_reads_drawn_digits():
+    predictions = Predictor.load("mnist", threads=1).predict(list(drawn_digits())).predictions
     assert [prediction.label for prediction in predictions] == ["1", "7"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_version_2_has_every_fit_and_the_probabilities_of_version_1(name):
+    pictures = list(np.random.default_rng(0).integers(256, size=(3, 28, 28), dtype=np.uint8))
+    old, new = (Predictor.load(name, version=version, threads=1) for version in (1, 2))
+    fits = open_bundle(resolve(name)).manifest.calibration
+    assert fits.accuracy_estimate and fits.decisions and fits.conformal_classes and fits.ap1_novelty_quantiles
+    for method in ("ap1", "ap2"):
+        before, after = (one.predict(pictures, method=method).predictions for one in (old, new))
+        np.testing.assert_allclose(
+            [p.probabilities for p in after], [p.probabilities for p in before], atol=1e-4
+        )
+
+
+@pytest.mark.parametrize("method", ["ap1", "ap2"])
+def test_mnist_flags_dark_digits_on_white(method):
+    predictor = Predictor.load("mnist", threads=1)
+    pictures = [*drawn_digits(), *(255 - drawn_digits())]
+    predictions = predictor.predict(pictures, method=method).predictions
+    assert all(prediction.unfamiliar for prediction in predictions[2:])
+    assert not all(prediction.unfamiliar for prediction in predictions[:2])

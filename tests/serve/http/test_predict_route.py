@@ -134,7 +134,7 @@ def test_models_describes_the_bundle(server, predictor):
     [model] = listing["models"]
     assert (listing["default"], model["versions"], model["classes"]) == (
         "fashion-mnist",
-        ["1"],
+        ["1", "2"],
         predictor.classes,
     )
     assert (model["provider"], model["capabilities"]["input_noise"]) == ("CPUExecutionProvider", True)

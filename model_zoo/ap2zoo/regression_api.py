@@ -14,8 +14,8 @@ from torch.overrides import TorchFunctionMode
 from ap2serve.errors import DataError, OptionError, first_problem
 from ap2serve.internal import SEED_LIMIT, Column, Floats, Table, read_rows, relative_error
 from ap2zoo.data.images import listed
-from ap2zoo.data.rows import Columns, Rows
 from ap2zoo.data.options import DataOptions
+from ap2zoo.data.rows import Columns, Rows
 from ap2zoo.data.table import labelled_rows
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.pytorch.agreement import TOLERANCE
@@ -65,7 +65,9 @@ def export_regression(
     folder = Path(out).expanduser()
     with printing(err=False):
         rows = _rows(calibration_data, columns, (data_options or DataOptions()).encoding)
-        columns = Columns(_with_truths(columns.inputs, rows.inputs), _with_truths(columns.targets, rows.targets))
+        columns = Columns(
+            _with_truths(columns.inputs, rows.inputs), _with_truths(columns.targets, rows.targets)
+        )
         network = simplify(trace(_Unsqueezed(private_copy(model)), (len(inputs),)))
         _check(model, network, columns, rows)
         check_writable(folder)
@@ -98,7 +100,10 @@ def _columns(role: str, names: Sequence[str], mean: _Levels, std: _Levels) -> li
         raise OptionError(f"{role} must be a list of names, in the model's order.")
     try:
         means, stds = (np.broadcast_to(np.ravel(levels), len(names)).tolist() for levels in (mean, std))
-        return [Column(name=name, mean=m, std=s, boolean=True) for name, m, s in zip(names, means, stds, strict=True)]
+        return [
+            Column(name=name, mean=m, std=s, boolean=True)
+            for name, m, s in zip(names, means, stds, strict=True)
+        ]
     except ValidationError as error:
         field, _, message = first_problem(error)
         raise OptionError(f"A {field} of the {role} is wrong: {message}.") from error
@@ -120,7 +125,9 @@ def _rows(data: Any, columns: Columns, encoding: str | None) -> Rows:
 def _with_truths(columns: list[Column], values: Floats) -> list[Column]:
     """True and False are read only where the calibration data has nothing but 0 and 1."""
     binary = np.isin(values, (0, 1)).all(0).tolist()
-    return [column.model_copy(update={"boolean": is_so}) for column, is_so in zip(columns, binary, strict=True)]
+    return [
+        column.model_copy(update={"boolean": is_so}) for column, is_so in zip(columns, binary, strict=True)
+    ]
 
 
 @torch.no_grad()

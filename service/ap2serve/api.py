@@ -8,22 +8,21 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, Self
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
 from ap2serve.backend.devices import choose_device
-from ap2serve.errors import DataError, ImageError, counted_as
+from ap2serve.errors import ImageError, counted_as
 from ap2serve.format.bundle import DEFAULT_MODEL, AnyManifest, resolve
 from ap2serve.images import DEFAULT_MAX_MEGAPIXELS, ImageSource
 from ap2serve.inference.files import read_batches
 from ap2serve.inference.model import Answers, Model
 from ap2serve.inference.options import Options, parse_options
 from ap2serve.inference.task import Floats, Task
+from ap2serve.tables.cells import read_rows
 from ap2serve.tasks import open_bundle
 from ap2serve.tasks.image_task import ImageManifest, ImageTask
 from ap2serve.tasks.regression import Regression, RegressionManifest
 from ap2serve.tasks.replies import Reply, reply_fields
-from ap2serve.text import quoted
 
 
 class _Loaded(Generic[AnyManifest]):
@@ -165,30 +164,7 @@ class Regressor(_Loaded[RegressionManifest]):
         seed: int | None = None,
         coverage: float | None = None,
     ) -> RegressionReply:
-        """`rows` are numbers in the order of `inputs`, or columns by name, as in a dict or a data frame."""
+        """`rows` have their cells in the order of `inputs`, or by name, as in dicts or a data frame."""
         options = self._options(method=method, calibration=calibration, seed=seed, coverage=coverage)
-        answers = self._model.answer(as_rows(rows, self.inputs, np.float32), options)
+        answers = self._model.answer(read_rows(rows, self._manifest.inputs).astype(np.float32), options)
         return RegressionReply(**answers.columns[options.method], seed=options.seed)
-
-
-def as_rows(rows: Any, names: Sequence[str], dtype: type[np.floating[Any]]) -> NDArray[Any]:
-    """Finite numbers as (rows, columns). A flat list is one row, or one column if there is only one name."""
-    by_name = hasattr(rows, "keys")
-    if by_name and (missing := [name for name in names if name not in rows]):
-        raise DataError(f"The column {quoted(missing[0])} is missing.", code="invalid_input")
-    wanted = f"rows of {len(names)} numbers, for {', '.join(names)}"
-    try:
-        with np.errstate(over="ignore"):
-            values = np.asarray([rows[name] for name in names] if by_name else rows, dtype)
-    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
-        raise DataError(f"Pass {wanted}: {error}", code="invalid_input") from error
-    values = values.T if by_name else values
-    if values.ndim < 2:
-        values = values.reshape(-1, 1) if len(names) == 1 else values.reshape(1, -1)
-    if values.shape[1:] != (len(names),) or not len(values):
-        raise DataError(f"Pass {wanted}, not the shape {values.shape}.", code="invalid_input")
-    finite = np.isfinite(values).all(1)
-    if not finite.all():
-        index = int(finite.argmin())
-        raise DataError(f"Row {index} holds NaN or infinity.", code="invalid_input", index=index)
-    return values

@@ -7,7 +7,6 @@ It is no public surface: the two packages are released together. `make lint` ref
 # mypy: implicit-reexport
 # ruff: noqa: F401
 
-from ap2serve.api import as_rows
 from ap2serve.backend.devices import choose_device, import_onnxruntime, parse_device
 from ap2serve.backend.sessions import Session
 from ap2serve.cli.device_option import device_option
@@ -44,6 +43,12 @@ from ap2serve.inference.options import DEFAULT_COVERAGE, SEED_LIMIT, parse_optio
 from ap2serve.inference.runtime import Runtime, relative_error
 from ap2serve.inference.sampling import Sampler, chunk_rows, sample_keys
 from ap2serve.inference.task import TASKS, Floats
+from ap2serve.tables.cells import TRUTHS, Fault, is_empty, read_rows
+from ap2serve.tables.columns import Column, category_key, made_up_codes, standardise
+from ap2serve.tables.csv_rows import DELIMITERS, Row, csv_rows, read_csv_text
+from ap2serve.tables.numerals import is_number
+from ap2serve.tables.table import Table
+from ap2serve.tables.text_files import ENCODING_ADVICE, read_text
 from ap2serve.tasks import open_bundle
 from ap2serve.tasks.accuracy import LEAST_ESTIMATED_IMAGES, AccuracyFit, estimate_accuracy, seen_in, signs
 from ap2serve.tasks.classification import Classification
@@ -51,6 +56,5 @@ from ap2serve.tasks.decisions import MOST_CALIBRATION_IMAGES, DecisionRule
 from ap2serve.tasks.doubts import CONFIDENCE, all_doubts
 from ap2serve.tasks.image_task import Calibration, ImageManifest, ImageTask
 from ap2serve.tasks.multilabel import PRESENT_ABOVE
-from ap2serve.tasks.regression import Column, standardise
 from ap2serve.tasks.scores import UNFAMILIAR_ABOVE, Scores, concatenate
 from ap2serve.text import printable, quoted

@@ -132,17 +132,18 @@ def train(
     exact: bool,
     target: tuple[str, ...],
     ignore: tuple[str, ...],
+    category: tuple[str, ...],
     hidden: str,
     **choices: Any,
 ) -> None:
     """Train with analytic dropout, calibrate and export. After a kill, the same command resumes.
 
-    With --target it trains a regression, which takes only --ignore, --hidden, --encoding, --dropout, --effort,
-    --seed and --threads, and does not resume.
+    With --target it trains a regression, which takes only --ignore, --category, --hidden, --encoding, --dropout,
+    --effort, --seed and --threads, and does not resume.
     """
-    if target or given_flags().keys() & {"ignore", "hidden"}:
+    if target or given_flags().keys() & {"ignore", "category", "hidden"}:
         settings = {"dropout": choices["dropout"], "effort": effort, "seed": choices["seed"]}
-        click.echo(train_table(data, reading, out, target, ignore, hidden, **settings))
+        click.echo(train_table(data, reading, out, target, ignore, category, hidden, **settings))
         return
     device, kind = torch_device(device), image_task(task)
     data_set = open_data(data, reading, multilabel=kind.several_labels)

@@ -61,7 +61,9 @@ def train_table(
     seed: int,
 ) -> Path:
     if not target:
-        raise OptionError("--hidden, --ignore or --category makes this a regression, which needs --target COLUMN.")
+        raise OptionError(
+            "--hidden, --ignore or --category makes this a regression, which needs --target COLUMN."
+        )
     refuse_other_options(Regression, "train")
     rates = [dropout] if "dropout" in given_flags() else RATES
     if not 0 < rates[0] < 1:

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ap2serve.errors import DataError
-from ap2serve.internal import quoted
+from ap2serve.internal import DELIMITERS, Row, csv_rows, quoted, read_csv_text
 from ap2zoo.data import label_json
-from ap2serve.tables.csv_rows import DELIMITERS, Row, csv_rows, read_csv_text
 from ap2zoo.data.finding import ImageFinder
 from ap2zoo.data.images import listed
 from ap2zoo.data.label_columns import Columns, NoLabels, find_columns, flag, names_image

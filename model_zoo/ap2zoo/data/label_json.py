@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ap2serve.errors import DataError
-from ap2serve.tables.csv_rows import Row
+from ap2serve.internal import Row
 from ap2zoo.data.label_columns import NoLabels
 
 SUFFIXES = (".json", ".jsonl", ".ndjson")

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from ap2serve.errors import DataError
-from ap2serve.internal import TRUTHS, Floats, Column, Fault, Table, category_key, is_empty, is_number, quoted
+from ap2serve.internal import TRUTHS, Column, Fault, Floats, Table, category_key, is_empty, is_number, quoted
 from ap2zoo.data.images import listed
 from ap2zoo.data.rows import Rows
 
@@ -75,7 +75,9 @@ def _kind(name: str, cells: Sequence[str], forced: bool) -> Column:
     for cell, _ in Counter(filter(None, cells)).most_common():
         spellings.setdefault(category_key(cell), []).append(cell)
     if several := next((found for found in spellings.values() if len(found) > 1), None):
-        log.warning("The column %s has spellings that count as one, such as %s.", quoted(name), listed(several))
+        log.warning(
+            "The column %s has spellings that count as one, such as %s.", quoted(name), listed(several)
+        )
     return Column(name=name, categories=tuple(found[0] for found in spellings.values()), may_be_empty=True)
 
 
@@ -92,11 +94,15 @@ def _as_used(kind: Column, codes: Floats) -> Column:
     filled = ~np.isnan(codes)
     names: list[str] = []
     if kind.categories:
-        used = sorted(np.unique(codes[filled]).astype(int), key=lambda code: category_key(kind.categories[code]))
+        used = sorted(
+            np.unique(codes[filled]).astype(int), key=lambda code: category_key(kind.categories[code])
+        )
         renumbered = np.zeros(len(kind.categories))
         renumbered[used] = range(len(used))
         codes[filled], names = renumbered[codes[filled].astype(int)], [kind.categories[code] for code in used]
-    return Column(name=kind.name, boolean=kind.boolean, categories=tuple(names), may_be_empty=not filled.all())
+    return Column(
+        name=kind.name, boolean=kind.boolean, categories=tuple(names), may_be_empty=not filled.all()
+    )
 
 
 def _unfit(column: Column, codes: Floats, forced: bool, faults: list[Fault]) -> str | None:
@@ -116,9 +122,13 @@ def _unfit(column: Column, codes: Floats, forced: bool, faults: list[Fault]) -> 
 def _describe(column: Column, codes: Floats) -> None:
     name = quoted(column.name)
     if column.categories:
-        log.info("The column %s has %d categories: %s", name, len(column.categories), listed(column.categories))
+        log.info(
+            "The column %s has %d categories: %s", name, len(column.categories), listed(column.categories)
+        )
     elif len(codes) > _FEW and (np.diff(np.sort(codes)) == 1).all():
         log.warning("The column %s counts up by one. If it is an identifier, name it in --ignore.", name)
     if column.may_be_empty:
         empty = np.isnan(codes).sum()
-        log.info("The column %s has %d empty cells. They are filled, and the model is told which.", name, empty)
+        log.info(
+            "The column %s has %d empty cells. They are filled, and the model is told which.", name, empty
+        )

@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ap2serve.errors import DataError, OptionError
-from ap2serve.internal import printable
+from ap2serve.internal import ENCODING_ADVICE, printable, read_text
 from ap2zoo.data.images import listed
-from ap2zoo.data.text import ENCODING_ADVICE, read_text
 from ap2zoo.frontends.source import Source
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from ap2serve.errors import Ap2Error
 FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _GROUP = "ap2serve.commands"
-_ZOO_PACKAGES = {"charset_normalizer", "matplotlib", "onnxscript", "safetensors", "torch", "tqdm"}
+_ZOO_PACKAGES = {"matplotlib", "onnxscript", "safetensors", "torch", "tqdm"}
 _BUILT_IN = ("serve", "predict", "select", "bench")
 # Listing the commands must not import them.
 _SUMMARIES = {

@@ -10,6 +10,7 @@ from ap2serve.backend.devices import choose_device
 from ap2serve.bulk.inputs import input_files
 from ap2serve.cli import needing_extra
 from ap2serve.cli.device_option import device_option
+from ap2serve.cli.predict_table import predict_table
 from ap2serve.cli.writers import WRITERS
 from ap2serve.errors import DataError, OptionError
 from ap2serve.format.bundle import DEFAULT_MODEL, resolve
@@ -45,8 +46,12 @@ from ap2serve.text import encodable
 @click.option("--top-k", metavar="K", help="Keep only the k likeliest classes in JSON and CSV.")
 @click.option("--embedding", is_flag=True, help="Add the last hidden features.")
 @click.option(
-    "--format", "output", type=click.Choice(list(WRITERS), case_sensitive=False), help="Default: table."
+    "--format",
+    "output",
+    type=click.Choice(list(WRITERS), case_sensitive=False),
+    help="Default: table, or csv for a regression.",
 )
+@click.option("--encoding", metavar="NAME", help="Of a table that is not Unicode: cp1251, cp932...")
 @device_option
 @click.option(
     "--threads", type=click.IntRange(min=1), help="Default: the CPU quota. With --ray: for each actor."
@@ -61,12 +66,13 @@ def predict(
     ray: str | None,
     model: str,
     output: str | None,
+    encoding: str | None,
     device: str,
     threads: int | None,
     max_megapixels: float,
     **given: Any,
 ) -> None:
-    """Score image files and folders, with no server.
+    """Score image files and folders, or a regression's CSV file, with no server.
 
     An unreadable file is reported and the run goes on; the exit status is then 1. With --out it becomes a row
     with its error, and the same command resumes a run that was stopped.
@@ -78,11 +84,18 @@ def predict(
     if out and output:
         raise OptionError("--format is for standard output. The name of --out gives its format.")
     options = parse_options(given.items())
-    if options.embedding and not out and output in (None, "table"):
-        raise OptionError("A table has no room for --embedding. Add --out, or --format json or csv.")
-    bundle = open_bundle(resolve(model, options.version), ImageTask)
+    bundle = open_bundle(resolve(model, options.version))
     task = TASKS[bundle.manifest.task](bundle.manifest)
     task.check_options(options)
+    if not isinstance(task, ImageTask):
+        if files_from or ray:
+            raise OptionError("--files-from and --ray are for images. Name one CSV file of rows.")
+        predict_table(
+            Model(bundle, choose_device(device, threads)), options.seeded(), paths, output, out, encoding
+        )
+        return
+    if options.embedding and not out and output in (None, "table"):
+        raise OptionError("A table has no room for --embedding. Add --out, or --format json or csv.")
     align_pillow_limit(max_megapixels)
     files = _at_least_one(paths, files_from, remote=bool(out))
     if out:

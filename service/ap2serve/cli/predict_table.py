@@ -28,7 +28,12 @@ _Cell = str | float | None
 
 
 def predict_table(
-    model: Model, options: Options, paths: Sequence[str], form: str | None, out: str | None, encoding: str | None
+    model: Model,
+    options: Options,
+    paths: Sequence[str],
+    form: str | None,
+    out: str | None,
+    encoding: str | None,
 ) -> None:
     """A row that cannot be scored keeps its place and gets an `error`. The run then ends with all of them."""
     if any(Path(path).suffix.lower() in EXTENSIONS or Path(path).is_dir() for path in paths):
@@ -37,7 +42,6 @@ def predict_table(
         raise OptionError(f"{model.name} is a regression model. Name one CSV file of its rows.")
     if out and (Path(out).suffix.lower() != ".csv" or "://" in out):
         raise OptionError("For a regression, --out takes a local file whose name ends in .csv.")
-    model.task.check_options(options)
     inputs = model.manifest.inputs
     table = Table(Path(paths[0]), [column.name for column in inputs], encoding)
     reading = table.read(inputs)

@@ -16,10 +16,10 @@ from ap2serve.http.encodings import decode_base64, parse_json_object
 from ap2serve.http.errors import RequestError
 from ap2serve.inference.options import Options
 from ap2serve.inference.task import Task
-from ap2serve.tables.cells import read_rows
-from ap2serve.tables.columns import Column
 from ap2serve.serving.decoding import Upload
 from ap2serve.serving.pipeline import check_image_count
+from ap2serve.tables.cells import read_rows
+from ap2serve.tables.columns import Column
 from ap2serve.text import quoted
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
@@ -79,7 +79,9 @@ class InputTensor(_Message):
     shape: list[_Count] = Field(min_length=1, max_length=4)
     datatype: Literal["BYTES", "FP32"]
     parameters: InputParameters | None = None
-    data: list[Any] | None = Field(None, description="Base64 strings, numbers, or the cells of rows, flat or nested.")
+    data: list[Any] | None = Field(
+        None, description="Base64 strings, numbers, or the cells of rows, flat or nested."
+    )
 
 
 class OutputParameters(_TensorParameters):
@@ -142,7 +144,9 @@ def parse_request(
     check_image_count(tensor.shape[0], max_images, "rows" if takes_rows else "images")
     if tensor.name == "image":
         return request, _files(tensor, binary)
-    return request, _rows(tensor, binary, task.manifest.inputs) if takes_rows else _pixels(tensor, binary, task.input_shape)
+    if takes_rows:
+        return request, _rows(tensor, binary, task.manifest.inputs)
+    return request, _pixels(tensor, binary, task.input_shape)
 
 
 def _files(tensor: InputTensor, binary: memoryview) -> list[Upload]:

@@ -70,7 +70,9 @@ def standardise(codes: _Floats, columns: Sequence[Column]) -> NDArray[np.float32
     parts: list[NDArray[Any]] = []
     for column, code, value in zip(columns, codes.T[..., None], scaled.T[..., None], strict=True):
         empty = np.isnan(code)
-        parts.append(code == range(len(column.categories)) if column.categories else np.where(empty, 0, value))
+        parts.append(
+            code == range(len(column.categories)) if column.categories else np.where(empty, 0, value)
+        )
         parts += [empty] * column.may_be_empty
     return np.hstack(parts, dtype=np.float32)
 

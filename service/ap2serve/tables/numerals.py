@@ -35,7 +35,9 @@ class Notation:
 
 
 _OTHER_MARK = "does not fit the other cells' decimal {}. Use one decimal mark throughout"
-_EITHER = "has a mark that could set off decimals or thousands. Use decimal points and no thousands separators"
+_EITHER = (
+    "has a mark that could set off decimals or thousands. Use decimal points and no thousands separators"
+)
 POINTS = Notation(".", ",", _OTHER_MARK.format("point"))
 COMMAS = Notation(",", ".", _OTHER_MARK.format("comma"))
 PLAIN = Notation(".", "", _EITHER)

@@ -87,9 +87,7 @@ class Table:
                 faults += found
         width = len(self.header.cells)
         # A total's label stands in the first columns, or in one of text.
-        places = {0, 1} | {
-            index for c in inputs if c.categories for index in self._matches(c.name)
-        }
+        places = {0, 1} | {index for c in inputs if c.categories for index in self._matches(c.name)}
         numbers = codes[:, [not column.categories for column in columns]]
         totals = total_rows([self._cells(index) for index in places], numbers, len(targets))
         for row in totals:
@@ -107,7 +105,9 @@ class Table:
     def place(self, row: int) -> str:
         return f"line {self.rows[row].line}"
 
-    def refuse(self, faults: Sequence[Fault], advice: str = "Correct the cells, or remove their rows.") -> None:
+    def refuse(
+        self, faults: Sequence[Fault], advice: str = "Correct the cells, or remove their rows."
+    ) -> None:
         if faults:
             count = f"{len(faults)} faults" if len(faults) > 1 else "a fault"
             listing = "".join(f"\n  {line}" for line in fault_lines(faults, self.place))

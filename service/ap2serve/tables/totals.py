@@ -14,7 +14,9 @@ _WORDS = (
 )
 _TOTAL = re.compile(rf"(?:{_WORDS})\W*", re.IGNORECASE)
 _SUBTOTAL = re.compile(rf"(?:{_WORDS})\b.{{0,40}}|.{{0,40}}\b(?:{_WORDS})\W*", re.IGNORECASE)
-_AVERAGE = re.compile(r"(?:average|avg|mean|mittelwert|durchschnitt|moyenne|promedio|среднее|平均)\W*", re.IGNORECASE)
+_AVERAGE = re.compile(
+    r"(?:average|avg|mean|mittelwert|durchschnitt|moyenne|promedio|среднее|平均)\W*", re.IGNORECASE
+)
 _FOOT = 4  # rows
 _FEWEST_ROWS = 10  # among fewer, a label or a sum alone can be chance
 _ROUNDING = 1e-4
@@ -30,6 +32,7 @@ def total_rows(cells: Sequence[Sequence[str]], numbers: _Floats, targets: int) -
     # A label that also stands within the table is a category.
     found = {row for rows in _labelled(cells, _TOTAL) if rows <= edges for row in rows}
     labelled, averages = (set[int]().union(*_labelled(cells, label)) for label in (_SUBTOTAL, _AVERAGE))
+    not_categories = {row for rows in _labelled(cells, _AVERAGE) if rows <= edges for row in rows}
     start, above = 0, np.cumsum(values, 0) - values
     for row in sorted(labelled):
         hopeful = (_close(above[row] - above[start], values[row]) & (values[row] != 0)).any()
@@ -42,8 +45,9 @@ def total_rows(cells: Sequence[Sequence[str]], numbers: _Floats, targets: int) -
         sums, filled = _sums_up(values[row], values[others]), np.count_nonzero(values[row])
         if row in averages and others.any():
             near = np.abs(values[row] - values[others].mean(0)) < 0.05 * values[others].std(0)
-            sums = sums | (near & (2 * near.sum() > filled))
-        if 2 * sums.sum() > filled or sums[len(sums) - targets :].any() or (row in labelled and sums.any()):
+            sums = sums | (near & (row in not_categories or 2 * near.sum() > filled))
+        named = row in labelled or row in not_categories
+        if 2 * sums.sum() > filled or sums[len(sums) - targets :].any() or (named and sums.any()):
             found.add(row)
     return sorted(found)
 

@@ -62,7 +62,11 @@ def test_a_doubtful_table_is_refused_with_its_place(tmp_path, text, words):
 
 
 def test_text_truths_and_gaps_are_read(tmp_path):
-    text = table_of(side=["west", "East", "", "East ", "EAST"], lift=["TRUE", "false", 1, 0, "True"], age=[3, "NA", 5, "", "?"])
+    text = table_of(
+        side=["west", "East", "", "East ", "EAST"],
+        lift=["TRUE", "false", 1, 0, "True"],
+        age=[3, "NA", 5, "", "?"],
+    )
     (side, lift, age), _, rows = training(tmp_path, text)
     assert (side.categories, lift.categories, age.categories) == (("East", "west"), (), ())
     assert [column.may_be_empty for column in (side, lift, age)] == [True, False, True]
@@ -96,10 +100,20 @@ def test_too_many_categories_are_refused_even_when_asked_for(tmp_path):
 
 
 def test_one_run_names_every_fault(tmp_path):
-    text = table_of(id=[f"H{n}" for n in range(30)], a=["x", *range(29)], b=[*[2] * 29, "y"]) + "H,1,2,\nJ,1,2,3,4\n"
+    text = (
+        table_of(id=[f"H{n}" for n in range(30)], a=["x", *range(29)], b=[*[2] * 29, "y"])
+        + "H,1,2,\nJ,1,2,3,4\n"
+    )
     with pytest.raises(DataError) as refusal:
         training(tmp_path, text, ignored=["street"])
-    places = ["'street'", "column 'id'", "line 2, column 'a'", "line 31, column 'b'", "line 32, column 'sale", "line 33"]
+    places = [
+        "'street'",
+        "column 'id'",
+        "line 2, column 'a'",
+        "line 31, column 'b'",
+        "line 32, column 'sale",
+        "line 33",
+    ]
     assert [place for place in ["6 faults", *places] if place not in str(refusal.value)] == []
 
 

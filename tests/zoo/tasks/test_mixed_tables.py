@@ -121,7 +121,9 @@ def test_predict_keeps_every_row_and_column(ap2, trained, regressor, tmp_path):
     assert (found["error"][0], found["filled"][1], "'West'" in found["error_"][2]) == (-2.5, "age", True)
     expected = regressor.predict(ROWS[:2], coverage=0.8).interval[:, 0]
     np.testing.assert_allclose(found[["price:low", "price:high"]], [*expected, [np.nan] * 2], rtol=1e-5)
-    as_json = json.loads(ap2("predict", path, "--model", trained[1], "--format", "json", "--compare", "ap1").stdout)
+    as_json = json.loads(
+        ap2("predict", path, "--model", trained[1], "--format", "json", "--compare", "ap1").stdout
+    )
     assert (as_json["rows"][0]["Note"], as_json["rows"][2]["price:mean:ap1"]) == ("=1+1", None)
     assert "would replace" in ap2("predict", path, "--model", trained[1], "--out", path).output
 

@@ -143,7 +143,9 @@ def test_export_is_told_the_encoding_and_reads_truths(tmp_path):
     rows = "".join(f"{n},{n % 2 == 0},1950,{n % 9}\n" for n in range(60))
     (path := tmp_path / "rows.csv").write_text("площадь,лифт,год,heating\n" + rows, "cp1251")
     named = {"inputs": ["площадь", "лифт", "год"], "calibration_data": path}
-    version = export(Squeezing(0.2), tmp_path / "out", data_options=ap2zoo.DataOptions(encoding="cp1251"), **named)
+    version = export(
+        Squeezing(0.2), tmp_path / "out", data_options=ap2zoo.DataOptions(encoding="cp1251"), **named
+    )
     said, counted = Regressor.load(version).predict([[50, "true", 1950], [50, 1, 1950]]).mean
     assert said == pytest.approx(counted)
 

@@ -40,8 +40,9 @@ def test_fields_describe_one_distribution(predictor):
             )
             assert each.confidence == max(each.probabilities)
             assert each.entropy == pytest.approx(entropy(each.probabilities), abs=1e-4)
-            assert (each.name, each.novelty) == (main.name, main.novelty)
+            assert each.name == main.name
         plain = main.comparisons["ap1"]
+        assert main.comparisons["mc-20"].novelty == plain.novelty
         assert plain.variances is plain.logit_variances is plain.mutual_information is None
         np.testing.assert_allclose(plain.probabilities, softmax(plain.logit_means), atol=1e-5)
 
@@ -79,10 +80,17 @@ def test_the_named_seed_repeats_an_answer(predictor):
     )
 
 
-def test_novelty_does_not_depend_on_the_method(predictor, expected):
-    assert predictor.predict(SAMPLES[0], method="ap1").predictions[0].novelty == expected[0]["novelty"]
+def test_version_1_gives_every_method_the_same_novelty():
+    predictor = Predictor.load("fashion-mnist", version=1, threads=1)
+    replies = [predictor.predict(SAMPLES[0], method=method) for method in ("ap1", "ap2", "mc-5")]
+    assert len({reply.predictions[0].novelty for reply in replies}) == 1
+
+
+@pytest.mark.parametrize("method", ["ap1", "ap2", "mc-5"])
+def test_every_method_flags_noise_and_spares_a_sample(predictor, method):
     noise = np.random.default_rng(0).integers(0, 256, (28, 28), np.uint8)
-    assert predictor.predict(noise, method="ap1").predictions[0].unfamiliar is True
+    reply = predictor.predict([noise, SAMPLES[0]], method=method)
+    assert [prediction.unfamiliar for prediction in reply.predictions] == [True, False]
 
 
 def test_errors_point_to_the_image(predictor):

@@ -56,9 +56,9 @@ def test_a_half_copied_version_is_not_passed_over(copy):
 
 
 def test_a_manifest_saved_by_a_windows_editor_opens(copy):
-    text = (copy / "manifest.json").read_text()
+    text, manifest = (copy / "manifest.json").read_text(), open_bundle(copy).manifest
     (copy / "manifest.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
-    assert open_bundle(copy).manifest == open_bundle(BUILT_IN).manifest
+    assert open_bundle(copy).manifest == manifest
 
 
 @pytest.mark.parametrize(
@@ -73,8 +73,11 @@ def test_a_manifest_saved_by_a_windows_editor_opens(copy):
         (lambda folder: (folder / "manifest.json").write_text("[]"), "no format_version"),
         (lambda folder: edit_manifest(folder, lambda m: m.update(format_version=99)), "Upgrade"),
         (lambda folder: edit_manifest(folder, lambda m: m.update(classes="shoe")), "invalid at classes"),
+        (lambda folder: edit_manifest(folder, lambda m: m["classes"].pop()), "needs a class's index"),
         (
-            lambda folder: edit_manifest(folder, lambda m: m["classes"].pop()),
+            lambda folder: edit_manifest(
+                folder, lambda m: m.update(classes=m["classes"][1:], calibration={})
+            ),
             "10 classes, unlike its manifest",
         ),
         (

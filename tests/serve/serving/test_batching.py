@@ -29,11 +29,11 @@ def run_behind_a_pass(model, monkeypatch):
     """Queues jobs while an earlier one holds the thread. Gives their outcomes, and the batch sizes that ran."""
     sizes, entered, release, run = [], threading.Event(), threading.Event(), model.runtime.run
 
-    def held(inputs, method, **keywords):
+    def held(batch, method, **keywords):
         entered.set()
         release.wait(60)
-        sizes.extend([len(inputs)] if method == "ap2" else [])
-        return run(inputs, method, **keywords)
+        sizes.extend([len(batch.tensor)] if method == "ap2" else [])
+        return run(batch, method, **keywords)
 
     async def scenario(jobs, cancel):
         batcher = Batcher("test", 4, Metrics(), Watchdog(60))

@@ -22,12 +22,24 @@ def assert_includes(found, stored):
             assert found[name] == pytest.approx(value, abs=2e-4), name
 
 
-def test_a_version_1_bundle_gives_its_old_answers():
-    folder = FIXTURES / "bundle-v1"
+@pytest.mark.parametrize("name", ["bundle-v1", "bundle-v2"])
+def test_a_bundle_gives_its_old_answers(name):
+    folder = FIXTURES / name
     predictor = Predictor.load(folder)
     for case in json.loads((folder / "answers.json").read_text()):
         reply = predictor.predict([folder / "picture.png"], **case["options"])
         assert_includes(reply.predictions[0].model_dump(), case["prediction"])
+
+
+def test_a_version_2_posterior_is_read_back(ap2, tmp_path):
+    old, data = FIXTURES / "bundle-v2", class_folders(tmp_path / "data", 45)
+    result = ap2("calibrate", "--model", old, "--data", data, "--out", tmp_path / "new", "--keep-match")
+    assert result.exit_code == 0, result.output
+    before, after = (
+        Predictor.load(model).predict([old / "picture.png"], calibration="variance").predictions[0]
+        for model in (old, tmp_path / "new")
+    )
+    assert after.variances == pytest.approx(before.variances, rel=1e-3)
 
 
 def test_a_version_1_regression_bundle_gives_its_old_answers():

@@ -142,7 +142,7 @@ $(TIMM)/.installed: $(DEV)/.installed tests/timm/sitecustomize.py
 
 $(OLDEST)/.installed: $(BUILD_INPUTS)
 	$(PYTHON) -m venv $(OLDEST)
-	grep -oE '"[a-z0-9-]+(\[[a-z,]+\])?>=[0-9.]+' pyproject.toml | sed -E 's/"|\[.*\]//g; s/>=/==/' > $(OLDEST)/constraints.txt
+	grep -oE '"[a-z0-9-]+(\[[a-z,]+\])?>=[0-9.]+' pyproject.toml | sed -E 's/"|\[.*\]//g; s/>=/==/; /setuptools/d' > $(OLDEST)/constraints.txt
 	$(OLDEST)/bin/pip install -c $(OLDEST)/constraints.txt -e '.[cpu,zoo,timm,hf,dev]'
 	touch $@
 

@@ -1,10 +1,8 @@
-"""Checks `max_error` and `coverage_per_class` of a zoo model over repeated splits. Exits with 1 on a miss.
+"""Checks `max_error` and `coverage_per_class` of a zoo model over repeated splits. Exits with 1 if one fails.
 
 The model runs once over its calibration and test images. Each split then repeats calibration's own code on
-those outputs. The figures are in docs/decisions.md.
+those outputs. The figures are in docs/measurements/decisions.md.
 """
-
-import sys
 
 import click
 import numpy as np
@@ -21,6 +19,7 @@ from ap2zoo.data.sources import open_data
 from ap2zoo.data.splits import split_by_class
 from ap2zoo.evaluation.advice import MAX_ERRORS
 from ap2zoo.evaluation.scoring import score
+from benchmarks.limits import Limits
 
 HELD_OUT_SHARE, COVERAGE = 0.4, 0.95
 
@@ -47,10 +46,11 @@ def read_off_the_curve(seen, outcomes, max_error):
     return errors / max(accepted, 1)
 
 
-class Checks:
+class Checks(Limits):
     def __init__(self, model, source, splits, threads):
+        super().__init__()
         self.runtime = Runtime(open_bundle(resolve(model)), choose_device("cpu", threads))
-        self.manifest, self.splits, self.missed = self.runtime.manifest, splits, []
+        self.manifest, self.splits = self.runtime.manifest, splits
         data, recipe = open_data(source), self.manifest.provenance["recipe"]
         _, unseen = split_by_class(data.main.labels, recipe["validation_share"], recipe["seed"])
         calibration, test = (
@@ -61,10 +61,6 @@ class Checks:
         self.test = Outcomes.of(self.scores, self.labels)
         self.calibration = Outcomes.of(score(self.runtime, calibration, "ap2"), calibration.labels)
         self.calibration_labels = calibration.labels
-
-    def target(self, text, met):
-        print(f"  {'met   ' if met else 'MISSED'} {text}")
-        self.missed += [] if met else [text]
 
     def acceptance(self):
         """The calibration images, split anew each time; measured on the test images. All splits share their luck."""
@@ -81,7 +77,7 @@ class Checks:
                 f"above the rate in {np.mean(errors > max_error):.1%} of splits"
             )
             if max_error == 0.02 and self.manifest.name == DEFAULT_MODEL:
-                self.target("at least 82% accepted at 0.02", median >= 0.82)
+                self.check("at least 82% accepted at 0.02", median >= 0.82)
 
     def pooled(self):
         """Calibration and test images dealt out anew each time, so that both are fresh in each split."""
@@ -102,7 +98,7 @@ class Checks:
         for max_error, (accepted, errors) in zip(MAX_ERRORS, np.transpose(found, (1, 2, 0)), strict=True):
             broken = np.mean(errors > max_error)
             text = f"max_error {max_error}: broken in {broken:.1%}; median accepted {np.median(accepted):.1%}"
-            self.target(text, broken <= 0.05)
+            self.check(text, broken <= 0.05)
 
     def promise(self):
         """Calibration sets drawn from the test images with replacement, so that the true rate is known."""
@@ -117,7 +113,7 @@ class Checks:
                     [read_off_the_curve(part(self.test, rows), self.test, max_error) for rows in draws]
                 )
                 broken = np.mean(errors > max_error)
-                self.target(
+                self.check(
                     f"{size} images, max_error {max_error}: broken in {broken:.1%} (read off the curve: "
                     f"{np.mean(naive > max_error):.0%}); refused in {np.mean(accepted == 0):.0%}; "
                     f"median accepted {np.median(accepted):.1%}",
@@ -154,7 +150,7 @@ class Checks:
         )
         # Chance can put those means on either side of the promise. This average has no such noise.
         worst = np.mean(next_covered, 0).min()
-        self.target(
+        self.check(
             f"with each image of a split left out in turn, the worst class has {worst:.2%}", worst >= COVERAGE
         )
 
@@ -196,7 +192,7 @@ def main(model, data, splits, threads):
     for check in (checks.acceptance, checks.pooled, checks.promise, checks.classes, checks.shipped):
         print(check.__doc__)
         check()
-    sys.exit(bool(checks.missed))
+    checks.exit()
 
 
 if __name__ == "__main__":

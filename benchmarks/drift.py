@@ -1,6 +1,6 @@
 """Novelty and the accuracy estimate on test images, under kinds of damage that calibration never uses.
 
-docs/monitoring.md and docs/uncertainty-results.md have the figures. Exits with 1 if a target is missed.
+docs/measurements/ has the figures. Exits with 1 if one has got worse.
 """
 
 import io
@@ -25,9 +25,10 @@ from ap2zoo.data.images import Images, Pixels
 from ap2zoo.data.sources import open_data
 from ap2zoo.evaluation.metrics import auroc
 from ap2zoo.evaluation.scoring import score
+from benchmarks.limits import Limits
 
 WINDOW, ALERT_ABOVE = 1000, 0.05
-MEAN_ERROR_TARGETS = {"fashion-mnist": 2, "cifar10": 5}
+MOST_MEAN_ERROR = {"fashion-mnist": 2, "cifar10": 5}
 KNOWN = ("airplane", "automobile", "bird", "cat", "deer", "dog")
 
 
@@ -75,12 +76,7 @@ UNSEEN = {
     motion: (0.1, 0.17, 0.24),
     darkness: (0.7, 0.5, 0.3),
 }
-missed = []
-
-
-def target(text, met):
-    print(f"  {'met   ' if met else 'MISSED'} {text}")
-    missed.extend([] if met else [text])
+limits = Limits()
 
 
 def load(model, version=None):
@@ -116,9 +112,11 @@ def under_damage(runtime, test, clean):
     errors, of_confidence = 100 * abs(estimate - true), 100 * abs(confidence - true)
     text = f"mean error {errors.mean():.2f} points, at worst {errors.max():.1f}"
     text += f"; mean confidence is off by {of_confidence.mean():.2f} and {of_confidence.max():.1f}"
-    target(text, errors.mean() <= MEAN_ERROR_TARGETS.get(runtime.manifest.name, np.inf))
+    limits.check(text, errors.mean() <= MOST_MEAN_ERROR.get(runtime.manifest.name, np.inf))
     large, small = alert[usual - true >= 0.1], alert[usual - true < 0.03]
-    target(f"alert on {large.sum():.0f} of {len(large)} drops of 10 points", large.sum() >= 0.9 * len(large))
+    limits.check(
+        f"alert on {large.sum():.0f} of {len(large)} drops of 10 points", large.sum() >= 0.9 * len(large)
+    )
     print(f"  and on {small.sum():.0f} of {len(small)} drops under 3 points")
     return cases
 
@@ -140,7 +138,7 @@ def on_clean_traffic(runtime, test, clean):
                 100 * abs(estimate - np.mean(clean.probabilities[rows].argmax(1) == test.labels[rows]))
             )
         alerts = np.sum(np.array(drops) > ALERT_ABOVE)
-        target(
+        limits.check(
             f"{name}: {alerts} alerts in {len(drops)} windows, mean error {np.mean(errors):.2f}", not alerts
         )
 
@@ -152,7 +150,7 @@ def novelty(runtime, first, test, clean, cases):
         [auroc(before, score(first, one, "ap2").novelty) for _, one in damaged_cases(test, WINDOW)]
     )
     now = np.mean([auroc(clean.novelty, scores.novelty) for scores in cases])
-    target(f"mean AUROC on damaged images {now:.3f}; version 1 has {then:.3f}", now >= then)
+    limits.check(f"mean AUROC on damaged images {now:.3f}; version 1 has {then:.3f}", now >= then)
     both = np.stack([score(runtime, test, "ap1").novelty, clean.novelty])
     flags = both > UNFAMILIAR_ABOVE
     print(
@@ -167,10 +165,12 @@ def novelty(runtime, first, test, clean, cases):
             ("ap2", runtime, "ap2"),
         ):
             flagged = np.mean(score(model, dark, method).novelty > UNFAMILIAR_ABOVE)
-            target(f"{name} flags {flagged:.2%} of dark digits on white", flagged >= 0.99 or model is first)
+            limits.check(
+                f"{name} flags {flagged:.2%} of dark digits on white", flagged >= 0.99 or model is first
+            )
 
 
-@click.group(help=__doc__, result_callback=lambda _: sys.exit(bool(missed)))
+@click.group(help=__doc__, result_callback=lambda _: limits.exit())
 def main():
     sys.stdout.reconfigure(line_buffering=True)
 
@@ -214,7 +214,7 @@ def backbone(cifar10, arch):
         by_novelty = auroc(familiar.novelty, strange.novelty)
         by_confidence = auroc(-familiar.probabilities.max(1), -strange.probabilities.max(1))
         text = f"{name}: AUROC {by_novelty:.3f}, and {by_confidence:.3f} by confidence alone"
-        target(text, by_novelty > by_confidence)
+        limits.check(text, by_novelty > by_confidence)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The gauges of accuracy without labels, over the latest images of all workers."""
 
+import logging
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -7,9 +8,10 @@ import numpy as np
 from ap2serve.inference.model import Model
 from ap2serve.inference.options import Options
 from ap2serve.inference.task import Columns
+from ap2serve.serving.logs import log
 from ap2serve.serving.readings import Recent, Row
 from ap2serve.tasks.accuracy import Accuracy, AccuracyFit, Seen, estimate_accuracy
-from ap2serve.tasks.image_task import ImageManifest
+from ap2serve.tasks.classification import Classification
 
 GAUGES = {
     "ap2_estimated_accuracy": "Accuracy on about the last 1,000 images, estimated without labels.",
@@ -22,16 +24,19 @@ class AccuracyWatch:
 
     def __init__(self, recent: Callable[[str], Recent]) -> None:
         self._recent = recent
-        self._fits: dict[str, tuple[int, AccuracyFit]] = {}
+        self._fits: dict[str, tuple[int, AccuracyFit | None]] = {}
 
     def set_models(self, models: Iterable[Model]) -> None:
         highest = {model.name: model for model in sorted(models, key=lambda model: model.version)}
         fits = {
-            name: (model.version, fit)
+            name: (model.version, model.task.manifest.calibration.accuracy_estimate)
             for name, model in highest.items()
-            if isinstance(model.manifest, ImageManifest)
-            and (fit := model.manifest.calibration.accuracy_estimate)
+            if isinstance(model.task, Classification)
         }
+        for name, (version, fit) in fits.items():
+            if not fit and self._fits.get(name) != (version, None):
+                advice = "Run `ap2 calibrate` on labelled images to get one."
+                log(logging.INFO, "no accuracy estimate", model=name, version=version, advice=advice)
         for name, earlier in self._fits.items():
             if fits.get(name) != earlier:
                 self._recent(name).rows.clear()

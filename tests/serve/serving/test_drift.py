@@ -57,7 +57,7 @@ def test_the_gauges_cover_the_last_thousand_images_of_all_workers(tmp_path):
             await_gauges(server, estimate, baseline)
 
 
-def test_the_gauges_follow_the_highest_version_alone(tmp_path):
+def test_the_gauges_follow_the_highest_version_alone_and_the_log_says_if_it_has_no_fit(tmp_path):
     bundle(tmp_path / "models/shop/1", FIT)
     with serving("--models", tmp_path / "models", "--reload-s", 0.1) as server:
         send(server, SAMPLES * 20)
@@ -68,3 +68,7 @@ def test_the_gauges_follow_the_highest_version_alone(tmp_path):
         assert not is_shown(server)
         send(server, SAMPLES * 20)
         assert is_shown(server)
+        bundle(tmp_path / "next", None).rename(tmp_path / "models/shop/3")
+        eventually(lambda: not is_shown(server))
+        [notice] = server.events("no accuracy estimate")
+        assert notice["version"] == 3 and "ap2 calibrate" in notice["advice"]

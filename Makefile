@@ -24,10 +24,10 @@ lint: $(DEV)/.installed
 	$(DEV)/bin/mypy
 
 check-uncertainty: $(DEV)/.installed
-	$(DEV)/bin/python benchmarks/uncertainty.py $(ARGS)
+	$(DEV)/bin/python -m benchmarks.uncertainty $(ARGS)
 
 check-decisions: $(DEV)/.installed
-	$(DEV)/bin/python benchmarks/decisions.py $(ARGS)
+	$(DEV)/bin/python -m benchmarks.decisions $(ARGS)
 
 $(SERVE)/.installed: $(BUILD_INPUTS)
 	$(PYTHON) -m venv $(SERVE)
@@ -101,7 +101,7 @@ $(GPU_DEV)/.installed: $(BUILD_INPUTS)
 
 # Users' models: docs/own-model.md. timm and torchvision stay out of $(DEV); tests/timm/sitecustomize.py says why.
 .PHONY: test-timm test-oldest check-own-model check-sources bench-resnets bench-transformer \
-	bench-posterior bench-footprint check-laplace
+	bench-posterior bench-footprint check-laplace check-drift
 TIMM := build/timm
 WITH_TIMM := PYTHONPATH=$(CURDIR)/$(TIMM)
 OLDEST := .venv-oldest
@@ -118,6 +118,9 @@ check-own-model: $(DEV)/.installed
 
 check-sources: $(TIMM)/.installed
 	$(WITH_TIMM) $(DEV)/bin/python -m benchmarks.own_model.sources $(ARGS)
+
+check-drift: $(TIMM)/.installed
+	$(WITH_TIMM) $(DEV)/bin/python -m benchmarks.drift $(ARGS)
 
 bench-posterior bench-footprint: $(TIMM)/.installed
 	$(WITH_TIMM) $(DEV)/bin/python -m benchmarks.own_model.$(@:bench-%=%) $(ARGS)

@@ -11,7 +11,7 @@ from ap2serve.internal import EXTENSIONS, image_files, is_stray
 from ap2zoo.data.label_columns import NoLabels, UnclearLabels
 from ap2zoo.data.label_files import Entry, read_label_file
 from ap2zoo.data.options import DataOptions
-from ap2zoo.data.splits import Split, split_mentioned, split_named
+from ap2zoo.data.splits import Split, differ_in_split, split_mentioned, split_named
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +23,7 @@ _LABEL_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl")
 _LABEL_NAMES = re.compile(r"metadata|label|classes|annotation|ground.?truth|^project-\d+-at-", re.IGNORECASE)
 _GUESSES = re.compile(r"submission|pred|score|result", re.IGNORECASE)
 _CONTAINERS = ("data", "dataset", "image", "images", "img", "imgs")
+_MOST_BESIDE_SPLITS = 10  # among more folders, `train` and `test` are two words of a vocabulary
 
 
 def by_split(entries: list[Entry], default: Split | None = None) -> Labelled:
@@ -161,7 +162,10 @@ def _split_folders(folder: Path) -> dict[Path, Split]:
     has_parts = weighty and any(_children(path) or _label_files(path) for path in mentioned)
     listed = {split_mentioned(path.stem) for path in _label_files(folder)} if weighty else set()
     is_listed = "train" in listed or (listed and len(kinds) > 1)
-    if not (nothing_else or has_parts or is_listed or (mostly and "validation" in named.values())):
+    paired = len(children) - len(mentioned) <= _MOST_BESIDE_SPLITS and differ_in_split(
+        c.name for c in mentioned
+    )
+    if not (nothing_else or has_parts or is_listed or paired or (mostly and "validation" in named.values())):
         return {}
     # Beside train/, a train_masks/ is something else.
     chosen = {

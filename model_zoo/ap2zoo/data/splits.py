@@ -1,8 +1,8 @@
 """The names that splits go by, and seeded splits that keep the classes' shares."""
 
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -24,9 +24,22 @@ def split_named(name: str) -> Split | None:
 
 def split_mentioned(name: str) -> Split | None:
     """Also of `seg_train`, `test1` and `TrainImages`, but not of `latest` or `train_test`."""
-    words = re.findall(r"[^\W\d_]+", name.lower())
-    found = {split_named(re.sub("(set|data|images|labels)$", "", word)) for word in words} - {None}
+    found = set(_splits_by_word(name).values()) - {None}
     return found.pop() if len(found) == 1 else None
+
+
+def differ_in_split(names: Iterable[str]) -> bool:
+    """Whether two are alike but for their splits: `seg_train` and `seg_test`, but not `train` and `test tube`."""
+    splits = defaultdict(set)
+    for name in names:
+        rest = tuple(word for word, split in _splits_by_word(name).items() if not split)
+        splits[rest].add(split_mentioned(name))
+    return any(len(found - {None}) > 1 for found in splits.values())
+
+
+def _splits_by_word(name: str) -> dict[str, Split | None]:
+    words = re.findall(r"[^\W\d_]+", name.lower())
+    return {word: split_named(re.sub("(set|data|images|labels)$", "", word)) for word in words}
 
 
 def split_by_class(

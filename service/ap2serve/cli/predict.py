@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from ap2serve.backend.devices import choose_device
-from ap2serve.bulk.inputs import input_files
+from ap2serve.bulk.inputs import input_files, listed_paths
 from ap2serve.cli import needing_extra
 from ap2serve.cli.device_option import device_option
 from ap2serve.cli.predict_table import predict_table
@@ -51,7 +51,7 @@ from ap2serve.text import encodable
     type=click.Choice(list(WRITERS), case_sensitive=False),
     help="Default: table, or csv for a regression.",
 )
-@click.option("--encoding", metavar="NAME", help="Of a table that is not Unicode: cp1251, cp932...")
+@click.option("--encoding", metavar="NAME", help="Of a table or a list, such as cp1251 or utf-16.")
 @device_option
 @click.option(
     "--threads", type=click.IntRange(min=1), help="Default: the CPU quota. With --ray: for each actor."
@@ -97,7 +97,7 @@ def predict(
     if options.embedding and not out and output in (None, "table"):
         raise OptionError("A table has no room for --embedding. Add --out, or --format json or csv.")
     align_pillow_limit(max_megapixels)
-    files = _at_least_one(paths, files_from, remote=bool(out))
+    files = _at_least_one(paths, files_from, encoding, remote=bool(out))
     if out:
         with needing_extra("bulk"):
             from ap2serve.cli.archive import score_archive
@@ -122,8 +122,10 @@ def predict(
             raise DataError(f"{len(writer.errors)} of {len(listed)} files could not be read.")
 
 
-def _at_least_one(paths: tuple[str, ...], listing: str | None, *, remote: bool) -> Iterator[str]:
-    files = input_files(paths, listing, remote=remote)
+def _at_least_one(
+    paths: tuple[str, ...], listing: str | None, encoding: str | None, *, remote: bool
+) -> Iterator[str]:
+    files = input_files(paths, listed_paths(listing, encoding) if listing else (), remote=remote)
     if (first := next(files, None)) is None:
         raise DataError(f"There are no images in {', '.join(filter(None, (*paths, listing)))}.")
     yield first

@@ -1,4 +1,4 @@
-"""What `ap2 predict` does with a regression model: it writes the table again, with the answers beside each row."""
+"""`ap2 predict` with a regression model: it writes the table again, with the answers beside each row."""
 
 import csv
 import json

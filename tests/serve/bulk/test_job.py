@@ -220,6 +220,10 @@ def test_a_list_as_people_save_it(ap2):
     assert len(ap2("predict", "--files-from", "-", input="photos/1.png\n").stdout.splitlines()) == 2
     Path("list.txt").write_text("photos/1.png\n", encoding="utf-16")
     assert "UTF-16" in ap2("predict", "--files-from", "list.txt").stderr
+    for encoding in ("utf-16", "cp1252"):
+        Path("list.txt").write_text(odd[0], encoding)
+        assert odd[0] in ap2("predict", "--files-from", "list.txt", "--encoding", encoding).stdout
+    assert "is not in utf-16" in ap2("predict", "--files-from", "list.txt", "--encoding", "utf-16").stderr
 
 
 def test_it_needs_neither_torch_nor_ray_and_names_its_extra(ap2):

@@ -91,6 +91,9 @@ def test_each_layout_gives_the_same_splits_and_classes(tmp_path, caplog, name):
         {"": "train/1 test/2"},
         {"": "train/train/1 test1/test1/2"},
         {"": "train/1 val/2 other/3"},
+        {"": "train/1 test/2 other/3"},
+        {"": "train/1 test1/2 extra/3 masks/4 more/5"},
+        {"": "seg_train/1 seg_test/2 seg_pred/3"},
         {"": "train/1 test/2", "train/metadata.csv": "file_name,text\n1.png,A cat asleep"},
         {"": "1 2", "scores.csv": "name,label\n1.png,cat\n2.png,dog"},
     ],
@@ -112,7 +115,12 @@ def test_a_test_split_without_labels_is_left_out(tmp_path, caplog, test_labels):
 
 @pytest.mark.parametrize(
     "classes",
-    [["freight_train", "toy_train"], ["test_negative", "test_positive"], ["a", "b", "c", "dev", "train"]],
+    [
+        ["freight_train", "toy_train"],
+        ["test_negative", "test_positive"],
+        ["car", "test_tube", "train"],
+        [*"abcdefghijk", "test", "train"],
+    ],
 )
 def test_classes_may_mention_a_split(tmp_path, classes):
     assert open_data(build(tmp_path, {"": " ".join(f"{name}/1" for name in classes)})).classes == classes

@@ -36,7 +36,6 @@ from ap2serve.format.staging import staging, write_durably
 from ap2serve.images.folders import image_files, is_stray
 from ap2serve.images.formats import DEFAULT_MAX_MEGAPIXELS, EXTENSIONS, align_pillow_limit
 from ap2serve.images.png import as_png
-from ap2serve.inference import bench
 from ap2serve.inference.bench import interleaved_medians
 from ap2serve.inference.files import read_batches
 from ap2serve.inference.options import DEFAULT_COVERAGE, SEED_LIMIT, parse_options

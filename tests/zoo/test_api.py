@@ -51,8 +51,10 @@ def test_export_prints_what_it_found(tmp_path, capsys):
     printed = capsys.readouterr().out
     assert "drop: channel dropout at rate 0.25" in printed
     assert float(re.search(r"ap1 is within (\S+) of", printed)[1]) < 1e-4
-    assert re.search(r"Distance from mc-\d+ on \d+ images", printed)
-    assert re.search(r"Cost of one image here: ap1 [\d.]+ ms, ap2 [\d.]+ times", printed)
+    assert re.search(
+        r"as accurate as \D+ \d+ random samples of the network \(rough: only \d+ images", printed
+    )
+    assert re.search(r"takes [\d.]+ ms of one core here, which is [\d.]+ plain passes", printed)
 
 
 class Ending(nn.Module):

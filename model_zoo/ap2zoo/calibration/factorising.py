@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 
 import torch
+from tqdm import tqdm
 
 from ap2zoo.ir.network import Network, Node
 from ap2zoo.ir.run import UNTUNED, Tuning
@@ -21,7 +22,7 @@ def factorisable(network: Network, run: Callable[[Tuning], Mapping[str, Moments]
     candidates = [node.name for node in noisy if _would_be_faster(network, node)]
     return [
         name
-        for name in candidates
+        for name in tqdm(candidates, "Choosing fast layers", leave=False, disable=None, delay=1)
         if _error(run(Tuning(factorised=[name]))[output], exact[output]) <= _MAX_ERROR
     ]
 

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from ap2zoo.ir.anatomy import largest_activation
 from ap2zoo.ir.network import Network
@@ -58,7 +59,7 @@ def _sampled_averages(
     """Each unit's mean and variance over the noise, averaged over the images."""
     images = len(next(iter(known.values())).mean)
     sums = {name: torch.zeros(2, *network.shape_of(name)) for name in names}
-    for image in range(images):
+    for image in tqdm(range(images), "Sampling each layer", leave=False, disable=None):
         drawn = {name: _drawn(moments, image) for name, moments in known.items()}
         values = run_plain(network, drawn, TorchSampler(), only=only)
         for name, total in sums.items():

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from tqdm import tqdm
 
 from ap2serve.internal import Preprocessing, Session, choose_device
 from ap2zoo.calibration.fits import Match
@@ -24,6 +25,8 @@ from ap2zoo.ir.network import INPUT, Network
 from ap2zoo.ir.run import run_moments, run_plain
 from ap2zoo.lowering.graphs import Graphs, Scope
 from ap2zoo.moments.base import Moments
+
+_BATCH = 32
 
 
 class Observer:
@@ -75,7 +78,9 @@ class Observer:
         return {**head_inputs(network, values)._asdict(), "plain": plain[network.output.name], **features}
 
     def _run(self, data: Pixels) -> tuple[dict[str, Tensor], dict[str, Features]]:
-        batches = (self._session.run({INPUT: inputs}) for inputs in data.inputs(self._preprocessing))
+        inputs, count = data.inputs(self._preprocessing, _BATCH), -(-len(data) // _BATCH)
+        progress = tqdm(inputs, "Running the images", count, leave=False, disable=None, delay=2)
+        batches = (self._session.run({INPUT: batch}) for batch in progress)
         columns = zip(self._session.output_names, zip(*batches, strict=True), strict=True)
         values = {name: torch.from_numpy(np.concatenate(column)) for name, column in columns}
         features = {

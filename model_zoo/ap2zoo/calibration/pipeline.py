@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from tqdm import tqdm
 
 from ap2serve.internal import (
     Calibration,
@@ -21,7 +23,8 @@ from ap2zoo.calibration.fits import Fits, Match
 from ap2zoo.calibration.matching import Problem, match_sampling
 from ap2zoo.calibration.observer import Observer
 from ap2zoo.calibration.parts import Parts
-from ap2zoo.calibration.stages import Evidence, Stage
+from ap2zoo.calibration.stages import Evidence, Observed, Stage
+from ap2zoo.data.damage import Damage
 from ap2zoo.data.images import Pixels
 from ap2zoo.ir import anatomy
 from ap2zoo.ir.network import INPUT, Network
@@ -33,6 +36,7 @@ log = logging.getLogger(__name__)
 
 _NOISE_LEVELS = (0.0001, 0.001, 0.003, 0.01, 0.03)
 _NOISE_EFFORT = 0.5
+_BATCH = 8
 
 
 def calibrate(
@@ -64,6 +68,7 @@ def calibrate(
         if not anatomy.noise_sources(network):
             return Fits(input_noise=noise_match, calibration=Calibration(images={"fitting": len(fitting)}))
         match, samples = runs.match_own_noise(fitting, effort, kept.own_noise if kept else None)
+    log.info("Calibrating on %d fitting and %d held-out images", len(fitting), len(held_out))
     observer = Observer(network, preprocessing, match, fitting)
     calibration = Calibration(
         novelty_quantiles=observer.quantiles["ap2"],
@@ -73,11 +78,17 @@ def calibrate(
     if fitting.labels is not None:
         cost = None if anatomy.has_opaque_stem(network) else anatomy.cost(network)
         copies = damaged_copies(cost, len(fitting), effort)
-        evidence = Evidence(
-            likelihood, observer.fitting(samples), observer.observe(held_out), observer.damaged, copies
-        )
-        for stage in stages:
-            calibration = Calibration.model_validate({**dict(calibration), **stage(evidence, calibration)})
+        observed = observer.fitting(samples), observer.observe(held_out)
+        with tqdm(desc="Trying damaged images", total=copies, leave=False, disable=None, delay=1) as bar:
+
+            def damaged(rows: NDArray[np.int64], damage: Damage, level: float) -> Observed:
+                bar.update(len(rows))
+                return observer.damaged(rows, damage, level)
+
+            evidence = Evidence(likelihood, *observed, damaged, copies)
+            for stage in stages:
+                fields = {**dict(calibration), **stage(evidence, calibration)}
+                calibration = Calibration.model_validate(fields)
     return Fits(match, noise_match, observer.novelty, calibration)
 
 
@@ -96,8 +107,8 @@ class _Runs:
         network, noisy = self._network, anatomy.noisy_nodes(self._network)
         plan = budget(anatomy.cost(network, noisy), network.output.shape[0], len(data), effort)
         log.info(
-            "%s %d samples of each of %d images",
-            "Drawing" if kept else "Matching AP2 to",
+            "%s %d random samples of each of %d images",
+            "Drawing" if kept else "Matching one pass (ap2) to",
             plan.samples,
             plan.images,
         )
@@ -106,7 +117,8 @@ class _Runs:
         known: list[list[Tensor]] = []
         samples = []
         # The stem's outputs are kept, so that it does not run in every step of the fit.
-        for inputs in data.take(slice(plan.images)).inputs(self._preprocessing):
+        batches = data.take(slice(plan.images)).inputs(self._preprocessing, _BATCH)
+        for inputs in tqdm(batches, "Sampling", -(-plan.images // _BATCH), leave=False, disable=None):
             outputs = stem.run({INPUT: inputs})
             known.append([torch.from_numpy(output) for output in outputs])
             values = {INPUT: inputs, **dict(zip(stem.output_names, outputs, strict=True))}
@@ -123,7 +135,8 @@ class _Runs:
         network = self._network
         plan = budget(anatomy.cost(network), network.output.shape[0], len(data), effort)
         log.info(
-            "Matching AP2 under input noise to %d samples of each of %d images", plan.samples, plan.images
+            "Preparing for requests that give input_variance, with %d samples of each of %d images",
+            *(plan.samples, plan.images),
         )
         inputs = self._preprocessing.normalise(data.values[: plan.images])
         levels = np.resize(np.array(_NOISE_LEVELS, np.float32), len(inputs))
@@ -133,7 +146,9 @@ class _Runs:
         )
         samples = [
             sampler.logits({INPUT: image[None]}, plan.samples, self._seed, level)
-            for image, level in zip(inputs, levels.tolist(), strict=True)
+            for image, level in zip(
+                tqdm(inputs, "Sampling", leave=False, disable=None), levels.tolist(), strict=True
+            )
         ]
         variances = torch.from_numpy(levels)[:, None, None, None]
         known = {INPUT: noisy_input(torch.from_numpy(inputs), variances, self._preprocessing)}

@@ -109,6 +109,12 @@ def _recipe_option(flag: str, text: str, **details: Any) -> Callable[[Command], 
 @_recipe_option("--shift", "Move images at random by up to this many pixels.")
 @_recipe_option("--validation-share", "Share of each class that is kept for validation and calibration.")
 @click.option(
+    "--keep",
+    type=click.Choice(["best", "last"]),
+    default="best",
+    help="The epoch with the lowest validation loss, or the last.",
+)
+@click.option(
     "--samples", type=click.IntRange(0), default=0, help="Validation images to ship for the web page."
 )
 @click.option("--input-noise/--no-input-noise", default=True, help="Offer input_variance, where possible.")
@@ -124,6 +130,7 @@ def train(
     reading: DataOptions,
     out: Path,
     task: str,
+    keep: str,
     samples: int,
     input_noise: bool,
     device: str,
@@ -153,7 +160,15 @@ def train(
     parts = divide(validation, data_set.classes, recipe.seed)
     test = data_set.test.load(preprocessing, data_set.classes) if data_set.test else None
     log.info("Training on %d images, with %d for validation, on %s", len(training), len(validation), device)
-    network = loop.train(prepared, recipe, kind.likelihood, out / ".checkpoints", device, compiled=compiled)
+    network = loop.train(
+        prepared._replace(validation=parts.fitting),  # choosing an epoch must not touch the held-out part
+        recipe,
+        kind.likelihood,
+        out / ".checkpoints",
+        device,
+        compiled=compiled,
+        keep_best=keep == "best",
+    )
     trained = kind(
         simplify(network),
         preprocessing,

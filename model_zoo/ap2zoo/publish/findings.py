@@ -1,11 +1,19 @@
-"""Measures a new bundle, tells the user, and keeps the figures for its manifest."""
+"""Measures a new bundle, tells the user in plain words, and keeps the figures for its manifest."""
 
 import logging
+import math
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
-from ap2serve.internal import Runtime, bench
+import numpy as np
+from numpy.typing import NDArray
+
+from ap2serve.internal import PRESENT_ABOVE, Bundle, Floats, Runtime, choose_device
 from ap2zoo.data.images import Pixels
+from ap2zoo.evaluation import intervals
 from ap2zoo.evaluation.fidelity import Yardstick
 from ap2zoo.evaluation.scoring import ImageRuntime, Quality, score
 
@@ -15,23 +23,36 @@ _REFERENCE_SAMPLES = 300
 _WORK = 1.5e9  # multiply-adds of one sample of all the images
 _DEAREST_SAMPLE = 4e9
 _POOR_BELOW_SAMPLES = 10
+_IMAGES_FOR_FIDELITY = 50
+_IMAGES_FOR_ECE = 1000
+_IMAGES_FOR_RECALL = 10  # of a class
+_MOST_SPARE_IMAGES = 100
+_CLASSES_SHOWN = 10
+_CHANCE_DRAWS = 10
+_TIMED_ROUNDS, _TURN_S = 3, 0.03
 
 
 def measure(
-    runtime: ImageRuntime, data: Pixels, kind: str, cost: float, quality_of: Quality
+    runtime: ImageRuntime, data: Pixels, kind: str, cost: float, quality_of: Quality, spare: Pixels
 ) -> dict[str, Any]:
-    """`data` is in random order, and is called `kind`. `cost` is that of one sample, divided by the effort."""
+    """`data` is in random order, and is called `kind`. `cost` is that of one sample, divided by the effort.
+
+    `spare` images, which were not trained on either, add to the recall of classes that are scarce in `data`.
+    """
     found: dict[str, Any] = {"data": kind, "images": len(data)}
     has_noise = runtime.manifest.capabilities.dropout
     if data.labels is not None:
         for method in ["ap1", "ap2"] if has_noise else ["ap1"]:
-            found[method] = quality = quality_of(score(runtime, data, method).probabilities, data.labels)
-            summary = (
-                f"accuracy {quality['accuracy']:.2%}, NLL {quality['nll']:.4f}, ECE {quality['ece']:.4f}"
-            )
-            log.info("%s on %d %s images: %s", method, len(data), kind, summary)
+            probabilities = score(runtime, data, method).probabilities
+            found[method] = quality_of(probabilities, data.labels)
+        _report_quality(found[method], probabilities, data.labels, kind, quality_of)
+        labels = data.labels
+        if extra := _of_scarce_classes(spare, _presence(labels, probabilities.shape[1])):
+            probabilities = np.concatenate([probabilities, score(runtime, extra, method).probabilities])
+            labels = np.concatenate([labels, np.asarray(extra.labels)])
+        _report_recall(probabilities, labels, runtime.manifest.classes, len(labels) - len(data))
     if has_noise and cost > _DEAREST_SAMPLE:
-        log.info("The distance from sampling would take long to measure; ap2 evaluate measures it.")
+        log.info("Comparing one pass with sampling would take long here; ap2 evaluate does it.")
     elif has_noise:
         found["distance_from_sampling"] = _fidelity(
             runtime, data.take(slice(min(max(int(_WORK / cost), 8), 200)))
@@ -39,21 +60,80 @@ def measure(
     return found
 
 
-def report_cost(runtime: Runtime) -> None:
-    """Printed but not kept, since it depends on the hardware and on what else it is doing."""
-    plain, *others = bench.measure(runtime, ["ap2", "mc-10"], batch=1, rounds=3)
-    ratios = ", ".join(f"{cost.method} {cost.times_ap1:.2f} times that" for cost in others)
-    log.info("Cost of one image here: ap1 %.2f ms, %s", plain.median_ms, ratios)
+def _report_quality(
+    quality: dict[str, float], probabilities: Floats, labels: NDArray[Any], kind: str, quality_of: Quality
+) -> None:
+    count, accuracy = len(labels), intervals.wilson(quality["accuracy"], len(labels))
+    log.info(
+        "On %d %s images, %.1f%% of the answers are right (95%% interval: %.0f to %.0f%%). The NLL is %.3f.",
+        *(count, kind, *(100 * accuracy[key] for key in ("value", "low", "high")), quality["nll"]),
+    )
+    caveat = ""
+    if count < _IMAGES_FOR_ECE:
+        chance = _ece_by_chance(probabilities, labels.ndim == 2, quality_of)
+        caveat = f" That is rough: with only {count} images, chance alone gives about {100 * chance:.1f}."
+    log.info("Its confidence is off by %.1f points on average (ECE).%s", 100 * quality["ece"], caveat)
+
+
+def _ece_by_chance(probabilities: Floats, several: bool, quality_of: Quality) -> float:
+    """What perfect probabilities would score on so many images: the labels are drawn from them."""
+    random = np.random.default_rng(0)
+
+    def drawn() -> NDArray[Any]:
+        if several:
+            return random.random(probabilities.shape) < probabilities
+        return np.asarray((probabilities / random.exponential(size=probabilities.shape)).argmax(1))
+
+    return float(np.mean([quality_of(probabilities, drawn())["ece"] for _ in range(_CHANCE_DRAWS)]))
+
+
+def _presence(labels: NDArray[Any], classes: int) -> NDArray[np.bool_]:
+    """As (images, classes), whether an image has one label or several."""
+    return labels if labels.ndim == 2 else labels[:, None] == np.arange(classes)
+
+
+def _of_scarce_classes(spare: Pixels, present: NDArray[np.bool_]) -> Pixels:
+    """Those of the scarcest classes come first."""
+    counts = present.sum(0)
+    if spare.labels is None:
+        return spare.take(slice(0))
+    rarest = np.where(_presence(spare.labels, len(counts)), counts, _IMAGES_FOR_RECALL).min(1)
+    order = np.argsort(rarest, kind="stable")
+    return spare.take(order[rarest[order] < _IMAGES_FOR_RECALL][:_MOST_SPARE_IMAGES])
+
+
+def _report_recall(probabilities: Floats, labels: NDArray[Any], classes: Sequence[str], added: int) -> None:
+    present = _presence(labels, len(classes))
+    claimed = probabilities > PRESENT_ABOVE if labels.ndim == 2 else probabilities.argmax(1)
+    hits, counts = (present & _presence(claimed, len(classes))).sum(0), present.sum(0)
+    recalls = {k: intervals.wilson(hits[k] / counts[k], counts[k]) for k in np.flatnonzero(counts)}
+    # Among many classes, those that are surely weak matter, and not those whose one image was wrong.
+    shown = sorted(recalls, key=lambda k: recalls[k]["high"])[:_CLASSES_SHOWN]
+    which = "each class" if len(shown) == len(recalls) else f"the {len(shown)} weakest classes"
+    lines = [
+        f"Share recognised in {which} (recall)"
+        + (f", with {added} fitting images of scarce classes added:" if added else ":")
+    ]
+    width = max((len(classes[k]) for k in shown), default=0)
+    for k in sorted(shown, key=lambda k: recalls[k]["value"]):
+        recall = recalls[k]
+        lines.append(
+            f"  {classes[k]:{width}}  {recall['value']:4.0%}  "
+            f"({hits[k]} of {counts[k]}; interval {100 * recall['low']:.0f} to {recall['high']:.0%})"
+        )
+    log.info("%s", "\n".join(lines))
 
 
 def _fidelity(runtime: ImageRuntime, data: Pixels) -> dict[str, Any]:
     yardstick = Yardstick(runtime, data, _REFERENCE_SAMPLES)
     distances = yardstick.measure(score(runtime, data, "ap2", calibration="variance"))
+    worse = min(distances["kl"], distances["std"], key=lambda distance: distance.samples)
     log.info(
-        "Distance from mc-%d on %d images: KL %s, standard deviations %s",
-        *(_REFERENCE_SAMPLES, len(data), distances["kl"], distances["std"]),
+        "One pass (ap2) is as accurate as %s %.0f random samples of the network (%s %d images).",
+        *({"": "about", ">": "more than", "<": "fewer than"}[worse.bound], worse.samples),
+        *("rough: only" if len(data) < _IMAGES_FOR_FIDELITY else "measured on", len(data)),
     )
-    if min(distances["kl"].samples, distances["std"].samples) < _POOR_BELOW_SAMPLES:
+    if worse.samples < _POOR_BELOW_SAMPLES:
         log.warning(
             "AP2 is poor for this network: %d samples would be closer. "
             "Calibrate on more images or with more effort, or serve mc-N.",
@@ -61,3 +141,33 @@ def _fidelity(runtime: ImageRuntime, data: Pixels) -> dict[str, Any]:
         )
     details = {name: asdict(distance) for name, distance in distances.items()}
     return {"images": len(data), "reference_samples": _REFERENCE_SAMPLES, **details}
+
+
+def report_cost(bundle: Bundle) -> None:
+    """Printed but not kept, since it depends on the hardware."""
+    plain, one_pass, sampled = processor_seconds(bundle, ["ap1", "ap2", "mc-10"]).values()
+    log.info(
+        "An image takes %.2f ms of one core here, which is %.1f plain passes (ap1). Ten samples take %.1f.",
+        *(1000 * one_pass, one_pass / plain, sampled / plain),
+    )
+
+
+def processor_seconds(bundle: Bundle, methods: Sequence[str]) -> dict[str, float]:
+    """For one image. One thread runs it and only that thread's own time counts, so other programs do not."""
+    runtime: Runtime = Runtime(bundle, choose_device("cpu", 1))
+    image, best = runtime.task.made_up_inputs(1), dict.fromkeys(methods, math.inf)
+    for _ in range(_TIMED_ROUNDS):
+        for method in methods:
+            noise = runtime.task.plain_options(method).input_variance
+            seconds = _turn(partial(runtime.run, image, method, input_variance=noise))
+            best[method] = min(best[method], seconds)
+    return best
+
+
+def _turn(job: Callable[[], object]) -> float:
+    """Many runs share one reading, since on some systems this clock ticks only every 10 ms."""
+    start, runs = time.thread_time(), 0
+    while (spent := time.thread_time() - start) < _TURN_S:
+        job()
+        runs += 1
+    return spent / runs

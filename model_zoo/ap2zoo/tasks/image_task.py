@@ -51,6 +51,7 @@ from ap2zoo.moments.base import Moments
 from ap2zoo.passes.noise import noise_kind
 from ap2zoo.publish import findings
 from ap2zoo.publish.assembly import VERIFIED_INPUTS, verified
+from ap2zoo.publish.held_out import with_file_names
 from ap2zoo.publish.reference import verify_kept
 from ap2zoo.publish.task import Arrays, Settings, Task, recalibrated
 from ap2zoo.publish.writing import check_writable, write_bundle
@@ -203,16 +204,19 @@ class ImageTask(Task):
         task = replace(self, provenance={**self.provenance, "calibration": vars(settings)})
         if parts is None:
             log.warning("With no calibration data, variances are too small and there are no sets or novelty.")
-            (bundle, runtime), quality = task._verified(out, None), {}
+            bundle, quality = task._verified(out, None)[0], {}
         else:
             task = task.calibrated(parts, settings)
+            log.info("Exporting, and checking the export against torch")
             bundle, runtime = task._verified(out, parts.fitting.values[:VERIFIED_INPUTS])
             cost = anatomy.cost(task.network, anatomy.noisy_nodes(task.network)) / min(settings.effort, 1)
             data, kind = parts.held_out, "held-out"
             if test is not None:
                 data, kind = test.take(np.random.default_rng(0).permutation(len(test))), "test"
-            quality = findings.measure(runtime, data, kind, cost, self.quality)
-        findings.report_cost(runtime)
+            quality = findings.measure(runtime, data, kind, cost, self.quality, parts.fitting)
+            bundle = with_file_names(bundle, parts)
+            del runtime  # the cost is measured by another, and each holds the weights
+        findings.report_cost(bundle)
         path = write_bundle(
             replace(bundle, manifest=bundle.manifest.model_copy(update={"quality": quality})), out
         )

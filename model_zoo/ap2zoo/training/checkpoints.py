@@ -2,6 +2,7 @@
 
 import hashlib
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from pydantic import ValidationError
@@ -14,6 +15,15 @@ from ap2serve.internal import staging, write_durably
 from ap2zoo.training.recipe import Recipe
 
 FORMAT_VERSION = 1
+_BEST = "best/"
+
+
+class Best(NamedTuple):
+    """The epoch with the lowest loss on the validation images so far."""
+
+    epoch: int
+    loss: float
+    weights: dict[str, Tensor]
 
 
 class Checkpoint:
@@ -24,7 +34,12 @@ class Checkpoint:
         self.path = next(earlier, folder / f"{run_id}.safetensors")
 
     def save(
-        self, step: int, learning_rate: float, weights: dict[str, Tensor], optimiser: torch.optim.Optimizer
+        self,
+        step: int,
+        learning_rate: float,
+        weights: dict[str, Tensor],
+        optimiser: torch.optim.Optimizer,
+        best: Best | None,
     ) -> None:
         tensors = {f"weights/{key}": weight for key, weight in weights.items()}
         for key, weight in weights.items():
@@ -36,6 +51,9 @@ class Checkpoint:
             "step": str(step),
             "learning_rate": repr(learning_rate),
         }
+        if best:
+            tensors |= {_BEST + key: weight for key, weight in best.weights.items()}
+            metadata |= {"best_epoch": str(best.epoch), "best_loss": repr(best.loss)}
         content = save({key: t.detach().cpu().contiguous() for key, t in tensors.items()}, metadata)
         try:
             with staging(self.path.parent) as staged:
@@ -57,10 +75,18 @@ class Checkpoint:
             weight = weights[key]
             if slot == "weights":
                 weight.detach().copy_(value)
-            else:  # the fused optimiser needs its state laid out like the weight
+            elif not name.startswith(_BEST):  # the fused optimiser needs its state laid out like the weight
                 same_layout = torch.empty_like(weight).copy_(value) if value.ndim else value.to(weight.device)
                 optimiser.state[weight][slot] = same_layout
         return int(_metadata(self.path)["step"])
+
+    def best(self) -> Best | None:
+        """Of a saved run. Earlier releases kept none."""
+        if "best_epoch" not in (metadata := _metadata(self.path)):
+            return None
+        tensors = load_file(self.path).items()
+        weights = {name.removeprefix(_BEST): t.clone() for name, t in tensors if name.startswith(_BEST)}
+        return Best(int(metadata["best_epoch"]), float(metadata["best_loss"]), weights)
 
     def learning_rate(self) -> float:
         """The one that a saved run started with, which a search may have found."""
@@ -69,10 +95,12 @@ class Checkpoint:
     def _is_this_run(self, path: Path) -> bool:
         try:
             metadata = _metadata(path)
+            # The digest tells the size, whether it was given or a default.
+            recipe = Recipe.model_validate_json(metadata["recipe"])
             return (
                 metadata["format_version"] == str(FORMAT_VERSION)
                 and metadata["data"] == self._data_digest
-                and Recipe.model_validate_json(metadata["recipe"]) == self._recipe
+                and recipe.model_copy(update={"size": self._recipe.size}) == self._recipe
             )
         except (SafetensorError, KeyError, ValidationError):
             return False

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,12 +15,21 @@ from ap2zoo.ir.op import OPS
 from ap2zoo.ir.run import TorchSampler, run_moments, run_plain
 from ap2zoo.likelihood import Likelihood
 from ap2zoo.moments.base import Moments
+from ap2zoo.moments.combining import scale
 from ap2zoo.passes.normalisation import normalised
 from ap2zoo.training.augment import augment
 from ap2zoo.training.freezing import Features, fast_layout, placed, trained_nodes
 from ap2zoo.training.optimisers import optimiser_for
 from ap2zoo.training.preparation import Prepared
 from ap2zoo.training.recipe import Recipe
+
+_TEMPERATURES = torch.logspace(-2, 2, 41, base=2).tolist()  # the range that calibration allows
+
+
+class Verdict(NamedTuple):
+    accuracy: float
+    nll: float
+    calibrated_loss: float  # at the best temperature, since calibration fits one, and weighted as in training
 
 
 class Learner:
@@ -39,10 +49,10 @@ class Learner:
         ]
         self.weights = {key: weights[key] for node in nodes for key in node.weights.values()}
         self.optimiser = optimiser_for(network, nodes, recipe)
-        self._features, self._held_out = (
+        self._features, self._validation = (
             Features(network, trained, preprocessing, data.values, device) for data in (training, validation)
         )
-        self._labels, self._held_out_labels = np.asarray(training.labels), np.asarray(validation.labels)
+        self._labels, self._validation_labels = np.asarray(training.labels), np.asarray(validation.labels)
         classes = network.output.shape[0]
         self._class_weights = (
             placed(likelihood.balancing(self._labels, classes), device) if recipe.balance else None
@@ -82,19 +92,26 @@ class Learner:
         self.optimiser.state.clear()
 
     @torch.no_grad()
-    def validate(self, analytic: bool) -> tuple[float, float]:
-        """Accuracy and NLL, by AP2 or else by AP1."""
-        network, judged = normalised(self._network), []
-        for rows in torch.arange(len(self._held_out_labels)).split(self._batch_size):
-            logits = self._logits(network, self._held_out.of(rows.numpy()), analytic, False)
-            labels = placed(self._held_out_labels[rows.numpy()], self._device)
+    def validate(self, analytic: bool) -> Verdict:
+        """By AP2 or else by AP1."""
+        network, judged, losses = normalised(self._network), [], []
+        for rows in torch.arange(len(self._validation_labels)).split(self._batch_size):
+            logits = self._logits(network, self._validation.of(rows.numpy()), analytic, False)
+            labels = placed(self._validation_labels[rows.numpy()], self._device)
             judged.append(self._likelihood.judged(logits, labels))
+            tempered = (scale(logits, 1 / temperature) for temperature in _TEMPERATURES)
+            found = [self._likelihood.loss(part, labels, self._class_weights) for part in tempered]
+            losses.append(torch.stack(found) * len(rows))
         accuracy, nll = (float(torch.cat(parts).double().mean()) for parts in zip(*judged, strict=True))
-        return accuracy, nll
+        return Verdict(accuracy, nll, float(torch.stack(losses).sum(0).min()) / len(self._validation_labels))
+
+    def snapshot(self) -> dict[str, Tensor]:
+        return {key: weight.detach().to("cpu", copy=True) for key, weight in self.weights.items()}
 
     @torch.no_grad()
-    def result(self) -> Network:
-        weights = {key: weight.detach().cpu().contiguous() for key, weight in self._network.weights.items()}
+    def result(self, snapshot: dict[str, Tensor] | None = None) -> Network:
+        chosen = self._network.weights | (snapshot or {})
+        weights = {key: weight.detach().cpu().contiguous() for key, weight in chosen.items()}
         return normalised(replace(self._network, weights=weights))
 
     def _training_loss(self, known: dict[str, Tensor], labels: Tensor, analytic: bool) -> Tensor:

@@ -19,7 +19,7 @@ from ap2zoo.data.images import Pixels
 from ap2zoo.errors import ModelError
 from ap2zoo.ir.network import Network
 from ap2zoo.likelihood import Likelihood
-from ap2zoo.training.checkpoints import Checkpoint
+from ap2zoo.training.checkpoints import Best, Checkpoint
 from ap2zoo.training.learner import Learner
 from ap2zoo.training.optimisers import schedule
 from ap2zoo.training.preparation import Prepared
@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 _CHECKPOINT_EVERY_S = 60
 _FEW_STEPS = 200
+_EPOCH_REPORT = "%s: training loss %.3f; validation accuracy %.1f%%, loss %.3f"
 _MOST_REPORTS = 50  # on a GPU, validating and saving after every epoch would cost a good part of the run
 
 
@@ -49,19 +50,20 @@ def train(
     device: str = "cpu",
     *,
     compiled: bool = False,
+    keep_best: bool = False,
     report: Callable[[Progress], None] = lambda progress: None,
 ) -> Network:
-    """Returns the last epoch's weights. Validation only reports, which leaves it clean for calibration."""
+    """Returns the last epoch's weights, or with `keep_best` those that did best on the validation images."""
     learner = Learner(prepared, recipe, likelihood, device, compiled)
     checkpoint = Checkpoint(checkpoints, recipe, _digest(prepared.training, prepared.preprocessing))
     epochs, steps = recipe.all_epochs, learner.steps_per_epoch
     if not recipe.pretrained and epochs * steps < _FEW_STEPS:
         advice = "Raise --epochs, lower --batch-size, or start from a pretrained --arch timm/NAME."
         log.warning("Training takes only %d steps, too few to learn much. %s", epochs * steps, advice)
-    peak = recipe.learning_rate
+    peak, best = recipe.learning_rate, None
     if done := checkpoint.restore(learner.weights, learner.optimiser):
         log.info("Resuming from %s at step %d of %d", checkpoint.path, done, epochs * steps)
-        peak = checkpoint.learning_rate()
+        peak, best = checkpoint.learning_rate(), checkpoint.best()
     elif recipe.search_epochs:
         peak = best_rate(partial(trial_loss, learner, recipe.search_epochs), peak)
         log.info("Chose the learning rate %.3g", peak)
@@ -76,15 +78,22 @@ def train(
         ):
             losses.append(learner.step(done, rows, peak * schedule(recipe, done, steps)))
             done += 1
-            if (reported and done % steps == 0) or time.monotonic() - saved_at > _CHECKPOINT_EVERY_S:
-                loss = _finite_mean(losses)
-                checkpoint.save(done, peak, learner.weights, learner.optimiser)
+            # An epoch is judged before it is saved, or a run that resumes after it would pass it over.
+            judged = reported and done % steps == 0
+            if judged:
+                loss, (accuracy, nll, calibrated) = _finite_mean(losses), learner.validate(mode == "analytic")
+                log.info(_EPOCH_REPORT, title, loss, 100 * accuracy, calibrated)
+                report(Progress(epoch + 1, peak, loss, accuracy, nll))
+                if best is None or calibrated <= best.loss:
+                    best = Best(epoch + 1, calibrated, learner.snapshot())
+            if judged or time.monotonic() - saved_at > _CHECKPOINT_EVERY_S:
+                _finite_mean(losses)
+                checkpoint.save(done, peak, learner.weights, learner.optimiser, best)
                 saved_at = time.monotonic()
-        if reported:
-            accuracy, nll = learner.validate(mode == "analytic")
-            log.info("%s: loss %.4f; validation accuracy %.2f%%, NLL %.4f", title, loss, 100 * accuracy, nll)
-            report(Progress(epoch + 1, peak, loss, accuracy, nll))
-    return learner.result()
+    if not (keep_best and best):
+        return learner.result()
+    log.info("Keeping epoch %d, which has the lowest validation loss", best.epoch)
+    return learner.result(best.weights)
 
 
 def _finite_mean(losses: list[Tensor]) -> float:

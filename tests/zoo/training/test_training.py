@@ -12,7 +12,7 @@ from ap2zoo.errors import ModelError
 from ap2zoo.tasks.classification import SOFTMAX
 from ap2zoo.training import loop
 from ap2zoo.training.augment import augment
-from ap2zoo.training.learner import Learner
+from ap2zoo.training.learner import Learner, Verdict
 from ap2zoo.training.preparation import prepare
 from ap2zoo.training.recipe import Recipe
 from tests.zoo.shapes import class_folders
@@ -25,11 +25,10 @@ def run(bars_data):
     prepared = prepare(open_data(bars_data), RECIPE)
     training, validation = prepared.training.take(slice(64)), prepared.validation.take(slice(16))
 
-    def weights(folder, **changes):
+    def weights(folder, keep_best=False, **changes):
         recipe = RECIPE.model_copy(update=changes)
-        return loop.train(
-            prepared._replace(training=training, validation=validation), recipe, SOFTMAX, folder
-        ).weights
+        few = prepared._replace(training=training, validation=validation)
+        return loop.train(few, recipe, SOFTMAX, folder, keep_best=keep_best).weights
 
     return weights
 
@@ -88,3 +87,42 @@ def test_augmentation_reaches_every_shift_and_the_mirror_image():
     pixels[:, 0, 2, 1] = 255
     _, _, rows, columns = augment(pixels, True, 1, np.random.default_rng(0)).nonzero()
     assert set(zip(rows, columns, strict=True)) == {(r, c) for r in (1, 2, 3) for c in (0, 1, 2, 6, 7, 8)}
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_the_best_epoch_is_kept_even_across_a_kill(run, tmp_path, monkeypatch, killed):
+    losses, seen, step = iter([0.9, 0.67, 0.78]), [], Learner.step
+
+    def scripted(learner, analytic):
+        seen.append(learner.snapshot())
+        return Verdict(1.0, 0.0, next(losses))
+
+    def dying(learner, number, *arguments):
+        if number == 8:  # the first of the last epoch
+            raise KeyboardInterrupt
+        return step(learner, number, *arguments)
+
+    monkeypatch.setattr(Learner, "validate", scripted)
+    if killed:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Learner, "step", dying)
+            run(tmp_path, epochs=2)
+    for keep_best, epoch in ((True, 2), (False, 3)):
+        kept = run(tmp_path, keep_best, epochs=2)
+        torch.testing.assert_close({key: kept[key] for key in seen[0]}, seen[epoch - 1], rtol=0, atol=0)
+
+
+def test_an_epoch_is_not_blamed_for_what_a_temperature_mends(bars_data):
+    recipe = Recipe(width=0.25, batch_size=16)
+    prepared = prepare(open_data(bars_data), recipe)
+    learner = Learner(prepared, recipe, SOFTMAX, "cpu", False)
+    for number, rows in enumerate(learner.batches(0)):
+        learner.step(number, rows, 0.01)
+    with torch.no_grad():
+        verdicts = []
+        for _ in range(2):
+            verdicts.append(learner.validate(True))
+            for role in ("weight", "bias"):
+                learner.weights[f"classifier.{role}"] /= 2
+    assert verdicts[1].nll != pytest.approx(verdicts[0].nll, rel=0.02)
+    assert verdicts[1].calibrated_loss == pytest.approx(verdicts[0].calibrated_loss, rel=1e-4)

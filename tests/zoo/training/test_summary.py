@@ -1,0 +1,82 @@
+"""What `ap2 train` tells a newcomer who has few, unbalanced photos."""
+
+import json
+import re
+import time
+
+import numpy as np
+import pytest
+
+from ap2serve import Predictor
+from ap2serve.inference.runtime import Runtime
+from ap2serve.tasks import open_bundle
+from ap2zoo.evaluation import label_metrics, metrics
+from ap2zoo.publish import findings
+from ap2zoo.training.learner import Learner
+from tests.zoo.shapes import class_folders
+
+
+@pytest.fixture(scope="module")
+def trained(ap2, tmp_path_factory):
+    folder, judged_on, build = tmp_path_factory.mktemp("summary"), [], Learner.__init__
+    photos = class_folders(folder / "photos", 300, names=["common", "other", "rare"])
+    for file in sorted((photos / "rare").iterdir())[25:]:
+        file.unlink()
+
+    def watched(learner, prepared, *arguments):
+        judged_on.extend(prepared.validation.files)
+        build(learner, prepared, *arguments)
+
+    options = ["--size", 8, "--width", 0.25, "--epochs", 3, "--batch-size", 16, "--effort", 0.001]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Learner, "__init__", watched)
+        result = ap2("train", "--data", photos, "--out", folder / "model", "--no-input-noise", *options)
+    assert result.exit_code == 0, result.output
+    files = json.loads(open_bundle(folder / "model/1").file("held-out.json"))
+    return folder, result.stderr, files, judged_on
+
+
+def test_the_recorded_files_give_the_recorded_figures(trained):
+    folder, _, files, _ = trained
+    reply = Predictor.load(folder / "model").predict([folder / "photos" / name for name in files["held_out"]])
+    probabilities = np.array([answer.probabilities for answer in reply.predictions])
+    truth = [reply.classes.index(name.split("/")[0]) for name in files["held_out"]]
+    recorded = open_bundle(folder / "model/1").manifest.quality["ap2"]["nll"]
+    assert metrics.nll(probabilities, np.array(truth)) == pytest.approx(recorded, rel=1e-3)
+
+
+def test_the_epoch_is_chosen_without_the_held_out_files(trained):
+    folder, printed, files, judged_on = trained
+    assert sorted(judged_on) == [str(folder / "photos" / name) for name in files["fitting"]]
+    assert not set(files["fitting"]) & set(files["held_out"])
+    losses = [float(loss) for loss in re.findall(r"%, loss ([\d.]+)", printed)]
+    assert losses[int(re.search(r"Keeping epoch (\d)", printed)[1]) - 1] == min(losses)
+
+
+def test_the_rare_class_s_recall_uses_all_its_validation_images(trained):
+    folder, printed, files, _ = trained
+    rare = [folder / "photos" / name for part in files.values() for name in part if name.startswith("rare/")]
+    hits = sum(
+        answer.label == "rare" for answer in Predictor.load(folder / "model").predict(rare).predictions
+    )
+    assert re.search(rf"rare +\d+% +\({hits} of {len(rare)};", printed)
+    assert f"rough: with only {len(files['held_out'])} images" in printed
+
+
+@pytest.mark.parametrize(("several", "quality"), [(False, metrics.quality), (True, label_metrics.quality)])
+def test_the_ece_that_chance_gives_is_a_binomial_s_mean_deviation(several, quality):
+    probabilities = np.full((100, 1), 0.7) if several else np.tile([0.7, 0.2, 0.1], (100, 1))
+    expected = np.sqrt(2 / np.pi * 0.7 * 0.3 / 100)
+    assert findings._ece_by_chance(probabilities, several, quality) == pytest.approx(expected, rel=0.5)
+
+
+def test_time_spent_waiting_for_a_busy_machine_is_no_cost(trained, monkeypatch):
+    run = Runtime.run
+
+    def held_up(runtime, *arguments, **options):
+        time.sleep(0.01)
+        return run(runtime, *arguments, **options)
+
+    monkeypatch.setattr(Runtime, "run", held_up)
+    monkeypatch.setattr(findings, "_TURN_S", 0.002)
+    assert findings.processor_seconds(open_bundle(trained[0] / "model/1"), ["ap2"])["ap2"] < 0.01

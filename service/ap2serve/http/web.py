@@ -11,6 +11,8 @@ from ap2serve.http.errors import RequestError
 from ap2serve.http.exchange import Exchange, service_of
 from ap2serve.http.predict import read_submission, write_reply
 from ap2serve.images.png import as_png
+from ap2serve.inference.model import Model
+from ap2serve.inference.options import parse_options
 
 router = APIRouter(include_in_schema=False)
 
@@ -42,8 +44,21 @@ async def page(request: Request) -> Response:
 @router.get("/page/samples")
 async def samples(request: Request) -> dict[str, str]:
     """The bundle's example pictures, in base64 by file name."""
-    model = service_of(request).registry.classifier(request.query_params.get("model"))
-    return {name: base64.b64encode(content).decode() for name, content in model.samples.items()}
+    return {name: base64.b64encode(content).decode() for name, content in _model_of(request).samples.items()}
+
+
+@router.get("/page/about")
+async def about(request: Request) -> dict[str, object]:
+    """What `/models` leaves out, and the page needs so as to ask only for what can be answered."""
+    manifest, settings = _model_of(request).manifest, service_of(request).settings
+    expects = manifest.provenance.get("expects")
+    return {
+        "expects": expects if isinstance(expects, str) else None,
+        "sets_per_class": list(manifest.calibration.conformal_classes),
+        "max_error": settings.max_error,
+        "max_samples": settings.max_samples,
+        "max_body_bytes": settings.max_body_bytes,
+    }
 
 
 @router.post("/page/view")
@@ -56,6 +71,11 @@ async def view(request: Request) -> Response:
 async def predict_view(request: Request) -> Response:
     """`/predict` for a view, which must not be cropped twice. It is not counted in the drift metrics."""
     return await Exchange(request).run(_predict_view)
+
+
+def _model_of(request: Request) -> Model:
+    options = parse_options(request.query_params.multi_items())
+    return service_of(request).registry.classifier(options.model, options.version)
 
 
 async def _view(exchange: Exchange) -> Response:

@@ -1,126 +1,216 @@
 // Connects the controls to the server.
+//
+// A control only notes what the user wants, and calls `refresh`. That cancels the refresh before it, and loads whatever
+// is missing for the present wishes. So no order of clicks and replies can leave parts of two states on the page.
 
-import { addNoise, drawRotated } from "./picture.js";
-import { byId, element, showReply } from "./results.js";
+import { showComparison } from "./comparison.js";
+import { byId, named, rate } from "./elements.js";
+import { showMeasures } from "./measures.js";
+import { clearModel, loadModel, methodFor, ratesFor, showModel } from "./model.js";
+import { draw, loadView } from "./picture.js";
+import { Failure, fetchJson, hasKey, useKey } from "./server.js";
+import { showVerdict } from "./verdict.js";
 
-let models = [];
-let picture = null; // the file as the user gave it
-let view = null; // what the model sees of it
+// Calibration fits AP2's handling of pixel noise for variances from 0.0001 to 0.03.
+const VARIANCES = [0, 0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03];
+const SAMPLES = 100;
+
+// `file` is the user's own and outlasts a change of model. `sample` names one of the model's.
+const wanted = { model: new URLSearchParams(location.search).get("model"), file: null, sample: null, rate: null };
+const loaded = { listing: null, model: null, view: null };
 let latest = new AbortController();
 
-const model = () => models[byId("model").selectedIndex];
-
-async function call(path, query, init) {
-  const key = byId("key").value.trim();
-  const headers = key ? { Authorization: `Bearer ${key}` } : {};
-  const response = await fetch(`${path}?${new URLSearchParams(query)}`, { ...init, headers });
-  if (response.ok) return response;
-  if (response.status === 401) byId("key-form").hidden = false;
-  const reply = await response.json().catch(() => ({ error: `The server answered ${response.status}.` }));
-  throw new Error(reply.error);
-}
-
-// Each action cancels the one before, and the server then drops that work.
-async function act(action) {
+async function refresh() {
   latest.abort();
   const { signal } = (latest = new AbortController());
-  byId("result").ariaBusy = "true";
+  setWaiting(true);
   try {
-    await action(signal);
-    byId("error").hidden = true;
+    await update(signal);
   } catch (error) {
-    if (signal.aborted) return;
-    byId("error").textContent = error.message;
-    byId("error").hidden = false;
-    byId("result").hidden = true;
+    if (!signal.aborted) showFailure(error);
   }
-  if (!signal.aborted) byId("result").ariaBusy = "false";
 }
 
-async function loadModels(signal) {
-  const listing = await (await call("models", {}, { signal })).json();
-  models = listing.models.filter(({ task }) => task === "classification");
-  byId("key-form").hidden = true;
-  if (!models.length) throw new Error("This page shows classifiers. The models here take rows of numbers: see /docs.");
-  byId("model").replaceChildren(
-    ...models.map(({ name, version }) => new Option(`${name} v${version}`, name, false, name === listing.default)),
-  );
-  await loadSamples(signal);
-}
-
-async function loadSamples(signal) {
-  const samples = await (await call("page/samples", { model: model().name }, { signal })).json();
-  const files = Object.entries(samples).map(
-    ([name, text]) => new File([Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0))], name),
-  );
-  byId("samples").replaceChildren(
-    ...files.map((file) => {
-      const image = element("img", { src: `data:image/png;base64,${samples[file.name]}`, alt: file.name });
-      return element("button", { type: "button", title: file.name, onclick: () => choose(file) }, image);
-    }),
-  );
-  if (picture ?? files[0]) await loadView(picture ?? files[0], signal);
-}
-
-async function loadView(file, signal) {
-  byId("sliders").disabled = true;
-  const body = new FormData();
-  body.append("file", file);
-  try {
-    const response = await call("page/view", { model: model().name }, { method: "POST", body, signal });
-    const bitmap = await createImageBitmap(await response.blob());
-    signal.throwIfAborted();
-    view = bitmap;
-  } catch (error) {
-    if (!signal.aborted) byId("seen").hidden = true;
-    throw error;
+async function update(signal) {
+  loaded.listing ??= await loadListing(signal);
+  const info = loaded.listing[byId("model").selectedIndex];
+  if (loaded.model?.name !== info.name) {
+    unloadModel();
+    loaded.model = await loadModel(info, signal);
+    showModel(loaded.model, (sample) => choose({ file: null, sample }));
   }
-  byId("caption").textContent = `${file.name} as the model sees it, ${view.width}×${view.height}`;
-  byId("rotation").value = byId("noise").value = 0;
-  byId("noise").disabled = !model().capabilities.input_noise;
-  byId("seen").hidden = byId("sliders").disabled = false;
-  await predict(signal);
+  const { model } = loaded;
+  const sample = model.samples.find(({ file }) => file.name === wanted.sample) ?? model.samples[0];
+  const file = wanted.file ?? sample?.file;
+  model.samples.forEach((each, k) => (byId("samples").children[k].ariaPressed = each.file === file));
+  if (!file) return present("empty");
+  if (loaded.view?.file !== file) {
+    loaded.view = null;
+    byId("seen").inert = true;
+    loaded.view = await loadView(model, file, signal);
+  }
+  await predict(model, loaded.view, signal);
 }
 
-async function predict(signal) {
-  const { name, preprocessing, capabilities } = model();
-  const [degrees, deviation] = [byId("rotation").valueAsNumber, byId("noise").valueAsNumber];
-  const variance = Number((deviation ** 2).toFixed(4));
+async function loadListing(signal) {
+  const reply = await fetchJson("models", {}, signal);
+  const listing = reply.models.filter(({ classes }) => classes);
+  if (!listing.length) throw new Failure("This page shows image models. The models here take rows of numbers: see the API.");
+  const names = listing.map(({ name }) => name);
+  byId("model").replaceChildren(...listing.map(({ name, version }) => new Option(`${name} v${version}`, name)));
+  byId("model").value = [wanted.model, reply.default, ...names].find((name) => names.includes(name));
+  byId("models").hidden = false;
+  byId("forget").hidden = !hasKey();
+  return listing;
+}
+
+function unloadModel() {
+  loaded.model = loaded.view = null;
+  clearModel();
+  byId("seen").hidden = true;
+  showOnly(null);
+}
+
+async function predict(model, view, signal) {
+  const degrees = byId("rotation").valueAsNumber;
+  const variance = VARIANCES[byId("noise").valueAsNumber];
+  showView(view, degrees, variance);
+  const { clean, noisy } = await draw(byId("view"), view, degrees, variance, model.preprocessing);
+  signal.throwIfAborted();
+
+  const method = methodFor(model, variance);
+  const ask = (picture, options) => fetchJson("page/predict", { ...model.query, ...options }, signal, picture);
+  // AP1 and novelty take no account of input_variance, so they are given the noisy picture itself.
+  const [reply, plain] = await Promise.all([
+    ask(clean, noisy ? { input_variance: variance } : { method, compare: "ap1", ...promises(model, method) }),
+    noisy && ask(noisy, { method: "ap1" }),
+  ]);
+  const [main] = reply.predictions;
+  const columns = [column(reply, method)];
+  const answer = { main, shown: (plain ?? reply).predictions[0], options: reply.options, columns };
+  const samples = Math.min(SAMPLES, model.max_samples);
+  const sampling = method === "ap2" && samples > 1 && { method: `mc-${samples}` };
+  if (method === "ap2") columns.push(column(plain ?? reply, "ap1"));
+  if (sampling) columns.push(sampling);
+  for (const show of [showVerdict, showMeasures, showComparison]) show(model, answer);
+  present("verdict");
+  if (!sampling) return;
+
+  // Sampling can take seconds, or find its queue full. The answer neither waits for it nor fails with it.
+  const sampled = await ask(clean, { method: sampling.method, input_variance: variance, seed: 0 }).then(
+    (result) => column(result, sampling.method),
+    (error) => ({ error: error.message }),
+  );
+  signal.throwIfAborted();
+  Object.assign(sampling, sampled);
+  showComparison(model, answer);
+}
+
+function column({ predictions: [main], timings_ms }, method) {
+  return { method, estimate: main.comparisons[method] ?? main, milliseconds: timings_ms[method] };
+}
+
+// Offers the error rates that the model can keep, and gives the options that ask for the chosen promises.
+function promises(model, method) {
+  const { rates, chosen } = ratesFor(model, method, wanted.rate);
+  byId("rate").replaceChildren(...rates.map((each) => new Option(rate(each), each, false, each === chosen)));
+  const perClass = byId("per-class").checked && model.sets_per_class.includes(method);
+  return { max_error: chosen ?? "", coverage_per_class: perClass };
+}
+
+function showView({ file, bitmap }, degrees, variance) {
   byId("rotation-value").textContent = byId("rotation").ariaValueText = `${degrees}°`;
   byId("noise-value").textContent = byId("noise").ariaValueText = variance ? `variance ${variance}` : "none";
-
-  const canvas = byId("view");
-  drawRotated(canvas, view, degrees, preprocessing.background);
-  const clean = new Promise((resolve) => canvas.toBlob(resolve));
-  if (deviation) addNoise(canvas, deviation, preprocessing.input_shape[0]);
-
-  const methods = capabilities.dropout || variance ? { compare: "ap1,mc-100" } : { method: "ap1" };
-  const query = { model: name, input_variance: variance, ...methods };
-  showReply(await (await call("page/predict", query, { method: "POST", body: await clean, signal })).json());
+  const caption = variance
+    ? " with one draw of the noise. AP1 and novelty judge this draw; AP2 and sampling average over all draws."
+    : ` as the model sees it, at ${bitmap.width}×${bitmap.height} pixels.`;
+  byId("caption").replaceChildren(named(file.name), caption);
+  byId("seen").hidden = byId("seen").inert = false;
 }
 
-function choose(file) {
-  if (!file || !model()) return;
-  picture = file;
-  act((signal) => loadView(file, signal));
+function showFailure(error) {
+  if (!loaded.view) byId("seen").hidden = true;
+  if (error.needsKey) {
+    byId("key-refused").hidden = !hasKey();
+    byId("kept").replaceChildren(...(wanted.file ? [named(wanted.file.name), " will be sent once the key is accepted."] : []));
+    byId("forget").hidden = true;
+    useKey("");
+    present("key-form");
+    byId("key").focus();
+  } else {
+    byId("error").textContent = error.message;
+    byId("retry").hidden = error.mayPass === false;
+    present("failure");
+  }
+}
+
+function setWaiting(waiting) {
+  byId("waiting").hidden = !waiting;
+  document.body.classList.toggle("waiting", waiting);
+}
+
+function showOnly(part) {
+  for (const id of ["key-form", "failure", "empty", "verdict"]) byId(id).hidden = id !== part;
+  byId("comparison").hidden = byId("measures").hidden = part !== "verdict";
+  if (part !== "verdict") delete byId("lead").dataset.tone;
+}
+
+function present(part) {
+  showOnly(part);
+  setWaiting(false);
+}
+
+function choose(wishes) {
+  Object.assign(wanted, wishes);
+  byId("rotation").value = byId("noise").value = 0;
+  refresh();
+}
+
+function chooseFile(file) {
+  if (!file) return;
+  choose({ file });
+  byId("lead").scrollIntoView({ block: "nearest" });
+}
+
+// The server may have come back with other models or limits.
+function startOver() {
+  loaded.listing = null;
+  unloadModel();
+  byId("noise").value = 0;
+  refresh();
 }
 
 byId("file").onchange = ({ target }) => {
-  choose(target.files[0]);
+  chooseFile(target.files[0]);
   target.value = ""; // so that choosing the same file again is a change too
 };
-document.addEventListener("paste", (event) => choose(event.clipboardData.files[0]));
+document.addEventListener("paste", (event) => chooseFile(event.clipboardData.files[0]));
 for (const type of ["dragover", "dragleave", "drop"]) {
   document.addEventListener(type, (event) => {
     event.preventDefault();
     document.body.classList.toggle("dragging", type === "dragover");
-    if (type === "drop") choose(event.dataTransfer.files[0]);
+    if (type === "drop") chooseFile(event.dataTransfer.files[0]);
   });
 }
-byId("sliders").oninput = () => act(predict);
-byId("model").onchange = () => act(loadSamples);
+byId("noise").max = VARIANCES.length - 1;
+byId("sliders").oninput = byId("per-class").onchange = refresh;
+byId("rate").onchange = ({ target }) => {
+  wanted.rate = Number(target.value);
+  refresh();
+};
+byId("model").onchange = ({ target }) => {
+  history.replaceState(null, "", `?${new URLSearchParams({ model: target.value })}`);
+  choose({ model: target.value, sample: null });
+};
+byId("retry").onclick = startOver;
 byId("key-form").onsubmit = (event) => {
   event.preventDefault();
-  act(loadModels);
+  useKey(byId("key").value.trim());
+  byId("key").value = "";
+  startOver();
 };
-act(loadModels);
+byId("forget").onclick = () => {
+  useKey("");
+  location.reload();
+};
+refresh();

@@ -1,0 +1,56 @@
+// The chosen model: what it knows, its samples, and what it can be asked.
+
+import { byId, chips, counted, element } from "./elements.js";
+import { fetchJson } from "./server.js";
+
+const RATES = [0.005, 0.01, 0.02, 0.05, 0.1, 0.2];
+const USUAL_RATE = 0.02;
+
+// `info` is its entry in /models. The version is pinned, so that a reload cannot mix two of them on the page.
+export async function loadModel(info, signal) {
+  const query = { model: info.name, version: info.version };
+  const [about, encoded] = await Promise.all(["about", "samples"].map((part) => fetchJson(`page/${part}`, query, signal)));
+  signal.throwIfAborted();
+  const samples = Object.entries(encoded)
+    .sort(([a], [b]) => a.localeCompare(b, "en", { numeric: true }))
+    .map(([name, text]) => ({
+      file: new File([Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0))], name),
+      url: `data:image/png;base64,${text}`,
+    }));
+  return { ...info, ...about, query, samples, multilabel: info.task === "multilabel" };
+}
+
+// A model with no noise of its own has nothing for AP2 to carry, until the pixels have some.
+export const methodFor = (model, variance) => (model.capabilities.dropout || variance ? "ap2" : "ap1");
+
+// The values of max_error that are certified, and among them the wanted one or the nearest to it.
+export function ratesFor(model, method, wanted) {
+  const lowest = model.lowest_max_error[method] ?? Infinity;
+  const rates = [...new Set([...RATES, model.max_error])].filter((rate) => rate >= lowest).sort((a, b) => a - b);
+  return { rates, chosen: rates.find((rate) => rate >= (wanted ?? model.max_error ?? USUAL_RATE)) ?? rates.at(-1) };
+}
+
+export function showModel(model, chooseSample) {
+  const { classes, expects, samples, multilabel } = model;
+  const [channels, height, width] = model.preprocessing.input_shape;
+  const colours = channels === 1 ? "in greyscale" : "in colour";
+  byId("expects").textContent = expects ?? `This model sees each image ${colours}, at ${width}×${height} pixels.`;
+  byId("known-title").textContent = multilabel
+    ? `It looks for ${counted(classes.length, "label", "labels")}`
+    : `It chooses among ${counted(classes.length, "class", "classes")}`;
+  byId("known-classes").replaceChildren(chips(classes, 10));
+  byId("known").hidden = false;
+  byId("noise-slider").hidden = !model.capabilities.input_noise;
+  byId("samples").replaceChildren(
+    ...samples.map(({ file, url }) => {
+      const image = element("img", { src: url, alt: file.name, draggable: false });
+      return element("button", { type: "button", title: file.name, onclick: () => chooseSample(file.name) }, image);
+    }),
+  );
+}
+
+export function clearModel() {
+  byId("expects").replaceChildren();
+  byId("samples").replaceChildren();
+  byId("known").hidden = true;
+}

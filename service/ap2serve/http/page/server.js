@@ -1,0 +1,60 @@
+// Requests to the server, the API key, and failures in words for the reader.
+
+// Several servers can share a host, each under its own path.
+const STORED_KEY = `ap2serve key ${location.pathname}`;
+
+export class Failure extends Error {
+  constructor(message, { needsKey = false, mayPass = false } = {}) {
+    super(message);
+    Object.assign(this, { needsKey, mayPass });
+  }
+}
+
+// A browser that blocks storage throws. The key then lasts until the next reload.
+function stored(use) {
+  try {
+    return use(sessionStorage);
+  } catch {
+    return null;
+  }
+}
+
+let key = stored((storage) => storage.getItem(STORED_KEY)) ?? "";
+
+export const hasKey = () => key !== "";
+
+export function useKey(given) {
+  key = given;
+  stored((storage) => (key ? storage.setItem(STORED_KEY, key) : storage.removeItem(STORED_KEY)));
+}
+
+function unreachable() {
+  throw new Failure("The server cannot be reached. Check that it is running, and that you are connected.", { mayPass: true });
+}
+
+const parsed = async (blob) => JSON.parse(await blob.text());
+
+// A request with a body is a POST.
+export async function fetchBlob(path, query, signal, body) {
+  // No server has such a key, and fetch would throw at it.
+  if (/[^!-~]/.test(key)) throw new Failure("That is not an API key.", { needsKey: true });
+  const headers = key ? { Authorization: `Bearer ${key}` } : {};
+  const request = { method: body ? "POST" : "GET", headers, body, signal };
+  const response = await fetch(`${path}?${new URLSearchParams(query)}`, request).catch(unreachable);
+  const content = await response.blob().catch(unreachable);
+  if (response.ok) return content;
+  const { status } = response;
+  const reply = await parsed(content).catch(() => null);
+  throw new Failure(reply?.error ?? `The server, or a proxy before it, answered with status ${status}.`, {
+    needsKey: status === 401,
+    mayPass: status >= 500 || [404, 408, 429].includes(status),
+  });
+}
+
+export async function fetchJson(path, query, signal, body) {
+  const reply = await parsed(await fetchBlob(path, query, signal, body)).catch(() => {
+    throw new Failure("Something other than ap2serve answered, such as a proxy's sign-in page.", { mayPass: true });
+  });
+  signal.throwIfAborted();
+  return reply;
+}

@@ -8,22 +8,27 @@ BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard service/kerne
 # Only the environments that use the CUDA kernels download nvcc and build them.
 export AP2_BUILD_CUDA := 0
 
-.PHONY: serve test lint check-uncertainty check-decisions
+.PHONY: serve help test lint check-uncertainty check-decisions
 
-serve: $(SERVE)/.installed
+serve: $(SERVE)/.installed  ## Serve the built-in model on port 8000. RUNTIME=gpu uses a GPU.
 	$(SERVE)/bin/ap2 serve $(ARGS)
 
+help:  ## Show this list.
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-19s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@echo
+	@echo 'ARGS="..." passes options on. docs/contributing.md has the other checks, and docs/measurements/ the benchmarks.'
+
 # The tests of one file share their servers and models, so a file stays on one core.
-test: $(DEV)/.installed
+test: $(DEV)/.installed  ## Run the tests.
 	$(DEV)/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
-lint: $(DEV)/.installed
+lint: $(DEV)/.installed  ## Run ruff, import-linter and mypy.
 	$(DEV)/bin/ruff check .
 	$(DEV)/bin/ruff format --check .
 	$(DEV)/bin/lint-imports --no-cache --no-logo
 	$(DEV)/bin/mypy
 
-check-uncertainty: $(DEV)/.installed
+check-uncertainty: $(DEV)/.installed  ## Check that the built-in model's uncertainty has not got worse.
 	$(DEV)/bin/python -m benchmarks.uncertainty $(ARGS)
 
 check-decisions: $(DEV)/.installed
@@ -39,7 +44,7 @@ $(DEV)/.installed: $(BUILD_INPUTS)
 	$(DEV)/bin/pip install -c constraints.txt -e '.[cpu,zoo,hf,dev]'
 	touch $@
 
-# The kernels: docs/ops.md. Speed: docs/speed.md. GPUs: docs/gpu.md.
+# The kernels: docs/ops.md. Speed: docs/measurements/speed.md. GPUs: docs/gpu.md.
 .PHONY: sanitize check-ort-api test-installs bench-passes bench-sampling bench-scaling bench-throughput \
 	bench-frontier bench-precision gpu-report
 PEERS := .venv-peers
@@ -57,7 +62,7 @@ check-ort-api:
 STAND_IN := .venv-stand-in
 STAND_IN_LIBRARIES := $(CURDIR)/$(STAND_IN)/stand-in
 
-test-cuda-stand-in: $(STAND_IN_LIBRARIES)/_cuda.abi3.so build/tiny-vit/1/manifest.json
+test-cuda-stand-in: $(STAND_IN_LIBRARIES)/_cuda.abi3.so build/tiny-vit/1/manifest.json  ## Test the GPU code with no GPU, on stand-in libraries.
 	LD_LIBRARY_PATH="$(STAND_IN_LIBRARIES):$(STAND_IN_LIBRARIES)/cudnn" $(STAND_IN)/bin/pytest tests/cuda_stand_in $(ARGS)
 
 build/tiny-vit/1/manifest.json: $(DEV)/.installed tests/zoo/tiny_vit.py $(shell find model_zoo/ap2zoo -name '*.py')
@@ -81,7 +86,7 @@ bench-sampling bench-throughput: $(PEERS)/.installed
 bench-passes bench-sampling bench-scaling bench-throughput bench-frontier bench-precision: $(DEV)/.installed
 	$(DEV)/bin/python -m benchmarks.speed.$(@:bench-%=%) $(ARGS)
 
-gpu-report: $(GPU_DEV)/.installed
+gpu-report: $(GPU_DEV)/.installed  ## Check and time everything on a real GPU.
 	$(GPU_DEV)/bin/python -m benchmarks.speed.gpu $(ARGS)
 
 build/speed/.exported: $(DEV)/.installed $(shell find model_zoo/ap2zoo service/ap2serve/format -name '*.py')
@@ -106,7 +111,7 @@ TIMM := build/timm
 WITH_TIMM := PYTHONPATH=$(CURDIR)/$(TIMM)
 OLDEST := .venv-oldest
 
-test-timm: $(TIMM)/.installed
+test-timm: $(TIMM)/.installed  ## Run the tests that need timm.
 	$(WITH_TIMM) TEST_TIMM=1 $(DEV)/bin/pytest tests/timm $(ARGS)
 
 # Every dependency at its declared lower bound. That torch is PyPI's CUDA build, of 5 GB.
@@ -149,7 +154,7 @@ $(OLDEST)/.installed: $(BUILD_INPUTS)
 	$(OLDEST)/bin/pip install -c $(OLDEST)/constraints.txt -e '.[cpu,zoo,timm,hf,dev]'
 	touch $@
 
-# Images: docs/docker.md. The slow checks of images and deployment: docs/operations.md.
+# Images: docs/docker.md. The slow checks of images and deployment: docs/contributing.md.
 .PHONY: image image-gpu stand-in-base test-image test-image-gpu test-deploy
 IMAGE ?= ap2serve:$(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 ENGINE ?= $(shell docker info > /dev/null 2>&1 && echo docker || echo buildah)
@@ -167,10 +172,10 @@ DEPLOY_TOOLS := $(CURDIR)/build/deploy-tools
 # cloudcoil brings a pytest plugin for starting clusters, which is not wanted.
 DEPLOY_TEST := $(DEPLOY)/bin/pytest -rP --disable-plugin-autoload
 
-image:
+image:  ## Build the container image for CPUs.
 	$(BUILD_IMAGE) --target cpu -t $(IMAGE) .
 
-image-gpu:
+image-gpu:  ## Build the container image for GPUs.
 	$(BUILD_IMAGE) --target gpu -t $(IMAGE)-gpu .
 
 stand-in-base:
@@ -182,7 +187,7 @@ test-image: image $(DEPLOY)/.installed
 test-image-gpu: image-gpu $(DEPLOY)/.installed
 	ENGINE=$(ENGINE) IMAGE=$(IMAGE)-gpu $(DEPLOY_TEST) tests/deploy/test_image_gpu.py $(ARGS)
 
-test-deploy: $(DEPLOY)/.installed $(DEPLOY_TOOLS)/.installed
+test-deploy: $(DEPLOY)/.installed $(DEPLOY_TOOLS)/.installed  ## Test the Helm chart, the alerts and replicas behind nginx.
 	PATH="$(DEPLOY_TOOLS)/bin:$$PATH" $(DEPLOY_TEST) \
 		$(filter-out tests/deploy/test_image%,$(wildcard tests/deploy/test_*.py)) $(ARGS)
 
@@ -201,7 +206,7 @@ $(DEPLOY_TOOLS)/.installed: tests/deploy/environment.yaml
 
 .PHONY: bench-load bench-photo-load bench-photo-throughput test-clients check-schema fuzz
 
-bench-load: $(DEV)/.installed
+bench-load: $(DEV)/.installed  ## Measure the server's capacity, and its behaviour under overload.
 	$(DEV)/bin/python -m benchmarks.serving.load $(ARGS)
 
 bench-photo-load: $(DEV)/.installed
@@ -230,7 +235,7 @@ $(DEV)/.fuzzers: $(DEV)/.installed benchmarks/serving/requirements.txt
 	$(DEV)/bin/pip install -c constraints.txt -r benchmarks/serving/requirements.txt
 	touch $@
 
-# The papers' findings: docs/results.md. Of statsmodels, only a data file is read.
+# The papers' findings: docs/measurements/papers.md. Of statsmodels, only a data file is read.
 REPRODUCTIONS := $(addprefix reproduce-,input-noise dropout initialisation rotated-digit extrapolation uci)
 .PHONY: $(REPRODUCTIONS)
 

@@ -43,7 +43,7 @@ def main(only, **settings):
         return
     found = {name: json.loads(result_file(name).read_text()) for name in RUNS}
     for title, name in (("Table 2", "standard"), ("Table B.1", "convpool")):
-        print_layers(title, found[name]["layers"])
+        print_layers(title, found[name]["layers"], convs_before_noise=1)
     _print_quality(found)
     _draw_progress(found)
 

@@ -1,8 +1,10 @@
 """Per-layer diagnoses beside the paper's, at each weighted layer and at the average pooling."""
 
+from collections import Counter
+
 from benchmarks.speed.report import print_header, print_row
 
-_COLUMNS = {"conv2d": "conv", "linear": "linear", "avg_pool2d": "pool"}
+_COLUMNS = {"conv2d": "conv", "linear": "linear", "avg_pool2d": "average pool"}
 # Rows as in _ROWS, each ending in its KL divergence. Table 1's first σ/σ* row lacks a cell, so none is placed.
 PUBLISHED = {
     "Table 1, variance 0.0001": (
@@ -39,20 +41,27 @@ _ROWS = (
 )
 
 
-def print_layers(title, diagnoses):
+def print_layers(title, diagnoses, convs_before_noise=0):
     """`diagnoses` holds one with the `printed` formulas and one with `ours`, as dictionaries."""
-    names = (_COLUMNS[layer["op"]] for layer in _shown(diagnoses["printed"]))
-    print_header(title, *names, "KL")
+    print_header(title, *_names(diagnoses["printed"], convs_before_noise), "KL")
     for (name, *fields), published in zip(_ROWS, PUBLISHED[title], strict=True):
         pairs = zip(_cells(diagnoses["printed"], *fields), published.split(), strict=True)
         print_row(name, *(here if there == "-" else f"{here} ({there})" for here, there in pairs))
         if name.startswith("AP2"):
-            print_row("… by our formulas", *_cells(diagnoses["ours"], *fields))
+            print_row("the same, by our formulas", *_cells(diagnoses["ours"], *fields))
     print()
 
 
 def _shown(diagnosis):
     return [layer for layer in diagnosis["layers"] if layer["op"] in _COLUMNS]
+
+
+def _names(diagnosis, convs_before_noise):
+    """Numbered from the input, though a diagnosis begins at the first layer that has noise."""
+    counts = Counter(conv2d=convs_before_noise)
+    for op in (layer["op"] for layer in _shown(diagnosis)):
+        counts[op] += 1
+        yield _COLUMNS[op] if op == "avg_pool2d" else f"{_COLUMNS[op]} {counts[op]}"
 
 
 def _cells(diagnosis, field, divergence):

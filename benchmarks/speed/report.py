@@ -1,4 +1,4 @@
-"""Markdown output, as docs/speed.md shows it."""
+"""Markdown output, as docs/measurements/speed.md shows it."""
 
 import logging
 from contextlib import contextmanager

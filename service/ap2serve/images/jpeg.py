@@ -8,7 +8,7 @@ from ap2serve.images.appearance import orientation
 
 # Smaller pictures are decoded whole, so that they match other libraries' pipelines to the level.
 _REDUCE_FROM_PIXELS = 8_000_000
-# The reduction keeps so many times the model's resolution. docs/images.md has its effect on probabilities.
+# The reduction keeps so many times the model's resolution. docs/measurements/speed.md has its effect.
 _OVERSAMPLING = 2.5
 # The EXIF orientations that move the stored picture's right or bottom edge to the left or the top.
 _RIGHT_EDGE_FIRST, _BOTTOM_EDGE_FIRST = (2, 3, 7, 8), (3, 4, 6, 7)

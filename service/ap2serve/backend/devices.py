@@ -81,6 +81,7 @@ def import_onnxruntime() -> ModuleType:
             "onnxruntime and onnxruntime-gpu are both installed, and they overwrite each other. "
             f"Run `pip uninstall -y onnxruntime onnxruntime-gpu`, then {_INSTALL}."
         )
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or it reports each model's use to Microsoft
     try:
         return import_module("onnxruntime")
     except ImportError as error:

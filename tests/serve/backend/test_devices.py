@@ -12,6 +12,12 @@ from tests.serve.backend.conftest import best_device
 without_gpu = pytest.mark.skipif(best_device().name == "cuda", reason="this machine has a GPU")
 
 
+def test_telemetry_is_off_before_onnxruntime_is_imported(monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    monkeypatch.setattr(devices, "import_module", lambda name: os.environ.get("ORT_DISABLE_TELEMETRY"))
+    assert devices.import_onnxruntime() == "1"
+
+
 @without_gpu
 def test_auto_says_why_it_took_the_cpu():
     device = choose_device("auto")

@@ -21,10 +21,14 @@ class Pool:
         self.job, self._output, self._where = job, Output(folder, job), scores
         self._excluded = set(map(identity, excluded))
 
+    @property
+    def allows_diversity(self) -> bool:
+        options = self.job.parsed_options
+        return options.embedding and options.top_k != 1
+
     def choose(self, strategy: str, count: int, seed: int) -> Indices:
         """Places among the scored rows."""
-        options = self.job.parsed_options
-        if strategy == "diverse" and (not options.embedding or options.top_k == 1):
+        if strategy == "diverse" and not self.allows_diversity:
             raise DataError(
                 f"A diverse choice needs embeddings and two probabilities, which {self._where} lacks. Score the "
                 "images into a new --out with --embedding and no --top-k 1, or use --strategy least-confident."

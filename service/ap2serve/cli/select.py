@@ -10,6 +10,11 @@ from ap2serve.bulk.selection import STRATEGIES
 from ap2serve.cli import needing_extra
 from ap2serve.text import printable
 
+_NOT_DIVERSE = (
+    "Choosing the least confident images. For a diverse choice, which teaches a model more, "
+    "score them with --embedding and no --top-k 1."
+)
+
 
 @click.command()
 @click.argument("scores")
@@ -17,8 +22,7 @@ from ap2serve.text import printable
 @click.option(
     "--strategy",
     type=click.Choice(STRATEGIES, case_sensitive=False),
-    default=STRATEGIES[0],
-    help="diverse: uncertain and unlike each other. It needs scores with --embedding.",
+    help="Default: diverse, which is uncertain and unlike each other; least-confident without embeddings.",
 )
 @click.option("--exclude", metavar="LIST", multiple=True, help="Images to pass over, one a line. Repeatable.")
 @click.option(
@@ -27,7 +31,13 @@ from ap2serve.text import printable
 @click.option("--url-prefix", default=LOCAL_FILES, help="What Label Studio needs before a file's name.")
 @click.option("--seed", type=click.IntRange(min=0), default=0, help="Another seed gives another choice.")
 def select(
-    scores: str, count: int, strategy: str, exclude: tuple[str, ...], form: str, url_prefix: str, seed: int
+    scores: str,
+    count: int,
+    strategy: str | None,
+    exclude: tuple[str, ...],
+    form: str,
+    url_prefix: str,
+    seed: int,
 ) -> None:
     """Choose the images to label next, from what `ap2 predict --out SCORES` wrote."""
     with needing_extra("bulk"):
@@ -35,6 +45,10 @@ def select(
         from ap2serve.cli.archive import storage_errors
     with storage_errors():
         pool = Pool(scores, (path for listing in exclude for path in listed_paths(listing)))
+        if not strategy:
+            strategy = "diverse" if pool.allows_diversity else "least-confident"
+            if not pool.allows_diversity:
+                click.echo(_NOT_DIVERSE, err=True)
         rows = pool.rows(pool.choose(strategy, count, seed), COLUMNS).to_pylist()
     if len(rows) < count:
         click.echo(f"Only {len(rows)} images are left to choose from.", err=True)

@@ -7,6 +7,8 @@ DEV := .venv
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard service/kernels/*)
 # Only the environments that use the CUDA kernels download nvcc and build them.
 export AP2_BUILD_CUDA := 0
+# For the benchmarks that run onnxruntime without ap2serve, which sets this itself.
+export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: serve help test lint check-uncertainty check-decisions
 

@@ -105,6 +105,24 @@ def visit(context, slow):
     assert problems == []
 
 
+def first_sample(model):
+    return (resolve(model) / "sample-0.png").read_bytes()
+
+
+@at_both_speeds
+def test_every_zoo_model_opens_with_its_classes_samples_and_an_answer_of_its_own(visit, zoo):
+    tab = visit(zoo)
+    for model, expects in zip(ZOO, ("colour photo", "clothing", "digit, light on a black"), strict=True):
+        if model != ZOO[0]:
+            tab.pick(1).settle().switch(model)
+        tab.expect_answer(zoo.predict(first_sample(model), model=model))
+        expect(tab["#expects"]).to_contain_text(expects)
+        classes = json.loads((resolve(model) / "manifest.json").read_text("utf-8"))["classes"]
+        expect(tab["#known bdi"]).to_have_text(classes)
+    tab.page.reload()
+    expect(tab.settle()["#model"]).to_have_value("mnist")
+
+
 @at_both_speeds
 def test_the_decision_leads_and_each_number_is_explained(visit, server, expected):
     tab = visit(server).settle()
@@ -162,6 +180,22 @@ def test_models_with_no_samples_no_decisions_or_another_kind_of_noise(visit, zoo
     expect(tab["#confidence"]).to_contain_text("by AP1")
     tab["#noise"].fill("5")
     tab.expect_answer(zoo.predict(OLD_PICTURE, model="steady", input_variance=0.01))
+
+
+def test_acting_during_a_slow_switch_leaves_nothing_of_the_wrong_model(visit, zoo):
+    tab = visit(zoo, "/?model=fashion-mnist").settle().switch("mnist")
+    for part in ("#verdict", "#seen", "#comparison", "#measures", "#known", "#samples"):
+        expect(tab[part]).to_be_hidden()
+    expect(tab["#waiting"]).to_be_visible()
+    tab.release("samples?model=mnist")
+    tab.switch("cifar10").awaited("samples?model=cifar10")
+    tab.upload("mine.png", SAMPLES[2]).expect_answer(zoo.predict(SAMPLES[2], model="cifar10"))
+    expect(tab["#caption"]).to_have_text("mine.png as the model sees it, at 32×32 pixels.")
+    shown = tab["#samples img"].first.get_attribute("src")
+    assert base64.b64decode(shown.partition(",")[2]) == first_sample("cifar10")
+
+    tab.switch("mnist").awaited("samples?model=mnist")
+    tab.switch("cifar10").expect_answer(zoo.predict(SAMPLES[2], model="cifar10"))
 
 
 def test_an_old_answer_fades_and_sampling_holds_nothing_up(visit, server, expected):

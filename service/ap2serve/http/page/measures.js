@@ -20,7 +20,7 @@ export function showMeasures(model, answer) {
     show("novelty", "Not measured", "This model cannot tell when an image is unlike those that it knows. Running “ap2 calibrate” adds that.");
   } else {
     const image = options.input_variance ? "The noisy image shown" : "This image";
-    show("novelty", percent(shown.novelty), `${image} looks more unusual than that share of familiar images. Above 99%, it counts as unfamiliar.`);
+    show("novelty", percent(shown.novelty), `${image} looks more unusual than that share of familiar images, those that the model was calibrated on. Above 99%, it counts as unfamiliar.`);
   }
 
   const guess = model.multilabel
@@ -42,7 +42,7 @@ function showSet({ classes, sets_per_class }, { main, shown, options }) {
     const why = options.input_variance
       ? "Short lists are not fitted for pixel noise."
       : "Running “ap2 calibrate” on at least 50 labelled images adds a list of the classes that may be right.";
-    return show("set", "None", why);
+    return show("set", "Not available", why);
   }
   const inSet = new Set(members);
   const total = classes.reduce((sum, name, k) => sum + inSet.has(name) * main.probabilities[k], 0);

@@ -20,7 +20,7 @@ function judge(model, { main, shown, options }) {
     return {
       tone: "unfamiliar",
       title: "Do not trust this answer",
-      reason: "This image is unlike those that the model knows, so even a high probability means little. Have a person check it.",
+      reason: "This image is unlike those that the model was calibrated on, so even a high probability means little.",
     };
   }
   if (main.decision === "accept") {

@@ -24,7 +24,7 @@ EXPECTS = {
 }
 
 # All shapes are given as x, y, x, y, ... on a square of 100 by 100.
-PEN_STROKES = [
+PEN_STROKES: list[list[Sequence[float]]] = [
     [(56, 8, 26, 14, 12, 70, 36, 104, 74, 80, 82, 14, 46, 10)],
     [(62, 4, 52, 50, 42, 96)],
     [(22, 26, 48, -4, 82, 20, 58, 64, 14, 92, 16, 80, 50, 86, 90, 84)],

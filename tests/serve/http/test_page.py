@@ -67,13 +67,14 @@ def guarded(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def context():
+def page():
+    """One for all tests, since opening a tab costs more than most of them do."""
     if not CHROMIUM:
         required = os.environ.get("CI") or os.environ.get("AP2_REQUIRE_BROWSER")
         (pytest.fail if required else pytest.skip)("chromium is not on PATH")
     with sync_playwright() as playwright:
         flags = ["--disable-gpu", "--disable-quic"]
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=flags).new_context()
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=flags).new_page()
 
 
 @pytest.fixture
@@ -82,26 +83,29 @@ def slow():
 
 
 @pytest.fixture
-def visit(context, slow):
-    """Opens a tab, and fails the test if it throws, breaks its security policy or asks another host."""
-    problems = []
+def visit(page, slow):
+    """Opens an address, and fails the test if the page throws, breaks its security policy or asks another host."""
+    problems, own = [], ["data:", "blob:"]
+    watchers = {
+        "pageerror": lambda error: problems.append(error),
+        "console": lambda message: "Security Policy" in message.text and problems.append(message.text),
+        "request": lambda request: request.url.startswith(tuple(own)) or problems.append(request.url),
+    }
+    for event, watcher in watchers.items():
+        page.on(event, watcher)
+    tab = Tab(page, slow)
 
-    def open_tab(server, path="/", size=DESKTOP):
-        page = context.new_page()
+    def open_address(server, path="/", size=DESKTOP):
+        own.append(server.url)
         page.set_viewport_size(size)
-        page.on("pageerror", lambda error: problems.append(error))
-        page.on(
-            "console", lambda message: "Security Policy" in message.text and problems.append(message.text)
-        )
-        own = (server.url, "data:", "blob:")
-        page.on("request", lambda request: request.url.startswith(own) or problems.append(request.url))
-        tab = Tab(page, slow)
         page.goto(server.url + path)
         return tab
 
-    yield open_tab
-    for page in context.pages:
-        page.close()
+    yield open_address
+    page.evaluate("sessionStorage.clear()")
+    page.unroute_all(behavior="ignoreErrors")
+    for event, watcher in watchers.items():
+        page.remove_listener(event, watcher)
     assert problems == []
 
 

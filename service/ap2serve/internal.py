@@ -39,7 +39,7 @@ from ap2serve.images.png import as_png
 from ap2serve.inference.bench import interleaved_medians
 from ap2serve.inference.files import read_batches
 from ap2serve.inference.options import DEFAULT_COVERAGE, SEED_LIMIT, parse_options
-from ap2serve.inference.runtime import Runtime, relative_error
+from ap2serve.inference.runtime import Batch, Runtime, relative_error
 from ap2serve.inference.sampling import Sampler, chunk_rows, sample_keys
 from ap2serve.inference.task import TASKS, Floats
 from ap2serve.tables.cells import TRUTHS, Fault, is_empty, read_rows

@@ -8,7 +8,7 @@ import numpy as np
 
 from ap2serve.internal import Floats, ImageTask, Scores
 from ap2zoo.data.images import Pixels
-from ap2zoo.evaluation.scoring import ImageRuntime, score
+from ap2zoo.evaluation.scoring import ImageRuntime, score_together
 
 _LADDER = (3, 10, 30, 100, 300)
 _TINY = 1e-30
@@ -54,16 +54,15 @@ class Yardstick:
     def __init__(
         self, runtime: ImageRuntime, data: Pixels, samples: int = 1000, input_variance: float = 0.0
     ) -> None:
-        def sampled(count: int, seed: int) -> Scores:
-            options = {"calibration": "none", "input_variance": input_variance, "seed": seed}
-            return score(runtime, data, f"mc-{count}", **options)
-
-        # Each run has a seed of its own, and none is 0, which calibration and the other tables use.
-        self.reference = sampled(samples, seed=1)
         self._counts = [count for count in _LADDER if 3 * count <= samples]
+        # Each run has a seed of its own, and none is 0, which calibration and the other tables use.
+        seeds = {samples: 1} | {count: 1 + count for count in self._counts}
+        options = {"calibration": "none", "input_variance": input_variance}
+        runs = {f"mc-{count}": options | {"seed": seed} for count, seed in seeds.items()}
+        self.reference, *rungs = score_together(runtime, data, runs)
         outcomes = runtime.task.expect(ImageTask).outcomes
         self._errors_of = partial(errors, reference=self.reference, outcomes=outcomes)
-        self._errors = [self._errors_of(sampled(count, seed=1 + count)) for count in self._counts]
+        self._errors = [self._errors_of(rung) for rung in rungs]
 
     def measure(self, scores: Scores) -> dict[str, Distance]:
         return {

@@ -1,12 +1,12 @@
 """Runs a method over a whole data set."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from ap2serve.internal import Floats, ImageManifest, Runtime, Scores, concatenate
+from ap2serve.internal import Batch, Floats, ImageManifest, Runtime, Scores, concatenate
 from ap2zoo.data.images import Pixels
 
 _BATCH = 32
@@ -18,6 +18,16 @@ Quality = Callable[[Floats, NDArray[Any]], dict[str, float]]
 
 def score(runtime: ImageRuntime, data: Pixels, method: str, **options: Any) -> Scores:
     """`options` are those of `Runtime.run`."""
-    batches = data.inputs(runtime.manifest.preprocessing, _BATCH)
-    progress = tqdm(batches, method, -(-len(data) // _BATCH), leave=False, disable=None, delay=2)
-    return concatenate([runtime.run(inputs, method, **options) for inputs in progress])
+    return score_together(runtime, data, {method: options})[0]
+
+
+def score_together(
+    runtime: ImageRuntime, data: Pixels, methods: Mapping[str, Mapping[str, Any]]
+) -> list[Scores]:
+    """Each method with its options. A backbone that they share runs once for them all."""
+    batches = map(Batch, data.inputs(runtime.manifest.preprocessing, _BATCH))
+    progress = tqdm(batches, next(iter(methods)), -(-len(data) // _BATCH), leave=False, disable=None, delay=2)
+    rows = [
+        [runtime.run(batch, method, **options) for method, options in methods.items()] for batch in progress
+    ]
+    return [concatenate(column) for column in zip(*rows, strict=True)]

@@ -50,7 +50,7 @@ def scored_batches(files: Iterator[File], left: int, scorer: Scorer, threads: in
     pool = ThreadPoolExecutor(threads)
     try:
         # Batches shrink towards the end, so that a few large photos still occupy every thread.
-        while batch := list(islice(files, min(scorer.batch_size, left // (2 * threads) + 1))):
+        while batch := list(islice(files, min(scorer.batch_size, left // (2 * threads - 1) + 1))):
             left -= len(batch)
             running.append(pool.submit(scorer, batch))
             if len(running) > 4 * threads:

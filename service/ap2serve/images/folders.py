@@ -32,16 +32,17 @@ def walk_images(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Itera
     if real in ancestors:  # a link back up the tree
         return
     try:
-        names = sorted(os.listdir(folder))  # noqa: PTH208  (a million paths would take 300 MB)
+        with os.scandir(folder) as entries:  # a million paths would take 300 MB, and a system call each
+            names = sorted((entry.name, entry.is_file(follow_symlinks=False)) for entry in entries)
     except OSError as error:
         raise DataError(f"The folder {folder} cannot be listed: {error.strerror}.") from error
-    for path in map(folder.joinpath, names):
-        if is_stray(path):
+    for name, is_plain in names:
+        if is_stray(path := folder / name):
             continue
-        if path.is_dir():
+        if not is_plain and path.is_dir():
             yield from walk_images(path, ancestors | {real})
-        elif path.exists() and not path.is_file():  # reading a pipe or a device could block for ever
-            continue
+        elif not is_plain and path.exists() and not path.is_file():
+            continue  # reading a pipe or a device could block for ever
         elif path.suffix.lower() in EXTENSIONS or _holds_image(path):
             yield path
 

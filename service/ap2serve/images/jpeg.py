@@ -19,11 +19,13 @@ def reduce_jpeg(image: Image.Image, preprocessing: Preprocessing) -> Extent | No
     width, height = image.size
     # A resize that picks single pixels needs those very pixels.
     averages = preprocessing.antialias and preprocessing.interpolation != "nearest"
-    if not (isinstance(image, JpegImagePlugin.JpegImageFile) and averages):
+    if width * height < _REDUCE_FROM_PIXELS or not (
+        isinstance(image, JpegImagePlugin.JpegImageFile) and averages
+    ):
         return None
     needed = _OVERSAMPLING * int(np.max(preprocessing.resize or preprocessing.input_shape))
     scale = next((scale for scale in (8, 4, 2) if min(width, height) >= scale * needed), None)
-    if scale is None or width * height < _REDUCE_FROM_PIXELS:
+    if scale is None:
         return None
     drafted = image.draft(None, (width // scale, height // scale))
     if drafted is None:

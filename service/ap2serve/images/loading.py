@@ -3,7 +3,6 @@
 import io
 import os
 from contextlib import closing
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,7 +34,7 @@ def load_pixels(
     if isinstance(source, str | os.PathLike):
         name = name or os.fspath(source)
         try:
-            with Path(source).open("rb") as file:
+            with open(source, "rb") as file:  # noqa: PTH123  (a `Path` costs a twentieth of a small JPEG)
                 return decode(open_image(file, name, max_megapixels), preprocessing, name)
         except OSError as error:
             raise ImageError(f"{name} cannot be read: {error.strerror}.") from error

@@ -124,7 +124,7 @@ def _rows(data: Any, columns: Columns, encoding: str | None) -> Rows:
 
 def _with_truths(columns: list[Column], values: Floats) -> list[Column]:
     """True and False are read only where the calibration data has nothing but 0 and 1."""
-    binary = np.isin(values, (0, 1)).all(0).tolist()
+    binary = [bool(np.isin(part, (0, 1)).all()) for part in values.T]
     return [
         column.model_copy(update={"boolean": is_so}) for column, is_so in zip(columns, binary, strict=True)
     ]

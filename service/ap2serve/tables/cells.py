@@ -94,7 +94,7 @@ def _codes(column: Column, texts: Sequence[str | None], notation: Notation) -> N
         return np.array([absent if text is None else found.get(text, math.nan) for text in texts], np.float64)
     codes = notation.numbers([text or "" for text in texts])
     if column.boolean:
-        for row in np.flatnonzero(np.isnan(codes)):
+        for row in np.flatnonzero(np.isnan(codes)).tolist():
             codes[row] = TRUTHS.get((texts[row] or "").casefold(), math.nan)
     return codes
 

@@ -237,6 +237,24 @@ $(DEV)/.fuzzers: $(DEV)/.installed benchmarks/serving/requirements.txt
 	$(DEV)/bin/pip install -c constraints.txt -r benchmarks/serving/requirements.txt
 	touch $@
 
+# Archives: docs/archive.md. Ray has an environment of its own, which shows that it needs no torch.
+.PHONY: test-cluster bench-archive check-selection check-wrong-labels
+CLUSTER := .venv-cluster
+
+test-cluster: $(CLUSTER)/.installed
+	$(CLUSTER)/bin/pytest tests/cluster $(ARGS)
+
+bench-archive: $(CLUSTER)/.installed
+	$(CLUSTER)/bin/python -m benchmarks.archive.speed $(ARGS)
+
+check-selection check-wrong-labels: $(TIMM)/.installed
+	$(WITH_TIMM) $(DEV)/bin/python -m benchmarks.archive.$(subst -,_,$(@:check-%=%)) $(ARGS)
+
+$(CLUSTER)/.installed: $(BUILD_INPUTS)
+	$(PYTHON) -m venv $(CLUSTER)
+	$(CLUSTER)/bin/pip install -c constraints.txt -e '.[cpu,ray]' flask flask-cors httpx 'moto[s3]' psutil pytest
+	touch $@
+
 # The papers' findings: docs/measurements/papers.md. Of statsmodels, only a data file is read.
 REPRODUCTIONS := $(addprefix reproduce-,input-noise dropout initialisation rotated-digit extrapolation uci)
 .PHONY: $(REPRODUCTIONS)

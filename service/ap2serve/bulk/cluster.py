@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from typing import Any
 
@@ -37,9 +37,7 @@ from ap2serve.inference.options import Options
 _BLOCK_ROWS = (32, 1024)  # a block is one task, one file and one checkpoint
 _BLOCKS_PER_ACTOR = 8
 _THREADS_PER_GPU = 4
-_RETRIES = (
-    3  # of a block that raised, as when a store is down; Ray repeats a lost node's blocks without limit
-)
+_RETRIES = 3  # of a block that raised, as when a store is down. A lost node's blocks have no limit
 
 
 @dataclass(frozen=True)
@@ -90,7 +88,7 @@ class _Files(Datasource):  # type: ignore[misc]
             size = BlockMetadata(
                 num_rows=len(table), size_bytes=table.nbytes, exec_stats=None, input_files=None
             )
-            self.tasks.append(ReadTask(partial(ray.get, [ray.put(table)]), size))
+            self.tasks.append(ReadTask(partial(_read, ray.put(table)), size))
 
     def estimate_inmemory_data_size(self) -> None:
         return None
@@ -99,8 +97,23 @@ class _Files(Datasource):  # type: ignore[misc]
         return self.tasks
 
 
+def _read(block: Any) -> list[pa.Table]:
+    _keep_worker()
+    return [ray.get(block)]
+
+
+@cache
+def _keep_worker() -> Any:
+    """Ray ends a worker that idles for a second while all CPUs are taken, unless it owns an object.
+
+    Starting another for each block's read and write would cost seconds of CPU.
+    """
+    return ray.put(None)
+
+
 class _Parts(BlockBasedFileDatasink):  # type: ignore[misc]
     def write_block_to_file(self, block: Any, file: pa.NativeFile) -> None:
+        _keep_worker()
         write_rows(block.to_arrow(), file)
 
 
@@ -153,6 +166,8 @@ def run_on_ray(
     context = DataContext.get_current()
     context.checkpoint_config = _checkpoints(output.ray_checkpoints)
     context.retried_map_errors, context.max_map_retries = True, _RETRIES
+    # Or the first block, which finds all actors but one idle, would end them. A lost node still shrinks the pool.
+    context.autoscaling_config.actor_pool_util_downscaling_threshold = -1
     # Reading names and writing rows are light, and must not wait for a CPU while the actors hold them all.
     light = max(actors // 8, 1)
     try:

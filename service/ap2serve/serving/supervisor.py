@@ -35,12 +35,19 @@ class _Worker:
             self.process.start()
         self.report: Report | None = None  # the latest; None until the worker is ready
         self.started_at = self.heard_at = time.monotonic()
+        self.dismissed = False
         self._poller = ThreadPoolExecutor(1)
         self._pending = self.poll()
         threading.Thread(target=self._answer_scrapes, args=(readings,), daemon=True).start()
 
     def poll(self) -> Future[None]:
         return self._poller.submit(self._ask)
+
+    def dismiss(self) -> None:
+        """It finishes its requests first."""
+        if not self.dismissed:
+            self.dismissed = True
+            self.process.terminate()
 
     def trouble(self) -> str | None:
         """Why the worker must be replaced, if it must."""
@@ -73,12 +80,14 @@ class Supervisor:
         self._retired: Reading = {}
         self._lock = threading.Lock()  # so that a scrape counts a worker as present or as retired, never both
         self._served: Served | None = None  # None until all of the first workers are ready
-        self._pause_s = self._start_at = 0.0
+        self._pause_s = self._start_at = self._restart_asked_at = 0.0
         self._stopping = False
 
     def run(self, on_stop: Callable[[], None]) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(self, "_stopping", True))
+        if os.name == "posix":
+            signal.signal(signal.SIGHUP, lambda *_: setattr(self, "_restart_asked_at", time.monotonic()))
         try:
             while not self._stopping:
                 self._tend()
@@ -98,10 +107,15 @@ class Supervisor:
         for worker, trouble in troubles.items():
             if self._stopping:  # Ctrl-C reaches the workers too
                 return
-            log(logging.ERROR, "worker lost", pid=worker.process.pid, cause=trouble)
+            if worker.dismissed:
+                log(logging.INFO, "worker restarted", pid=worker.process.pid)
+            else:
+                log(logging.ERROR, "worker lost", pid=worker.process.pid, cause=trouble)
             self._retire(worker)
             if not worker.report and not (self._served and healthy):
                 raise Ap2Error("A worker could not start. The log above has the cause.")
+        if len(healthy) == self._settings.workers and self._workers[0].started_at < self._restart_asked_at:
+            self._workers[0].dismiss()  # the oldest, and only while all the others serve
         while len(self._workers) < self._settings.workers and time.monotonic() >= self._start_at:
             try:
                 self._workers.append(_Worker(self._work, self._served, self._readings))

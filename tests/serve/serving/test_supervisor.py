@@ -95,6 +95,17 @@ def test_a_damaged_bundle_spares_the_healthy_worker_and_no_worker_outlives_the_s
         eventually(lambda: port_is_free(server.port))
 
 
+def test_sighup_restarts_the_workers_one_at_a_time(expected):
+    with serving("--workers", 2) as server:
+        first = workers(server)
+        server.process.send_signal(signal.SIGHUP)
+        eventually(lambda: len(server.events("worker restarted")) == 2)
+        assert {event["pid"] for event in server.events("worker restarted")} == set(first)
+        assert len(server.events("device chosen")) >= 3  # a new one served before the second left
+        assert_same_answer(server.predict(), expected[0])
+        assert not server.events("worker lost")
+
+
 def test_a_stuck_or_silent_worker_is_replaced():
     fault = """
         import time

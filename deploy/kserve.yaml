@@ -9,7 +9,7 @@ spec:
   protocolVersions: [v2]
   containers:
     - name: kserve-container
-      image: ap2serve:0.1.0 # your registry's copy; the -gpu image for a GPU
+      image: ap2serve:0.2.0 # your registry's copy; the -gpu image for a GPU
       # The drain and the deadline fit in the 30 s that a pod gets to stop.
       args: [serve, --max-body-mb=32, --max-megapixels=52, --drain-s=5, --timeout-s=20]
       env:

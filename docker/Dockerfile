@@ -1,6 +1,6 @@
 # From the repository's root:
-#   docker build -f docker/Dockerfile -t ap2serve:0.1.0 .
-#   docker build -f docker/Dockerfile -t ap2serve:0.1.0-gpu --target gpu .
+#   docker build -f docker/Dockerfile -t ap2serve:0.2.0 .
+#   docker build -f docker/Dockerfile -t ap2serve:0.2.0-gpu --target gpu .
 # The secret `pip.conf` and the secret `ca.crt` are optional: see docs/docker.md.
 ARG BASE=docker.io/library/debian:12.15-slim
 ARG LICENCES="MIT AND MIT-CMU AND Apache-2.0 AND BSD-3-Clause AND PSF-2.0 AND MPL-2.0 AND LGPL-3.0-or-later AND LicenseRef-Debian"

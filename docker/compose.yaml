@@ -28,14 +28,14 @@ services:
   server:
     <<: *server
     profiles: [cpu]
-    image: ap2serve:0.1.0
+    image: ap2serve:0.2.0
     pull_policy: build
     build: {context: .., dockerfile: docker/Dockerfile, target: cpu}
 
   server-gpu:
     <<: *server
     profiles: [gpu]
-    image: ap2serve:0.1.0-gpu
+    image: ap2serve:0.2.0-gpu
     pull_policy: build
     build: {context: .., dockerfile: docker/Dockerfile, target: gpu}
     networks:

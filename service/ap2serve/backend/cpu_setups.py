@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import ModelProto, parser, shape_inference
+from onnx import GraphProto, ModelProto, parser, shape_inference
 
 from ap2serve.backend.blocked import NCHWC, keep_blocked
 from ap2serve.backend.devices import Device, import_onnxruntime
@@ -26,13 +26,18 @@ _REORDER = f"""
 def cpu_setups(model: ModelProto, device: Device, native: bool) -> Iterator[Setup]:
     """Fastest first."""
     if library := cpu_library() if native else None:
-        custom = any(node.domain == DOMAIN for node in model.graph.node)
-        if custom and block_size() > 1:
+        custom = _has_custom_ops(model.graph)
+        if any(node.domain == DOMAIN for node in model.graph.node) and block_size() > 1:
             yield Setup(library.kernels, "blocked", partial(_open_blocked, model, device, library))
         yield Setup(library.kernels, "plain", partial(_open_plain, model, device, library), custom)
         if not custom:
             return
     yield Setup(FUNCTIONS, "plain", partial(_open_plain, model, device, None), needs_check=False)
+
+
+def _has_custom_ops(graph: GraphProto) -> bool:
+    inner = (attribute.g for node in graph.node for attribute in node.attribute if attribute.HasField("g"))
+    return any(node.domain == DOMAIN for node in graph.node) or any(map(_has_custom_ops, inner))
 
 
 def _open_plain(model: ModelProto, device: Device, library: Library | None) -> Any:

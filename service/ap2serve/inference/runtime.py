@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto
 
+from ap2serve.backend.branches import Branch, as_branches, is_worth_joining
 from ap2serve.backend.devices import Device
 from ap2serve.backend.memory import release_freed_memory
 from ap2serve.backend.sessions import Session
@@ -47,7 +48,12 @@ class Runtime(Generic[AnyManifest, AnyScores]):
         self._loading = threading.Lock()
         self._pass_size = max(_PASS_VALUES[device.name] // self.manifest.largest_activation, 1)
         self._rewritten: dict[str, ModelProto] = {}
-        self._stem = self._open_stem() if MC in self.task.usual_graphs else None
+        self._stem: Session | None = None
+        self._branches: dict[str, Session] = {}
+        if MC in self.task.usual_graphs:
+            names = [graph.name for graph in GRAPHS if not graph.input_noise and bundle.has(graph.name)]
+            self._stem = self._open_stem([name for name in names if name != MC.name])
+            self._branches = self._open_branches(names)
         usual = [self.load(graph) for graph in self.task.usual_graphs]
         self.kernels: str = usual[0].kernels
 
@@ -127,25 +133,39 @@ class Runtime(Generic[AnyManifest, AnyScores]):
         after_stem = None if graph.input_noise else self.manifest.largest_sampled_activation
         return chunk_rows(after_stem or self.manifest.largest_activation, self.device.name)
 
-    def _open_stem(self) -> Session:
+    def _open_stem(self, whole: list[str]) -> Session:
+        """`whole` are the graphs that repeat the stem."""
         with self._blaming(STEM):
             stem = self._bundle.outline(STEM)
             if is_worth_sharing(stem):
-                whole = [g.name for g in GRAPHS if g != MC and not g.input_noise and self._bundle.has(g.name)]
                 self._rewritten = {STEM: stem} | {name: self._bundle.outline(name) for name in whole}
                 share_stem(stem, (self._rewritten[name] for name in whole))
-            return self._session(STEM)
+            return self._session(stem)
+
+    def _open_branches(self, names: list[str]) -> dict[str, Session]:
+        """Nothing, unless the graphs repeat large matrices after the stem too."""
+        with self._blaming(MC.name):
+            if self.device.name != "cpu" or not is_worth_joining(self._outline(MC.name)):
+                return {}
+            outline = as_branches({name: self._outline(name) for name in names})
+            session = self._session(outline)
+        return {name: Branch(session, outline, name) for name in names}
 
     def _open(self, graph: Graph) -> Session:
         with self._blaming(graph.name):
-            session = self._session(graph.name, self._rows(graph) if graph.family == "mc" else None)
+            rows = self._rows(graph) if graph.family == "mc" else None
+            session = self._branches.get(graph.name) or self._session(self._outline(graph.name), rows)
             self._check(graph, session)
         return session
 
-    def _session(self, name: str, max_rows: int | None = None) -> Session:
-        model = self._bundle.with_weights(self._rewritten.get(name) or self._bundle.outline(name))
+    def _outline(self, name: str) -> ModelProto:
+        return self._rewritten.get(name) or self._bundle.outline(name)
+
+    def _session(self, outline: ModelProto, max_rows: int | None = None) -> Session:
         max_rows = max_rows or min(self._pass_size, self.device.batch_size)
-        return Session(model, self.device, native=self._native, max_rows=max_rows)
+        return Session(
+            self._bundle.with_weights(outline), self.device, native=self._native, max_rows=max_rows
+        )
 
     @contextmanager
     def _blaming(self, name: str) -> Iterator[None]:

@@ -5,11 +5,12 @@ import time
 import numpy as np
 import pytest
 
+from ap2serve.backend import branches
 from ap2serve.backend.devices import choose_device
 from ap2serve.backend.sessions import Session
 from ap2serve.format.bundle import resolve
-from ap2serve.format.graphs import STEM
-from ap2serve.inference import stem
+from ap2serve.format.graphs import MC, STEM
+from ap2serve.inference import runtime, stem
 from ap2serve.inference.model import Model
 from ap2serve.inference.options import parse_options
 from ap2serve.tasks import open_bundle
@@ -23,10 +24,19 @@ def shared(bundle, monkeypatch):
     return Model(bundle, CPU)
 
 
+def joined(bundle, monkeypatch):
+    monkeypatch.setattr(runtime, "is_worth_joining", lambda model: True)
+    model = shared(bundle, monkeypatch)
+    assert isinstance(model.runtime.load(MC), branches.Branch)
+    return model
+
+
+@pytest.mark.parametrize("rewritten", [shared, joined])
 @pytest.mark.parametrize("source", [FIXTURES / "bundle-v1", FIXTURES / "regression-v1", "cifar10"])
-def test_sharing_changes_no_answer(source, monkeypatch):
+def test_sharing_changes_no_answer(source, rewritten, monkeypatch, caplog):
     bundle = open_bundle(resolve(source))
-    whole, cut = Model(bundle, CPU), shared(bundle, monkeypatch)
+    whole, cut = Model(bundle, CPU), rewritten(bundle, monkeypatch)
+    assert not caplog.records
     inputs = whole.task.made_up_inputs(5)
     for given in ({"compare": "ap1,mc-7"}, {"method": "mc-3"}, {"calibration": "none"}):
         options = parse_options({**given, "seed": 1}.items())
@@ -65,3 +75,13 @@ def test_the_stem_runs_once_and_counts_in_every_methods_time(monkeypatch):
     answers = model.answer(model.task.made_up_inputs(1), parse_options([("compare", "ap1,mc-2")]))
     assert len(runs) == 1
     assert min(answers.timings_ms.values()) >= 200
+
+
+def test_only_large_matrices_with_no_convolution_are_joined(monkeypatch):
+    perceptron, convolutional = (
+        open_bundle(resolve(source)).outline(MC.name) for source in (FIXTURES / "regression-v1", "cifar10")
+    )
+    assert not branches.is_worth_joining(perceptron)
+    monkeypatch.setattr(branches, "MIN_JOINED_WEIGHTS", 1)
+    assert branches.is_worth_joining(perceptron)
+    assert not branches.is_worth_joining(convolutional)

@@ -2,6 +2,7 @@
 
 import json
 
+import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -117,6 +118,22 @@ def test_a_saved_folder_answers_as_the_pipeline_does(tmp_path):
     np.testing.assert_allclose(found, expected, atol=1e-5)
     assert predictor.predict(pictures()[:1]).predictions[0].prediction_set
     assert str(tmp_path) not in (version / "manifest.json").read_text()
+
+
+def test_a_name_on_the_hub_is_exported_at_the_revision_asked_for(ap2, tmp_path, monkeypatch):
+    repository, commit, model = tmp_path / "models--team--tiny", "a" * 40, resnet()
+    folder = saved(repository / "snapshots" / commit, model)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "v2").write_text(commit)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    options = ["--arg", "revision=v2", "--noise", "head", "--no-input-noise", "--out", tmp_path / "out"]
+    result = ap2("export", "hf/team/tiny", *options)
+    assert result.exit_code == 0, result.output
+    picture, processor = pictures()[0], transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
+    expected = model.eval()(**processor(picture, return_tensors="pt")).logits.softmax(1)[0].tolist()
+    found = Predictor.load(tmp_path / "out").predict(picture, method="ap1").predictions[0]
+    assert found.probabilities == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_backbone_is_not_exported_but_trained(ap2, tmp_path):

@@ -1,49 +1,46 @@
-"""Exports a pretrained model that has no dropout, and reports the time and what its posterior costs in NLL.
+"""What a posterior costs in NLL on test photos, against `ap1` with a temperature. Exits with 1 beyond 0.01."""
 
-The photos need no labels: they are model-labelled by another bundle of the same classes, so that the
-exported model is sometimes wrong.
-"""
+import sys
 
-import argparse
-import csv
-import random
-import tempfile
-import time
-from pathlib import Path
+import click
+import numpy as np
+from tabulate import tabulate
 
-import ap2zoo
 from ap2serve import Predictor
-from ap2serve.images.folders import image_files
-from ap2serve.tasks import open_bundle
-from ap2zoo.frontends.class_names import class_names
-from ap2zoo.frontends.loading import open_source
-from ap2zoo.frontends.source import Wishes
+from benchmarks.own_model import pretrained
+
+ALLOWED_NATS = 0.01
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("source")
-    parser.add_argument("--photos", type=Path, required=True)
-    parser.add_argument("--teacher", required=True, help="The bundle that gives the labels.")
-    parser.add_argument("--images", type=int, default=1000)
-    parser.add_argument("--out", type=Path, required=True)
-    given = parser.parse_args()
-    files = random.Random(0).sample(image_files(given.photos.resolve()), given.images)
-    taught = Predictor.load(given.teacher).predict(files, method="ap1", top_k=1).predictions
-    source = open_source(given.source, Wishes())
-    names = class_names(source, None)
-    with tempfile.TemporaryDirectory() as folder:
-        labels = Path(folder, "labels.csv")
-        with labels.open("w", newline="", encoding="utf-8") as file:
-            csv.writer(file).writerows([("path", "label"), *((p.name, names[p.class_index]) for p in taught)])
-        start, processor = time.perf_counter(), time.process_time()
-        version = ap2zoo.export(source, given.out, calibration_data=labels)
-    seconds, processor = time.perf_counter() - start, time.process_time() - processor
-    print(f"Export took {seconds:.0f} s, and {processor:.0f} s of processor time.")
-    quality = open_bundle(version).manifest.quality
-    print(
-        f"NLL on {quality['images']} held-out images: ap1 {quality['ap1']['nll']:.4f}, ap2 {quality['ap2']['nll']:.4f}"
-    )
+def measure(name, data):
+    case, predictor = pretrained.CASES[name], Predictor.load(pretrained.bundle(name, data))
+    files, labels = pretrained.labelled_photos(name, data, case.test_photos, "test")
+    answers = predictor.predict(files, compare="ap1,mc-100", seed=1).predictions
+    found = {method: [answer.comparisons[method] for answer in answers] for method in ("ap1", "mc-100")}
+    found["ap2"] = answers
+    nll = {
+        method: -np.log([answer.probabilities[label] for answer, label in zip(each, labels, strict=True)])
+        for method, each in found.items()
+    }
+    excess = nll["ap2"] - nll["ap1"]
+    return {
+        "model": name,
+        "calibration photos": case.calibration_photos,
+        "test photos": len(files),
+        "accuracy": np.mean([answer.class_index for answer in answers] == labels),
+        **{f"NLL of {method}": values.mean() for method, values in nll.items()},
+        "ap2 − ap1": excess.mean(),
+        "its standard error": excess.std(ddof=1) / len(excess) ** 0.5,
+    }
+
+
+@click.command()
+@pretrained.names_argument
+@pretrained.data_option
+def main(names, data):
+    rows = [measure(name, data) for name in names or pretrained.CASES]
+    print(tabulate(rows, "keys", "github", floatfmt=".4f"))
+    sys.exit(any(row["ap2 − ap1"] > ALLOWED_NATS for row in rows))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,11 @@
 """How far `ap1` of an exported pretrained model is from its library's own answer.
 
 Exits with 1 if a probability differs by more than 5e-3 from the same file, or 1e-4 from the same tensor.
+A large JPEG file is decoded at a reduced size, on purpose, so it has a limit of its own.
 """
 
-import subprocess
 import sys
 from importlib.resources import files
-from pathlib import Path
 
 import click
 import numpy as np
@@ -21,19 +20,16 @@ from ap2serve import Predictor
 from ap2serve.backend.devices import choose_device
 from ap2serve.inference.runtime import Runtime
 from ap2serve.tasks import open_bundle
-from ap2zoo.ir.storage import read_network
+from benchmarks.own_model import pretrained
 
-BACKBONE = "hf/facebook/dinov2-small"
-NAMES = ("timm/resnet18.a1_in1k", "hf/microsoft/resnet-50", "hf/google/vit-base-patch16-224", BACKBONE)
-FOLDER = Path("build/sources")
-FROM_FILE, FROM_TENSOR = 5e-3, 1e-4
+FROM_FILE, FROM_TENSOR, FROM_REDUCED_FILE = 5e-3, 1e-4, 0.03
 
 
 def picture_files():
     """Three photographs, in three widths each, and enlarged to a phone's 12 megapixels with some grain."""
     photos = [files("sklearn.datasets.images") / name for name in ("china.jpg", "flower.jpg")]
     photos.append(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))
-    folder, random = FOLDER / "pictures", np.random.default_rng(0)
+    folder, random = pretrained.FOLDER / "pictures", np.random.default_rng(0)
     folder.mkdir(parents=True, exist_ok=True)
     small, large = list(photos), []
     for number, photo in enumerate(map(Image.open, photos)):
@@ -45,22 +41,7 @@ def picture_files():
             pixels = np.asarray(photo.resize((4032, 3024) if photo.width > photo.height else (3024, 4032)))
             grain = random.integers(-6, 7, pixels.shape, np.int16)
             Image.fromarray((pixels + grain).clip(0, 255).astype(np.uint8)).save(large[-1], quality=92)
-    return {"photos": list(map(str, small)), "12 megapixels": list(map(str, large))}
-
-
-def bundle_of(name, photos):
-    """Made by one command, as a user would. `ap1` is the same whatever the noise."""
-    out = FOLDER / name.rpartition("/")[2]
-    words = (
-        ["train", "--arch", name, "--data", photos]
-        if name == BACKBONE
-        else ["export", name, "--noise", "head"]
-    )
-    if not (out / "1").exists():
-        subprocess.run(
-            [sys.executable, "-m", "ap2serve", *words, "--no-input-noise", "--out", out], check=True
-        )
-    return open_bundle(out / "1")
+    return list(map(str, small)), list(map(str, large))
 
 
 def timm_pipelines(name, bundle):
@@ -70,15 +51,10 @@ def timm_pipelines(name, bundle):
 
 
 def transformers_pipelines(name, bundle):
-    """With each of its two ways to resize. The backbone is given the head that was trained here."""
-    labels = dict(enumerate(bundle.manifest.classes))
+    """With each of its two ways to resize."""
+    labels = dict(enumerate(bundle.manifest.classes))  # two of ImageNet's own names are the same
     location = name.removeprefix("hf/")
     model = transformers.AutoModelForImageClassification.from_pretrained(location, id2label=labels).eval()
-    if name == BACKBONE:
-        network = read_network(bundle)
-        model.classifier.load_state_dict(
-            {role: network.weights[key] for role, key in network.output.weights.items()}
-        )
 
     def answering(backend):
         processor = transformers.AutoImageProcessor.from_pretrained(location, backend=backend)
@@ -96,37 +72,34 @@ def transformers_pipelines(name, bundle):
 
 
 @torch.no_grad()
-def differences(name, photos, groups):
-    bundle = bundle_of(name, photos)
+def differences(name, bundle, small, large):
     model, pipelines = (timm_pipelines if name.startswith("timm/") else transformers_pipelines)(name, bundle)
     preprocessing = bundle.manifest.preprocessing
-    inputs = preprocessing.normalise(
-        np.stack([preprocessing.pixels(Image.open(file)) for file in groups["photos"]])
-    )
+    inputs = preprocessing.normalise(np.stack([preprocessing.pixels(Image.open(file)) for file in small]))
     found = Runtime(bundle, choose_device("cpu", 1)).run(inputs, "ap1", calibration="none").probabilities
     yield "tensors", "", np.abs(found - model(torch.from_numpy(inputs)).softmax(1).numpy()).max(), FROM_TENSOR
     predictor = Predictor.load(bundle.path)
-    for group, paths in groups.items():
-        answers = predictor.predict(paths, method="ap1", calibration="none").predictions
+    groups = {
+        "photos": (small, small, FROM_FILE),
+        "12 megapixels, decoded whole": (large, list(map(Image.open, large)), FROM_FILE),
+        "12 megapixels, as files": (large, large, FROM_REDUCED_FILE),
+    }
+    theirs = {library: {file: run(file) for file in small + large} for library, run in pipelines.items()}
+    for group, (paths, given, allowed) in groups.items():
+        answers = predictor.predict(given, method="ap1", calibration="none").predictions
         found = np.array([answer.probabilities for answer in answers])
-        for library, pipeline in pipelines.items():
-            yield (
-                group,
-                library,
-                np.abs(found - np.array([pipeline(file) for file in paths])).max(),
-                FROM_FILE,
-            )
+        for library, expected in theirs.items():
+            yield group, library, np.abs(found - np.array([expected[file] for file in paths])).max(), allowed
 
 
 @click.command()
-@click.argument("names", nargs=-1, type=click.Choice(NAMES))
-@click.option(
-    "--photos", help=f"A folder for each class, to train a head on {BACKBONE}. Without it, that is left out."
-)
-def main(names, photos):
-    groups = picture_files()
-    chosen = [name for name in names or NAMES if photos or name != BACKBONE]
-    rows = [(name, *row) for name in chosen for row in differences(name, photos, groups)]
+@pretrained.names_argument
+@pretrained.data_option
+def main(names, data):
+    pictures, rows = picture_files(), []
+    for name in names or pretrained.CASES:
+        bundle = open_bundle(pretrained.bundle(name, data))
+        rows += [(name, *row) for row in differences(pretrained.CASES[name].source, bundle, *pictures)]
     print(
         tabulate(
             rows, ["model", "from", "pipeline", "largest difference", "allowed"], "github", floatfmt=".1e"

@@ -1,6 +1,7 @@
 """How close ap2 comes to sampling, and at what cost, for DINOv2 with dropout in its last four or all blocks."""
 
 import tempfile
+import time
 from pathlib import Path
 
 import click
@@ -35,14 +36,18 @@ def export(blocks, data, out, effort):
             picture = Image.open(source) if isinstance(source, Path) else Image.fromarray(source)
             Path(folder, label).mkdir(exist_ok=True)
             picture.save(Path(folder, label, f"{index}.png"))
+        model, start = reference.model(blocks, data), time.perf_counter()
         ap2zoo.export(
-            reference.model(blocks, data),
+            model,
             out,
             classes=data.classes,
             calibration_data=folder,
             effort=effort,
             **preprocessing.model_dump(include={"input_shape", "mean", "std", "interpolation"}),
         )
+    print(
+        f"{blocks} blocks: export took {time.perf_counter() - start:.0f} s on {torch.get_num_threads()} threads."
+    )
 
 
 def fidelity(blocks, data, runtime):
@@ -50,7 +55,7 @@ def fidelity(blocks, data, runtime):
     total, counts = CASES[blocks]
     logits, photos = (
         torch.from_numpy(reference.samples(blocks, data, total)).double(),
-        reference.test_photos(data),
+        reference.test_photos(blocks, data),
     )
     batches = list(photos.inputs(dinov2.PREPROCESSING, len(photos)))
     ours = {

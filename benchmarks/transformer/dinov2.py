@@ -8,7 +8,7 @@ from transformers import AutoModelForImageClassification
 import ap2zoo
 from ap2serve.format.preprocessing import Preprocessing
 
-BLOCKS, RATE = 12, 0.1
+BACKBONE, BLOCKS, RATE = "facebook/dinov2-small", 12, 0.1
 PREPROCESSING = Preprocessing(
     input_shape=(3, 70, 70), mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225), interpolation="bicubic"
 )
@@ -18,7 +18,7 @@ _HEAD_DECAY = 0.003
 
 def classifier(noisy_blocks, head=None):
     """With dropout after the attention and the MLP of each of its last blocks, where a ViT has it."""
-    model = AutoModelForImageClassification.from_pretrained("facebook/dinov2-small", num_labels=10)
+    model = AutoModelForImageClassification.from_pretrained(BACKBONE, num_labels=10)
     if head:
         model.classifier.load_state_dict(head)
     blocks = range(BLOCKS - noisy_blocks, BLOCKS)
@@ -26,13 +26,13 @@ def classifier(noisy_blocks, head=None):
     return ap2zoo.insert_dropout(model, RATE, after=layers).train()
 
 
-def fitted_head(noisy_blocks, photos):
-    """Logistic regression on the frozen backbone, whose dropout is on as in any training."""
-    model, features = classifier(noisy_blocks), []
+def fit_classifier(model, photos, preprocessing=PREPROCESSING):
+    """The weights of a logistic regression on the frozen backbone, with any dropout on as in training."""
+    features = []
     model.classifier.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0]))
     torch.manual_seed(0)
     with torch.no_grad():
-        for inputs in photos.inputs(PREPROCESSING):
+        for inputs in photos.inputs(preprocessing):
             model(torch.from_numpy(inputs))
     x, labels = torch.cat(features), torch.from_numpy(photos.labels)
     head = torch.nn.Linear(x.shape[1], 10)

@@ -8,7 +8,8 @@ import torch
 from benchmarks.transformer import dinov2
 
 FOLDER = Path("build/transformer")
-HEAD_PHOTOS, TEST_PHOTOS = 2000, 200
+HEAD_PHOTOS = 2000
+TEST_PHOTOS = {4: 200, 12: 100}  # by the number of noisy blocks
 _ROUND = 50  # samples of each image in one file, so that an interrupted run resumes
 
 
@@ -21,12 +22,13 @@ def model(noisy_blocks, data):
     if not file.exists():
         photos = shuffled(data.main).take(np.arange(HEAD_PHOTOS)).load(dinov2.PREPROCESSING, data.classes)
         FOLDER.mkdir(parents=True, exist_ok=True)
-        torch.save(dinov2.fitted_head(noisy_blocks, photos), file)
+        torch.save(dinov2.fit_classifier(dinov2.classifier(noisy_blocks), photos), file)
     return dinov2.classifier(noisy_blocks, torch.load(file))
 
 
-def test_photos(data):
-    return shuffled(data.test).take(np.arange(TEST_PHOTOS)).load(dinov2.PREPROCESSING, data.classes)
+def test_photos(noisy_blocks, data):
+    rows = np.arange(TEST_PHOTOS[noisy_blocks])
+    return shuffled(data.test).take(rows).load(dinov2.PREPROCESSING, data.classes)
 
 
 def samples(noisy_blocks, data, count):
@@ -34,6 +36,6 @@ def samples(noisy_blocks, data, count):
     files = [FOLDER / f"samples-{noisy_blocks}-{seed}.npy" for seed in range(count // _ROUND)]
     for seed, file in enumerate(files):
         if not file.exists():
-            net, photos = model(noisy_blocks, data), test_photos(data)
+            net, photos = model(noisy_blocks, data), test_photos(noisy_blocks, data)
             np.save(file, dinov2.sampled_logits(net, noisy_blocks, photos, _ROUND, seed))
     return np.concatenate([np.load(file) for file in files], 1)

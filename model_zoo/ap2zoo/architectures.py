@@ -16,6 +16,7 @@ class Plan(NamedTuple):
     dropout: float
     width: float
     batch_norm: bool
+    channel_dropout: float = 0.0
 
     def widths(self, *counts: int) -> list[int]:
         return [max(round(count * self.width), 1) for count in counts]
@@ -26,6 +27,10 @@ class Plan(NamedTuple):
     def linear(self, inputs: int, outputs: int) -> nn.Module:
         return nn.Linear(inputs, outputs, bias=not self.batch_norm)
 
+    def map_dropout(self) -> nn.Module:
+        """For feature maps. Dense layers always drop single units."""
+        return nn.Dropout2d(self.channel_dropout) if self.channel_dropout else nn.Dropout(self.dropout)
+
     def norm(self, kind: Callable[[int], nn.Module], channels: int) -> list[nn.Module]:
         return [kind(channels)] if self.batch_norm else []
 
@@ -33,15 +38,15 @@ class Plan(NamedTuple):
 def convnet(plan: Plan) -> nn.Module:
     """Four convolutions and a small dense layer. Pooling comes before ReLU, where units are still Gaussian."""
 
-    def ending(kind: Callable[[int], nn.Module], outputs: int) -> dict[str, nn.Module]:
+    def ending(kind: Callable[[int], nn.Module], outputs: int, dropout: nn.Module) -> dict[str, nn.Module]:
         norm = {"norm": kind(outputs)} if plan.batch_norm else {}
-        return {**norm, "relu": nn.ReLU(), "dropout": nn.Dropout(plan.dropout)}
+        return {**norm, "relu": nn.ReLU(), "dropout": dropout}
 
     def block(inputs: int, outputs: int, pool: bool) -> nn.Module:
         layers = OrderedDict(conv=plan.conv(inputs, outputs, 3, padding=1))
         if pool:
             layers["pool"] = nn.MaxPool2d(2)
-        return nn.Sequential(layers | ending(nn.BatchNorm2d, outputs))
+        return nn.Sequential(layers | ending(nn.BatchNorm2d, outputs, plan.map_dropout()))
 
     channels, height, width = plan.input_shape
     first, second, last, hidden = plan.widths(32, 48, 64, 96)
@@ -52,7 +57,7 @@ def convnet(plan: Plan) -> nn.Module:
             block2=block(first, second, pool=False),
             block3=block(second, last, pool=True),
             block4=block(last, last, pool=True),
-            dense=nn.Sequential(dense | ending(nn.BatchNorm1d, hidden)),
+            dense=nn.Sequential(dense | ending(nn.BatchNorm1d, hidden, nn.Dropout(plan.dropout))),
             classifier=nn.Linear(hidden, plan.classes),
         )
     )
@@ -64,7 +69,7 @@ def lenet5(plan: Plan) -> nn.Module:
     layers: list[nn.Module] = []
     for outputs in plan.widths(6, 16):
         layers += [plan.conv(channels, outputs, 5), *plan.norm(nn.BatchNorm2d, outputs)]
-        layers += [nn.LeakyReLU(), nn.MaxPool2d(2), nn.Dropout(plan.dropout)]
+        layers += [nn.LeakyReLU(), nn.MaxPool2d(2), plan.map_dropout()]
         channels = outputs
     layers.append(nn.Flatten())
     features = channels * ((height - 12) // 4) * ((width - 12) // 4)
@@ -82,7 +87,7 @@ def all_cnn(plan: Plan, pooling: bool = False) -> nn.Module:
     kernels, strides = [3] * 7 + [1], [1, 1, 2, 1, 1, 2, 1, 1]
     for outputs, kernel, stride in zip(plan.widths(*[96] * 3, *[192] * 5), kernels, strides, strict=True):
         layers.append(plan.conv(inputs, outputs, kernel, 1 if pooling else stride, kernel // 2))
-        layers += [*plan.norm(nn.BatchNorm2d, outputs), nn.LeakyReLU(), nn.Dropout(plan.dropout)]
+        layers += [*plan.norm(nn.BatchNorm2d, outputs), nn.LeakyReLU(), plan.map_dropout()]
         if pooling and stride > 1:
             layers.append(nn.MaxPool2d(stride))
         inputs = outputs
@@ -110,6 +115,7 @@ def build(
     dropout: float,
     width: float = 1.0,
     batch_norm: bool | None = None,
+    channel_dropout: float = 0.0,
 ) -> nn.Module:
     if name not in ARCHITECTURES:
         raise ModelError(
@@ -120,4 +126,4 @@ def build(
     if min(input_shape[1:]) < architecture.smallest_side:
         raise ModelError(f"{name} needs images of {architecture.smallest_side} pixels a side. Raise --size.")
     batch_norm = architecture.batch_norm if batch_norm is None else batch_norm
-    return architecture.build(Plan(input_shape, classes, dropout, width, batch_norm))
+    return architecture.build(Plan(input_shape, classes, dropout, width, batch_norm, channel_dropout))

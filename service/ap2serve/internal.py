@@ -34,7 +34,7 @@ from ap2serve.format.op_definitions import DOMAIN, DOMAIN_VERSION, OPSET, functi
 from ap2serve.format.preprocessing import Interpolation, Preprocessing
 from ap2serve.format.staging import staging, write_durably
 from ap2serve.images.folders import image_files, is_stray
-from ap2serve.images.formats import DEFAULT_MAX_MEGAPIXELS, EXTENSIONS, align_pillow_limit
+from ap2serve.images.formats import DEFAULT_MAX_MEGAPIXELS, EXTENSIONS, align_pillow_limit, open_image
 from ap2serve.images.png import as_png
 from ap2serve.inference.bench import interleaved_medians
 from ap2serve.inference.files import read_batches

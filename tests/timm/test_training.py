@@ -66,10 +66,10 @@ def test_photos_become_a_served_model(photos, tmp_path):
     assert_tells_the_colours(tmp_path)
 
 
-def test_a_transformer_trains_its_head_alone(photos, tmp_path):
+def test_a_transformer_trains_its_last_block(photos, tmp_path):
     arch = saved_locally(tmp_path, "vit_tiny_patch16_224", depth=2)
-    result = train(photos, tmp_path / "out", "--arch", arch)
-    assert "Only the head" in result.output
+    result = train(photos, tmp_path / "out", "--arch", arch, "--blocks", 1)
+    assert result.exit_code == 0, result.output
     assert_tells_the_colours(tmp_path / "out")
 
 
@@ -84,7 +84,7 @@ def test_preprocessing_is_timm_s_own(size):
 
 @pytest.mark.parametrize(
     ("architecture", "first", "sites"),
-    [("resnet18", "layer4.0.conv1", 3), ("efficientnet_b0", "blocks.5.0.conv_dw", 6)],
+    [("resnet18", "layer3.1.act2/dropout", 4), ("efficientnet_b0", "blocks.5.0.bn1.act/dropout", 7)],
 )
 def test_the_last_stage_gets_the_dropout(architecture, first, sites, tmp_path):
     network, _ = backbones.pretrained(Recipe.chosen(saved_locally(tmp_path, architecture), 2000, size=64), 3)

@@ -19,7 +19,7 @@ def factorisable(network: Network, run: Callable[[Tuning], Mapping[str, Moments]
     """Tries each in turn on the images that `run` uses, and keeps those that barely move the logits."""
     exact, output = run(UNTUNED), network.output.name
     noisy = (node for node in network.nodes if node.name in exact and exact[node.name].variance is not None)
-    candidates = [node.name for node in noisy if _would_be_faster(network, node)]
+    candidates = [node.name for node in noisy if would_be_faster(network, node)]
     return [
         name
         for name in tqdm(candidates, "Choosing fast layers", leave=False, disable=None, delay=1)
@@ -27,7 +27,7 @@ def factorisable(network: Network, run: Callable[[Tuning], Mapping[str, Moments]
     ]
 
 
-def _would_be_faster(network: Network, node: Node) -> bool:
+def would_be_faster(network: Network, node: Node) -> bool:
     if node.op != "conv2d" or node.attributes["groups"] > 1:
         return False
     outputs, inputs, *kernel = network.weights[node.weights["weight"]].shape

@@ -30,32 +30,39 @@ from ap2zoo.publish.task import Settings
 from ap2zoo.publish.writing import check_writable
 from ap2zoo.tasks.choice import TaskName, image_task
 from ap2zoo.tasks.image_task import sample_pictures
-from ap2zoo.training import loop
+from ap2zoo.training import backbones, loop
 from ap2zoo.training.preparation import prepare
 from ap2zoo.training.recipe import (
     FINE_TUNING,
-    FINE_TUNING_EPOCHS,
     SGD,
+    TUNING_LAYERS,
     DropoutMode,
     Normalisation,
     Optimiser,
     Recipe,
     Tune,
+    TunedLayers,
 )
 
 log = logging.getLogger(__name__)
+
+_DEPENDENT_DEFAULTS = {
+    "epochs": "a fifth of 2 to 20, by the number of images",
+    "warm_start_epochs": "the other four fifths, unless --epochs is given",
+    "learning_rate": "in proportion to its weights",
+}
 
 
 def _recipe_option(flag: str, text: str, **details: Any) -> Callable[[Command], Command]:
     name = flag.removeprefix("--").replace("-", "_")
     default = Recipe.model_fields[name].default
-    fine_tuning = FINE_TUNING | {"epochs": "{} to {}".format(*FINE_TUNING_EPOCHS)}
+    fine_tuning = FINE_TUNING | TUNING_LAYERS | _DEPENDENT_DEFAULTS
     others = [
         f"for {case}, {table[name]}"
         for case, table in (("a backbone", fine_tuning), ("sgd", SGD))
         if name in table
     ]
-    if others:
+    if others and default is not None:
         text += f"  [default: {default}; {'; '.join(others)}]"
         return click.option(flag, help=text, **{"type": type(default), **details})
     return click.option(flag, default=default, help=text, **details)
@@ -79,15 +86,23 @@ def _recipe_option(flag: str, text: str, **details: Any) -> Callable[[Command], 
     "--tune", "What is trained and gets dropout; the rest is frozen.", type=click.Choice(get_args(Tune))
 )
 @_recipe_option(
-    "--size", "The input's side in pixels.  [default: the backbone's, that of IDX images, or 32]", type=int
+    "--size",
+    "The input's side in pixels.  "
+    "[default: the backbone's, or 160 for small photos; else that of IDX images, or 32]",
+    type=int,
 )
 @_recipe_option("--width", "Multiplies the number of channels and hidden units.")
 @_recipe_option(
     "--normalisation",
-    "By the batch, or analytic throughout or only at the start.  [default: none for lenet5, else batch]",
+    "By the batch, or analytic throughout or only at the start. frozen keeps a backbone's statistics.  "
+    "[default: none for lenet5, frozen for a backbone, else batch]",
     type=click.Choice(get_args(Normalisation)),
 )
-@_recipe_option("--dropout", "Rate of the dropout after every block.")
+@_recipe_option("--blocks", "How many of a transformer's last blocks are trained and get dropout.")
+@_recipe_option("--dropout", "Rate of the dropout of single units, after every block.")
+@_recipe_option(
+    "--channel-dropout", "Drop whole channels of feature maps at this rate, and not single units."
+)
 @_recipe_option(
     "--dropout-mode",
     "Propagate the noise, sample it, or have none.",
@@ -156,7 +171,9 @@ def train(
     data_set = open_data(data, reading, multilabel=kind.several_labels)
     recipe = _recipe(choices, len(data_set.main))
     check_writable(out)
-    _, preprocessing, training, validation = prepared = prepare(data_set, recipe)
+    untrained, preprocessing, training, validation = prepared = prepare(data_set, recipe)
+    if recipe.pretrained:
+        recipe = _recipe(choices, len(data_set.main), backbones.tuned_layers(untrained, recipe))
     parts = divide(validation, data_set.classes, recipe.seed)
     test = data_set.test.load(preprocessing, data_set.classes) if data_set.test else None
     log.info("Training on %d images, with %d for validation, on %s", len(training), len(validation), device)
@@ -180,9 +197,9 @@ def train(
     click.echo(trained.publish(out, parts, Settings(exact, effort, recipe.seed), test))
 
 
-def _recipe(choices: dict[str, Any], images: int) -> Recipe:
+def _recipe(choices: dict[str, Any], images: int, tuned: TunedLayers | None = None) -> Recipe:
     try:
-        return Recipe.chosen(images=images, **choices)
+        return Recipe.chosen(images=images, tuned=tuned, **choices)
     except ValidationError as error:
         field, _, message = first_problem(error)
         raise OptionError(f"--{field.replace('_', '-')}: {message}.") from error

@@ -106,7 +106,7 @@ def _report_recall(probabilities: Floats, labels: NDArray[Any], classes: Sequenc
     present = _presence(labels, len(classes))
     claimed = probabilities > PRESENT_ABOVE if labels.ndim == 2 else probabilities.argmax(1)
     hits, counts = (present & _presence(claimed, len(classes))).sum(0), present.sum(0)
-    recalls = {k: intervals.wilson(hits[k] / counts[k], counts[k]) for k in np.flatnonzero(counts)}
+    recalls = {k: intervals.wilson(hits[k] / counts[k], counts[k]) for k in np.flatnonzero(counts).tolist()}
     # Among many classes, those that are surely weak matter, and not those whose one image was wrong.
     shown = sorted(recalls, key=lambda k: recalls[k]["high"])[:_CLASSES_SHOWN]
     which = "each class" if len(shown) == len(recalls) else f"the {len(shown)} weakest classes"

@@ -26,24 +26,34 @@ _MAX_BYTES_IN_MEMORY = 1 << 30
 Augmentation = Callable[[NDArray[np.uint8]], NDArray[np.uint8]]
 
 
-def trained_nodes(network: Network, tune: Tune) -> set[str]:
-    """The head is what follows the dropout. The last stage is what runs at the lowest resolution."""
+def trained_nodes(network: Network, tune: Tune, blocks: int = 0) -> set[str]:
+    """The head is what follows the dropout.
+
+    The last stage is what runs at the lowest resolution. A transformer has only one, so its last `blocks` count.
+    """
     noisy = anatomy.noisy_nodes(network)
-    one_resolution = anatomy.has_attention(network) and tune == "last-stage"  # so there is no last stage
-    if tune == "head" or one_resolution or anatomy.has_opaque_stem(network):
+    if tune == "head" or anatomy.has_opaque_stem(network):
         return noisy
-    start = _start_of_last_stage(network) if tune == "last-stage" else 0
-    return noisy | {node.name for node in network.nodes[start:]}
+    if tune == "all":
+        return {node.name for node in network.nodes}
+    if anatomy.has_attention(network):
+        return noisy | last_blocks(network, blocks)
+    pixels = {at: math.prod(node.shape[1:]) for at, node in enumerate(network.nodes) if node.op == "conv2d"}
+    smallest = min((at for at in pixels if pixels[at] > 1), key=pixels.__getitem__, default=0)
+    return noisy | _from_block_of(network, smallest)
 
 
-def _start_of_last_stage(network: Network) -> int:
-    """Moves back to the start of a block, where one tensor carries everything."""
-    nodes = network.nodes
-    pixels = {at: math.prod(node.shape[1:]) for at, node in enumerate(nodes) if node.op == "conv2d"}
-    start = min((at for at in pixels if pixels[at] > 1), key=pixels.__getitem__, default=0)
-    while len(anatomy.read_by(network, {node.name for node in nodes[start:]})) > 1:
+def last_blocks(network: Network, count: int) -> set[str]:
+    """Of a transformer, and all that follows them."""
+    attentions = [at for at, node in enumerate(network.nodes) if node.op == "attention"]
+    return _from_block_of(network, attentions[-count:][0]) if count and attentions else set()
+
+
+def _from_block_of(network: Network, start: int) -> set[str]:
+    """Moves back to the start of this node's block, where one tensor carries everything."""
+    while len(anatomy.read_by(network, names := {node.name for node in network.nodes[start:]})) > 1:
         start -= 1
-    return start
+    return names
 
 
 def fast_layout(tensor: Tensor) -> Tensor:

@@ -10,12 +10,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ap2zoo.calibration.factorising import would_be_faster
 from ap2zoo.ir.network import Network
 from ap2zoo.ir.op import OPS
-from ap2zoo.ir.run import TorchSampler, run_moments, run_plain
+from ap2zoo.ir.run import TorchSampler, Tuning, run_moments, run_plain
 from ap2zoo.likelihood import Likelihood
 from ap2zoo.moments.base import Moments
 from ap2zoo.moments.combining import scale
+from ap2zoo.passes.attention import with_token_rules
 from ap2zoo.passes.normalisation import normalised
 from ap2zoo.training.augment import augment
 from ap2zoo.training.freezing import Features, fast_layout, placed, trained_nodes
@@ -41,13 +43,16 @@ class Learner:
         untrained, preprocessing, training, validation = prepared
         self._recipe, self._device, self._initial = recipe, device, untrained.weights
         self._likelihood = likelihood
-        self._trained = trained = trained_nodes(untrained, recipe.tune)
+        self._trained = trained = trained_nodes(untrained, recipe.tune, recipe.blocks)
         weights = {key: fast_layout(w.detach().to(device, copy=True)) for key, w in untrained.weights.items()}
         self._network = network = replace(untrained, weights=weights)
         nodes = [
             node for node in network.nodes if node.name in trained and node.weights and OPS[node.op].trainable
         ]
         self.weights = {key: weights[key] for node in nodes for key in node.weights.values()}
+        # A backbone's layers are wide, and there the cheap rules that serve it halve the cost of a step.
+        wide = [node.name for node in nodes if recipe.pretrained and would_be_faster(network, node)]
+        self._tuning = Tuning(factorised=wide)
         self.optimiser = optimiser_for(network, nodes, recipe)
         self._features, self._validation = (
             Features(network, trained, preprocessing, data.values, device) for data in (training, validation)
@@ -121,10 +126,11 @@ class Learner:
             return self._likelihood.loss(logits, labels, self._class_weights)
 
     def _logits(self, network: Network, known: dict[str, Tensor], analytic: bool, training: bool) -> Moments:
+        by_batch = training and self._recipe.normalisation != "frozen"
+        network = replace(network, nodes=tuple(node for node in network.nodes if node.name in self._trained))
         if analytic:
             moments = {name: Moments(values) for name, values in known.items()}
-            logits = run_moments(network, moments, only=self._trained, training=training)[network.output.name]
-            return logits.map(lambda values: values.float())
-        sampler = TorchSampler() if training else None
-        values = run_plain(network, known, sampler, only=self._trained, training=training)
+            found = run_moments(with_token_rules(network), moments, self._tuning, training=by_batch)
+            return found[network.output.name].map(lambda values: values.float())
+        values = run_plain(network, known, TorchSampler() if training else None, training=by_batch)
         return Moments(values[network.output.name].float())

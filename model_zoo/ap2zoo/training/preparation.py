@@ -37,13 +37,13 @@ class Prepared(NamedTuple):
 def prepare(data: DataSet, recipe: Recipe) -> Prepared:
     training_images, validation_images = _split(data, recipe)
     pixel_settings = recipe.model_dump(include={"antialias", "white_level"}, exclude_defaults=True)
-    torch.manual_seed(recipe.seed)
     if recipe.pretrained:
-        if recipe.width != 1 or recipe.normalisation or recipe.dropout_mode == "none":
+        if recipe.width != 1 or recipe.normalisation not in (None, "frozen") or recipe.dropout_mode == "none":
             raise OptionError(
-                f"{recipe.arch} is pretrained, so it takes no --width, --normalisation or --dropout-mode none."
+                f"{recipe.arch} is pretrained, so it takes no --width or --dropout-mode none, "
+                "and no --normalisation but frozen or batch."
             )
-        network, preprocessing = backbones.pretrained(recipe, len(data.classes))
+        network, preprocessing = backbones.pretrained(recipe, len(data.classes), training_images)
         preprocessing = preprocessing.model_copy(update=pixel_settings)
         loaded = (images.load(preprocessing, data.classes) for images in (training_images, validation_images))
         return Prepared(network, preprocessing, *loaded)
@@ -51,7 +51,12 @@ def prepare(data: DataSet, recipe: Recipe) -> Prepared:
         raise OptionError(
             f"{recipe.arch} is not pretrained, so --tune {recipe.tune} would leave random layers."
         )
+    if recipe.blocks or recipe.normalisation == "frozen":
+        raise OptionError(
+            f"{recipe.arch} is not pretrained, so it takes no --blocks or --normalisation frozen."
+        )
     shape = _input_shape(data.main, recipe.size)
+    torch.manual_seed(recipe.seed)
     network = untrained(recipe, shape, len(data.classes))
     unscaled = Preprocessing(input_shape=shape, mean=(0,) * shape[0], std=(1,) * shape[0], **pixel_settings)
     training = training_images.load(unscaled, data.classes)
@@ -61,11 +66,14 @@ def prepare(data: DataSet, recipe: Recipe) -> Prepared:
 
 def untrained(recipe: Recipe, shape: Sequence[int], classes: int) -> Network:
     """Draws the weights from torch's global generator."""
-    dropout = 0.0 if recipe.dropout_mode == "none" else recipe.dropout
-    batch_norm = None if recipe.normalisation is None else recipe.normalisation == "batch"
-    network = trace(
-        architectures.build(recipe.arch, shape, classes, dropout, recipe.width, batch_norm), shape
+    dropout, channel_dropout = (
+        (0, 0) if recipe.dropout_mode == "none" else (recipe.dropout, recipe.channel_dropout)
     )
+    batch_norm = None if recipe.normalisation is None else recipe.normalisation == "batch"
+    model = architectures.build(
+        recipe.arch, shape, classes, dropout, recipe.width, batch_norm, channel_dropout
+    )
+    network = trace(model, shape)
     if recipe.normalisation == "analytic-init":
         return normalised(with_gains(network))
     return with_gains(network) if recipe.normalisation == "analytic" else network

@@ -1,6 +1,7 @@
 """Everything that decides the result of a training run."""
 
-from typing import Any, Literal, Self
+import math
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -10,7 +11,7 @@ _PRETRAINED = (TIMM_PREFIX, HUB_PREFIX)
 
 Tune = Literal["all", "last-stage", "head"]
 DropoutMode = Literal["analytic", "standard", "none"]
-Normalisation = Literal["batch", "analytic", "analytic-init", "none"]
+Normalisation = Literal["batch", "analytic", "analytic-init", "none", "frozen"]
 Optimiser = Literal["adamw", "sgd"]
 
 # Where the defaults for a pretrained backbone differ.
@@ -20,10 +21,22 @@ FINE_TUNING: dict[str, Any] = {
     "learning_rate": 0.001,
     "validation_share": 0.2,
 }
-FINE_TUNING_EPOCHS = 4, 20
-_IMAGES_TO_SEE = 8000
+# And where more than its head is trained.
+TUNING_LAYERS: dict[str, Any] = {"channel_dropout": 0.15, "blocks": 2, "normalisation": "frozen"}
+_FEWEST_EPOCHS, _MOST_EPOCHS = 4, 20
+_IMAGES_TO_SEE, _IMAGES_FOR_TRANSFORMERS = 10_000, 4000
+_ANALYTIC_SHARE = 0.2  # of the epochs, after a warm start
+# Adam moves a weight by about its rate, and the weights of one backbone are ten times those of another.
+_RATE_PER_WEIGHT = 0.006
 # Where the defaults for SGD differ. Appendix B.3 has no weight decay.
 SGD: dict[str, Any] = {"learning_rate": 0.003, "weight_decay": 0.0}
+
+
+class TunedLayers(NamedTuple):
+    """What the defaults depend on, of the pretrained layers that are trained."""
+
+    transformer: bool
+    weight_size: float  # the median of the layers' root mean squares
 
 
 class Recipe(BaseModel):
@@ -52,21 +65,32 @@ class Recipe(BaseModel):
     search_epochs: int = Field(0, ge=0)  # of each trial in the search for a learning rate
     antialias: bool = True
     white_level: int | None = None
+    channel_dropout: float = Field(0.0, ge=0, lt=1)  # takes the place of `dropout` on feature maps
+    blocks: int = Field(0, ge=0)  # the last ones of a transformer, which are trained and get dropout
 
     @classmethod
-    def chosen(cls, arch: str, images: int, **choices: Any) -> Self:
-        """None stands for the default, which depends on the architecture and on the number of images."""
+    def chosen(cls, arch: str, images: int, tuned: TunedLayers | None = None, **choices: Any) -> Self:
+        """None stands for the default, which depends on the architecture and on the number of images.
+
+        `tuned` sets only the epochs and the rate, so the network that it describes can be built without it.
+        """
         given = {name: choice for name, choice in choices.items() if choice is not None}
         if given.get("optimiser") == "sgd":
             given = SGD | given
         if not arch.startswith(_PRETRAINED):
             return cls(arch=arch, **given)
-        # Few images, or a head on cached features, need more epochs and can afford them.
-        fewest, most = FINE_TUNING_EPOCHS
-        epochs = (
-            most if given.get("tune") == "head" else min(max(_IMAGES_TO_SEE // max(images, 1), fewest), most)
-        )
-        return cls.model_validate({"arch": arch, "epochs": epochs, **FINE_TUNING, **given})
+        if given.get("normalisation") == "batch":
+            given["normalisation"] = None  # a backbone's own
+        defaults = {"epochs": _MOST_EPOCHS} if given.get("tune") == "head" else {**TUNING_LAYERS}
+        defaults.setdefault("epochs", _epochs(_IMAGES_TO_SEE, images, _FEWEST_EPOCHS))
+        if tuned:
+            defaults["learning_rate"] = float(f"{_RATE_PER_WEIGHT * tuned.weight_size:.1g}")
+            if not given.keys() & {"epochs", "warm_start_epochs"}:
+                few = _epochs(_IMAGES_FOR_TRANSFORMERS, images, 2)
+                epochs = few if tuned.transformer else defaults["epochs"]
+                analytic = math.ceil(epochs * _ANALYTIC_SHARE)
+                defaults |= {"epochs": analytic, "warm_start_epochs": epochs - analytic}
+        return cls.model_validate({"arch": arch, **FINE_TUNING, **defaults, **given})
 
     @property
     def pretrained(self) -> bool:
@@ -79,3 +103,8 @@ class Recipe(BaseModel):
     def mode_in(self, epoch: int) -> DropoutMode:
         warming = epoch < self.warm_start_epochs and self.dropout_mode == "analytic"
         return "standard" if warming else self.dropout_mode
+
+
+def _epochs(to_see: int, images: int, fewest: int) -> int:
+    """Few images need more epochs, and can afford them."""
+    return min(max(to_see // max(images, 1), fewest), _MOST_EPOCHS)

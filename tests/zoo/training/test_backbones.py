@@ -1,0 +1,94 @@
+"""Where a backbone's dropout goes, what trains, and the defaults that follow from the backbone."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+from ap2serve.errors import OptionError
+from ap2zoo.data.images import Images, Pixels
+from ap2zoo.data.sources import open_data
+from ap2zoo.ir.anatomy import described_noise
+from ap2zoo.tasks.classification import SOFTMAX
+from ap2zoo.training import backbones, loop
+from ap2zoo.training.preparation import Prepared, prepare, untrained
+from ap2zoo.training.recipe import Recipe, TunedLayers
+
+
+def saved(folder, model, side):
+    model.save_pretrained(folder)
+    transformers.ViTImageProcessorPil(size={"height": side, "width": side}).save_pretrained(folder)
+    return f"hf/{folder}"
+
+
+@pytest.fixture(scope="module")
+def resnet(tmp_path_factory):
+    config = transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], layer_type="basic"
+    )
+    return saved(tmp_path_factory.mktemp("resnet"), transformers.ResNetModel(config), 192)
+
+
+def changed_by_training(recipe, folder):
+    network, preprocessing = backbones.pretrained(recipe, 2)
+    random = np.random.default_rng(0)
+    data = Pixels(
+        random.integers(256, size=(8, *preprocessing.input_shape), dtype=np.uint8), np.arange(8) % 2
+    )
+    after = loop.train(Prepared(network, preprocessing, data, data), recipe, SOFTMAX, folder).weights
+    return network, {key for key in after if not torch.equal(after[key], network.weights[key])}
+
+
+@pytest.mark.parametrize(
+    ("choices", "noise"),
+    [
+        ({}, ["channel dropout at rate 0.15"] * 2),
+        ({"channel_dropout": 0, "normalisation": "batch"}, ["dropout at rate 0.2"]),
+    ],
+)
+def test_a_resnet_s_last_stage_is_tuned(resnet, tmp_path, choices, noise):
+    network, changed = changed_by_training(Recipe.chosen(resnet, 8, size=32, epochs=1, **choices), tmp_path)
+    assert list(described_noise(network).values()) == [*noise, "dropout at rate 0.2"]
+    assert all("stages.1" in key or "classifier" in key for key in changed)
+    assert sum("convolution" in key for key in changed) == 3
+    assert any("running_mean" in key for key in changed) == bool(choices)
+
+
+def test_a_transformer_s_last_blocks_are_tuned_with_analytic_dropout(tmp_path):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "image_size": 28}
+    arch = saved(tmp_path / "theirs", transformers.Dinov2Model(transformers.Dinov2Config(**sizes)), 28)
+    network, changed = changed_by_training(Recipe.chosen(arch, 8, epochs=1), tmp_path)
+    assert len(described_noise(network)) == 2 * 2 + 1
+    for block, tuned in enumerate([False, True, True]):
+        matrices = [key for key, w in network.weights.items() if f"layer.{block}." in key and w.ndim == 2]
+        assert [key in changed for key in matrices] == [tuned] * 6
+
+
+def test_small_photos_are_not_enlarged_all_the_way(resnet, tmp_path):
+    def photos(side):
+        Image.new("RGB", (side, 30)).save(tmp_path / f"{side}.png")
+        return Images([tmp_path / "missing.png", tmp_path / f"{side}.png"], None)
+
+    sides = [
+        backbones.pretrained(Recipe.chosen(resnet, 2), 2, photos(side))[0].input_shape[1]
+        for side in (32, 500)
+    ]
+    assert sides == [160, 192]
+
+
+def test_the_rate_follows_the_weights_and_given_epochs_are_all_that_run():
+    def chosen(weight_size, **choices):
+        return Recipe.chosen("timm/any", 2000, TunedLayers(False, weight_size), **choices)
+
+    assert chosen(0.2).learning_rate == pytest.approx(10 * chosen(0.02).learning_rate)
+    assert chosen(0.2, learning_rate=0.03).learning_rate == 0.03
+    assert chosen(0.2).warm_start_epochs > chosen(0.2).epochs > 0
+    assert chosen(0.2, epochs=7).all_epochs == 7
+
+
+def test_the_zoo_s_networks_drop_channels_of_feature_maps_alone(bars_data):
+    noise = described_noise(untrained(Recipe(arch="lenet5", channel_dropout=0.1), (1, 20, 20), 3))
+    assert list(noise.values()) == ["channel dropout at rate 0.1"] * 2 + ["dropout at rate 0.2"] * 2
+    with pytest.raises(OptionError, match="takes no --blocks"):
+        prepare(open_data(bars_data), Recipe(blocks=2))

@@ -30,4 +30,4 @@ def score_together(
     rows = [
         [runtime.run(batch, method, **options) for method, options in methods.items()] for batch in progress
     ]
-    return [concatenate(column) for column in zip(*rows, strict=True)]
+    return [concatenate(list(column)) for column in zip(*rows, strict=True)]

@@ -17,6 +17,8 @@ from benchmarks.archive.scoring import WORK, backbone, folder_of, scored
 
 IMAGES, HELD_OUT = 6000, 2000
 START, COUNT, ROUNDS = 50, 50, 6
+BY_LOGITS = "diverse by logits"  # for scores that have no embeddings
+COMPARED = (*STRATEGIES, BY_LOGITS)
 
 
 def embedded(source, model, name):
@@ -52,7 +54,8 @@ def curve(strategy, pool, held_out, seed):
     for _ in range(ROUNDS):
         rest = np.setdiff1d(np.arange(len(labels)), labelled)
         doubt = doubts(head.predict_proba(points[rest]), strategy)
-        labelled = np.append(labelled, rest[choose(strategy, doubt, points[rest].__getitem__, COUNT, seed)])
+        seen = head.decision_function(points[rest]) if strategy == BY_LOGITS else points[rest]
+        labelled = np.append(labelled, rest[choose(strategy, doubt, seen.__getitem__, COUNT, seed)])
         accuracies.append(head.fit(points[labelled], labels[labelled]).score(*held_out))
     return accuracies
 
@@ -62,9 +65,7 @@ def trial(points, labels, kind, seed):
     random = np.random.default_rng(seed)
     held_out, rest = np.split(random.permutation(len(labels)), [HELD_OUT])
     pool = kind(points[rest], labels[rest], random)
-    return [
-        100 * np.mean(curve(name, pool, (points[held_out], labels[held_out]), seed)) for name in STRATEGIES
-    ]
+    return [100 * np.mean(curve(name, pool, (points[held_out], labels[held_out]), seed)) for name in COMPARED]
 
 
 def summary(trials):
@@ -89,9 +90,9 @@ def main(cifar10, seeds):
     }
     overall = np.mean(list(found.values()), 0)
     lines = [[*key, *summary(trials)] for key, trials in (found | {("all", ""): overall}).items()]
-    headings = ["images", "pool", *STRATEGIES, *(f"lead over {name}" for name in STRATEGIES[1:])]
+    headings = ["images", "pool", *COMPARED, *(f"lead over {name}" for name in COMPARED[1:])]
     print(tabulate(lines, headings, "github", floatfmt=".1f"))
-    if winner := overall.mean(0).argmax():
+    if winner := overall.mean(0)[: len(STRATEGIES)].argmax():
         raise click.ClickException(f"{STRATEGIES[winner]} beats the default.")
 
 

@@ -21,17 +21,13 @@ class Pool:
         self.job, self._output, self._where = job, Output(folder, job), scores
         self._excluded = set(map(identity, excluded))
 
-    @property
-    def allows_diversity(self) -> bool:
-        options = self.job.parsed_options
-        return options.embedding and options.top_k != 1
-
     def choose(self, strategy: str, count: int, seed: int) -> Indices:
         """Places among the scored rows."""
-        if strategy == "diverse" and not self.allows_diversity:
+        options = self.job.parsed_options
+        if strategy == "diverse" and options.top_k and (options.top_k == 1 or not options.embedding):
             raise DataError(
-                f"A diverse choice needs embeddings and two probabilities, which {self._where} lacks. Score the "
-                "images into a new --out with --embedding and no --top-k 1, or use --strategy least-confident."
+                f"--top-k has left too little in {self._where} for a diverse choice. Score the images into a new "
+                "--out with --embedding and a --top-k above 1, or name another --strategy."
             )
         doubts, offered = [], []
         for rows in self._output.batches(["name", "probabilities", "labels"], SCORED):
@@ -44,7 +40,10 @@ class Pool:
         places = np.flatnonzero(np.concatenate(offered))
 
         def embeddings(candidates: Indices) -> Floats:
-            return _matrix(self.rows(places[candidates], ["embedding"])["embedding"].combine_chunks())
+            column = "embedding" if options.embedding else "logit_means"
+            points = _matrix(self.rows(places[candidates], [column])[column].combine_chunks())
+            # A softmax takes no notice of its logits' mean, so that may be anything.
+            return points if options.embedding or multilabel else points - points.mean(1, keepdims=True)
 
         return places[selection.choose(strategy, np.concatenate(doubts)[places], embeddings, count, seed)]
 

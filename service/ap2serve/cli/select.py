@@ -10,11 +10,6 @@ from ap2serve.bulk.selection import STRATEGIES
 from ap2serve.cli import needing_extra
 from ap2serve.text import printable
 
-_NOT_DIVERSE = (
-    "Choosing the least confident images. For a diverse choice, which teaches a model more, "
-    "score them with --embedding and no --top-k 1."
-)
-
 
 @click.command()
 @click.argument("scores")
@@ -22,7 +17,8 @@ _NOT_DIVERSE = (
 @click.option(
     "--strategy",
     type=click.Choice(STRATEGIES, case_sensitive=False),
-    help="Default: diverse, which is uncertain and unlike each other; least-confident without embeddings.",
+    default=STRATEGIES[0],
+    help="diverse: uncertain and unlike each other.",
 )
 @click.option("--exclude", metavar="LIST", multiple=True, help="Images to pass over, one a line. Repeatable.")
 @click.option(
@@ -33,7 +29,7 @@ _NOT_DIVERSE = (
 def select(
     scores: str,
     count: int,
-    strategy: str | None,
+    strategy: str,
     exclude: tuple[str, ...],
     form: str,
     url_prefix: str,
@@ -45,10 +41,6 @@ def select(
         from ap2serve.cli.archive import storage_errors
     with storage_errors():
         pool = Pool(scores, (path for listing in exclude for path in listed_paths(listing)))
-        if not strategy:
-            strategy = "diverse" if pool.allows_diversity else "least-confident"
-            if not pool.allows_diversity:
-                click.echo(_NOT_DIVERSE, err=True)
         rows = pool.rows(pool.choose(strategy, count, seed), COLUMNS).to_pylist()
     if len(rows) < count:
         click.echo(f"Only {len(rows)} images are left to choose from.", err=True)

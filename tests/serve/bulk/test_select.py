@@ -43,27 +43,28 @@ def test_a_diverse_choice_takes_one_of_each_uncertain_group(monkeypatch, largest
     assert list(groups[selection.choose("diverse", doubt, points.__getitem__, 4, 0)]) == [0, 1, 2, 3]
 
 
-def test_copies_of_one_picture_are_not_chosen_together(ap2):
-    doubtful = Path(score(ap2, "--embedding").sort_values("confidence")["name"].iloc[0])
+@pytest.mark.parametrize("flags", [["--embedding", "--top-k", 2], []])
+def test_copies_of_one_picture_are_not_chosen_together(ap2, flags):
+    doubtful = Path(score(ap2, *flags).sort_values("confidence")["name"].iloc[0])
     for copy in "abc":
         Path(f"photos/{copy}.png").write_bytes(doubtful.read_bytes())
-    score(ap2, "--embedding")
+    score(ap2, *flags)
     for options, different in (((), 3), (("--strategy", "least-confident"), 1)):
         chosen = ap2(*SELECT, 3, *options).stdout.splitlines()
         assert (len(chosen), len({Path(name).read_bytes() for name in chosen})) == (3, different)
 
 
-def test_without_embeddings_the_least_confident_are_chosen(ap2):
+def test_the_least_confident_are_ranked_and_can_be_passed_over(ap2):
     Path("photos/broken.png").write_bytes(b"")
-    ranking = list(score(ap2).sort_values("confidence")["name"])
-    result = ap2(*SELECT, 3)
-    assert (result.stdout.splitlines(), "--embedding" in result.stderr) == (ranking[:3], True)
-    assert ap2(*SELECT, 3, "--strategy", "diverse").exit_code == 1
+    ranking = list(score(ap2, "--top-k", 3).sort_values("confidence")["name"])
+    assert "--top-k has left too little" in ap2(*SELECT, 3).stderr
+    plain = ("--strategy", "least-confident")
+    assert ap2(*SELECT, 3, *plain).stdout.splitlines() == ranking[:3]
     Path("done.txt").write_text("".join(f"{Path(name).absolute()}\n" for name in ranking[:3]))
-    result = ap2(*SELECT, 20, "--exclude", "done.txt")
+    result = ap2(*SELECT, 20, *plain, "--exclude", "done.txt")
     assert (result.stdout.splitlines(), "Only 7 images" in result.stderr) == (ranking[3:], True)
     Path("done.txt").write_text("\n".join(ranking))
-    assert ap2(*SELECT, 1, "--exclude", "done.txt", "--format", "label-studio").stdout == "[]\n"
+    assert ap2(*SELECT, 1, *plain, "--exclude", "done.txt", "--format", "label-studio").stdout == "[]\n"
     draws = [ap2(*SELECT, 5, "--strategy", "random", "--seed", seed).stdout for seed in (1, 1, 2)]
     assert draws[0] == draws[1] != draws[2]
 

@@ -17,7 +17,7 @@ spec:
         spec:
           containers:
             - name: head
-              image: &image ap2serve-ray:0.1.0 # your registry's copy
+              image: &image ap2serve-ray:0.2.0 # your registry's copy
               env: &env
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
               envFrom: &credentials

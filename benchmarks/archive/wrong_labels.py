@@ -1,4 +1,4 @@
-"""Plants wrong labels in a folder, fine-tunes on it, and counts those that the manual's recipe finds.
+"""Plants wrong labels in a folder, and counts those that the manual's recipe finds.
 
 It exits 1 if the recipe's first 30 suspects hold fewer than 10 of the 15 in any trial.
 """
@@ -7,10 +7,9 @@ from pathlib import Path
 
 import click
 import numpy as np
-import pandas as pd
 
 from ap2zoo.data.sources import open_data
-from benchmarks.archive.scoring import BACKBONE, WORK, ap2, backbone, folder_of, scored
+from benchmarks.archive.scoring import WORK, backbone, folder_of, scored
 from benchmarks.limits import Limits
 from tests.docs.label_recipe import suspects
 
@@ -24,16 +23,6 @@ def planted(images, seed):
     labels = [images.labels[index] for index in chosen]
     labels[:PLANTED] = [random.choice([c for c in classes if c != true]) for true in labels[:PLANTED]]
     return folder_of(images, chosen, labels, WORK / f"planted-{seed}/photos"), set(chosen[:PLANTED])
-
-
-def disagreements(scores):
-    """Where the model's label is not the folder's, surest first."""
-    rows = pd.read_parquet(scores).sort_values("confidence", ascending=False)
-    return [
-        name
-        for name, label in zip(rows["name"], rows["label"], strict=True)
-        if Path(name).parent.name != label
-    ]
 
 
 def counted(names, wrong):
@@ -50,17 +39,10 @@ def main(cifar10, seeds):
     images, limits = open_data(cifar10).main, Limits()
     for seed in seeds:
         folder, wrong = planted(images, seed)
-        if not (model := folder.with_name("model")).joinpath("1").exists():
-            recipe = ["--arch", BACKBONE, "--size", 64, "--epochs", 4, "--effort", 0.05]
-            ap2("train", "--data", folder, *recipe, "--out", model)
-        own = scored(folder, model, folder.with_name("own.parquet"))
-        print(f"Seed {seed}, of {PLANTED} planted labels:")
-        print(f"         The model's disagreements: {counted(disagreements(own), wrong)[1]}")
-        print(f"         The recipe on its embeddings: {counted(suspects(own), wrong)[1]}")
         found, text = counted(
             suspects(scored(folder, backbone(), folder.with_name("backbone.parquet"))), wrong
         )
-        limits.check(f"The recipe on the backbone's embeddings: {text}", found >= LEAST_FOUND)
+        limits.check(f"Seed {seed}, of {PLANTED} planted labels: {text}", found >= LEAST_FOUND)
     limits.exit()
 
 

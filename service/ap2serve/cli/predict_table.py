@@ -99,7 +99,7 @@ def _score(
 
 def _answers(model: Model, options: Options, codes: NDArray[Any]) -> dict[str, NDArray[Any]]:
     """By heading, such as `price:mean`, or `price:mean:ap1` for a compared method."""
-    found = {}
+    found: dict[str, NDArray[Any]] = {}
     for method, columns in model.answer(codes.astype(np.float32), options).columns.items():
         fields = {field: values for field, values in columns.items() if field != "interval"}
         if "interval" in columns:

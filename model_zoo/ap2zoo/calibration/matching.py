@@ -25,6 +25,7 @@ from ap2zoo.ir.run import UNTUNED, Tuning, bind, run_moments
 from ap2zoo.likelihood import Likelihood
 from ap2zoo.moments.affine import Correction
 from ap2zoo.moments.base import Moments
+from ap2zoo.moments.noise import PATCHY_COHERENCE
 from ap2zoo.ops.posterior import POSTERIOR
 
 _BODY_RATE, _HEAD_RATE, _HEAD_DECAY = 0.03, 0.004, 0.05
@@ -158,9 +159,10 @@ class _Corrections:
         for site, node in enumerate(network.nodes):
             neutral, output = OPS[node.op].neutral_correction, example.get(node.name)
             if neutral and output and output.variance is not None and node.name not in settled:
-                self._neutral[node.name] = neutral(
-                    bind(network, site), *(example[name] for name in node.inputs)
-                )
+                start = neutral(bind(network, site), *(example[name] for name in node.inputs))
+                if node.op == "conv2d" and start.coherence is not None:
+                    start = start._replace(coherence=start.coherence.clamp_max(PATCHY_COHERENCE))
+                self._neutral[node.name] = start
                 self._shift_units[node.name] = _SHIFT_UNIT * float(output.variance.mean().sqrt())
         self._free = {
             name: {

@@ -10,6 +10,9 @@ from ap2zoo.moments.base import Moments, fused
 # Two pixels share a kernel's noise as far as their patches are alike: a third of it if they are independent
 # rectified units, and all of it on a plain background. Calibration fits the share.
 _KERNEL_COHERENCE = 0.5
+# A channel's mask adds up over a kernel's taps as if they were one only where the channel is even. Rectified maps
+# are patchy, and taking all of it as shared overstates the variance fivefold within a ResNet's last stage.
+PATCHY_COHERENCE = 0.5
 
 
 def dropout(x: Moments, rate: float, *, shared_by_pixels: bool = False) -> Moments:

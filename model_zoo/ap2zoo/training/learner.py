@@ -11,12 +11,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ap2zoo.calibration.factorising import would_be_faster
-from ap2zoo.ir.network import Network
+from ap2zoo.ir.network import Network, Node
 from ap2zoo.ir.op import OPS
 from ap2zoo.ir.run import TorchSampler, Tuning, run_moments, run_plain
 from ap2zoo.likelihood import Likelihood
+from ap2zoo.moments.affine import Correction
 from ap2zoo.moments.base import Moments
 from ap2zoo.moments.combining import scale
+from ap2zoo.moments.noise import PATCHY_COHERENCE
 from ap2zoo.passes.attention import with_token_rules
 from ap2zoo.passes.normalisation import normalised
 from ap2zoo.training.augment import augment
@@ -50,9 +52,7 @@ class Learner:
             node for node in network.nodes if node.name in trained and node.weights and OPS[node.op].trainable
         ]
         self.weights = {key: weights[key] for node in nodes for key in node.weights.values()}
-        # A backbone's layers are wide, and there the cheap rules that serve it halve the cost of a step.
-        wide = [node.name for node in nodes if recipe.pretrained and would_be_faster(network, node)]
-        self._tuning = Tuning(factorised=wide)
+        self._tuning = _analytic_tuning(network, nodes, recipe, device)
         self.optimiser = optimiser_for(network, nodes, recipe)
         self._features, self._validation = (
             Features(network, trained, preprocessing, data.values, device) for data in (training, validation)
@@ -134,3 +134,12 @@ class Learner:
             return found[network.output.name].map(lambda values: values.float())
         values = run_plain(network, known, TorchSampler() if training else None, training=by_batch)
         return Moments(values[network.output.name].float())
+
+
+def _analytic_tuning(network: Network, nodes: list[Node], recipe: Recipe, device: str) -> Tuning:
+    """A backbone's layers are wide, and there the cheap rule that serves it nearly halves the cost of a step."""
+    wide = [node.name for node in nodes if recipe.pretrained and would_be_faster(network, node)]
+    patchy = Correction(coherence=torch.full((1,), PATCHY_COHERENCE, device=device))
+    return Tuning(
+        {node.name: patchy for node in nodes if recipe.channel_dropout and node.op == "conv2d"}, wide
+    )

@@ -9,9 +9,14 @@ from PIL import Image
 from ap2serve.errors import OptionError
 from ap2zoo.data.images import Images, Pixels
 from ap2zoo.data.sources import open_data
+from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.ir.anatomy import described_noise
+from ap2zoo.ir.network import INPUT
+from ap2zoo.ir.run import TorchSampler, run_moments, run_plain
+from ap2zoo.moments.base import Moments
 from ap2zoo.tasks.classification import SOFTMAX
 from ap2zoo.training import backbones, loop
+from ap2zoo.training.learner import _analytic_tuning
 from ap2zoo.training.preparation import Prepared, prepare, untrained
 from ap2zoo.training.recipe import Recipe, TunedLayers
 
@@ -92,3 +97,16 @@ def test_the_zoo_s_networks_drop_channels_of_feature_maps_alone(bars_data):
     assert list(noise.values()) == ["channel dropout at rate 0.1"] * 2 + ["dropout at rate 0.2"] * 2
     with pytest.raises(OptionError, match="takes no --blocks"):
         prepare(open_data(bars_data), Recipe(blocks=2))
+
+
+def test_analytic_channel_dropout_has_the_variance_of_samples_on_patchy_maps():
+    """Trained kernels are smooth and rectified maps are not. Counting all the noise as shared doubles it."""
+    torch.manual_seed(0)
+    conv = torch.nn.Conv2d(64, 8, 3)
+    conv.weight.data = torch.randn(8, 64, 1, 1).repeat(1, 1, 3, 3)
+    network = trace(torch.nn.Sequential(torch.nn.Dropout2d(0.15), conv, torch.nn.Flatten()), (64, 3, 3))
+    x = torch.randn(1, 64, 3, 3).relu()
+    tuning = _analytic_tuning(network, list(network.nodes), Recipe(channel_dropout=0.15), "cpu")
+    found = run_moments(network, {INPUT: Moments(x)}, tuning)[network.output.name].variance
+    samples = run_plain(network, {INPUT: x.expand(4000, -1, -1, -1)}, TorchSampler())[network.output.name]
+    assert 0.7 < float(found.mean() / samples.var(0).mean()) < 1.6

@@ -75,11 +75,24 @@ def score(folder, out, *flags):
 
 class Checks(Limits):
     def small(self, local, count):
-        command = [*AP2, "bench", "--model", "cifar10", "--methods", "ap2", "--batch", "32", "--rounds", "25"]
+        command = [
+            *AP2,
+            "bench",
+            "--model",
+            "cifar10",
+            "--methods",
+            "ap2",
+            "--batch",
+            "32",
+            "--rounds",
+            "100",
+        ]
         results = json.loads(subprocess.check_output([*command, "--format", "json"]))["results"]
-        bench, rate, overall = results[-1]["images_per_s"], local.steady_rate, count / local.wall_s
-        print(f"Small JPEGs with start-up: {overall:.0f} a second, {overall / bench:.0%} of ap2 bench")
-        text = f"Small JPEGs once started: {rate:.0f} a second, {rate / bench:.0%} of ap2 bench's {bench:.0f}"
+        bench, steady, rate = results[-1]["images_per_s"], local.steady_rate, count / local.wall_s
+        print(f"Small JPEGs once started: {steady:.0f} a second, {steady / bench:.0%} of ap2 bench")
+        text = (
+            f"Small JPEGs with start-up: {rate:.0f} a second, {rate / bench:.0%} of ap2 bench's {bench:.0f}"
+        )
         self.check(text, rate >= LEAST_SHARE * bench)
 
     def photos(self, work, count):
@@ -120,7 +133,7 @@ class Checks(Limits):
 
 @click.command(help=__doc__)
 @click.argument("parts", nargs=-1, type=click.Choice(PARTS))
-@click.option("--images", default=20_000, help="Small JPEGs.")
+@click.option("--images", default=50_000, help="Small JPEGs.")
 @click.option("--photos", default=300, help="Those of 12 megapixels.")
 @click.option("--most", default=500_000, help="Files in the larger run of `growth`.")
 def main(parts, images, photos, most):

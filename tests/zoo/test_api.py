@@ -51,9 +51,7 @@ def test_export_prints_what_it_found(tmp_path, capsys):
     printed = capsys.readouterr().out
     assert "drop: channel dropout at rate 0.25" in printed
     assert float(re.search(r"ap1 is within (\S+) of", printed)[1]) < 1e-4
-    assert re.search(
-        r"as accurate as \D+ \d+ random samples of the network \(rough: only \d+ images", printed
-    )
+    assert re.search(r"stands in for \D+ \d+ random samples of the network \(rough: only \d+ images", printed)
     assert re.search(r"takes [\d.]+ ms of one core here, which is [\d.]+ plain passes", printed)
 
 

@@ -129,7 +129,7 @@ def _fidelity(runtime: ImageRuntime, data: Pixels) -> dict[str, Any]:
     distances = yardstick.measure(score(runtime, data, "ap2", calibration="variance"))
     worse = min(distances["kl"], distances["std"], key=lambda distance: distance.samples)
     log.info(
-        "One pass (ap2) is as accurate as %s %.0f random samples of the network (%s %d images).",
+        "One pass (ap2) stands in for %s %.0f random samples of the network (%s %d images).",
         *({"": "about", ">": "more than", "<": "fewer than"}[worse.bound], worse.samples),
         *("rough: only" if len(data) < _IMAGES_FOR_FIDELITY else "measured on", len(data)),
     )
@@ -147,7 +147,8 @@ def report_cost(bundle: Bundle) -> None:
     """Printed but not kept, since it depends on the hardware."""
     plain, one_pass, sampled = processor_seconds(bundle, ["ap1", "ap2", "mc-10"]).values()
     log.info(
-        "An image takes %.2f ms of one core here, which is %.1f plain passes (ap1). Ten samples take %.1f.",
+        "An image takes %.2f ms of one core here, which is %.1f plain passes (ap1). "
+        "Ten samples take %.1f plain passes.",
         *(1000 * one_pass, one_pass / plain, sampled / plain),
     )
 

@@ -28,6 +28,7 @@ from ap2zoo.training.preparation import Prepared
 from ap2zoo.training.recipe import Recipe
 
 _TEMPERATURES = torch.logspace(-2, 2, 41, base=2).tolist()  # the range that calibration allows
+_SHARES_OF_TEMPERATURE = (0.7, 0.85, 1)  # variances soften the probabilities too, so they need less of one
 
 
 class Verdict(NamedTuple):
@@ -99,16 +100,24 @@ class Learner:
     @torch.no_grad()
     def validate(self, analytic: bool) -> Verdict:
         """By AP2 or else by AP1."""
-        network, judged, losses = normalised(self._network), [], []
+        network, batches = normalised(self._network), []
         for rows in torch.arange(len(self._validation_labels)).split(self._batch_size):
             logits = self._logits(network, self._validation.of(rows.numpy()), analytic, False)
-            labels = placed(self._validation_labels[rows.numpy()], self._device)
-            judged.append(self._likelihood.judged(logits, labels))
-            tempered = (scale(logits, 1 / temperature) for temperature in _TEMPERATURES)
-            found = [self._likelihood.loss(part, labels, self._class_weights) for part in tempered]
-            losses.append(torch.stack(found) * len(rows))
+            batches.append((logits, placed(self._validation_labels[rows.numpy()], self._device)))
+        judged = [self._likelihood.judged(*batch) for batch in batches]
         accuracy, nll = (float(torch.cat(parts).double().mean()) for parts in zip(*judged, strict=True))
-        return Verdict(accuracy, nll, float(torch.stack(losses).sum(0).min()) / len(self._validation_labels))
+        # With many classes the variances make the loss dear, so the means alone find the temperature's range.
+        means = [(Moments(logits.mean), labels) for logits, labels in batches]
+        best = min(_TEMPERATURES, key=partial(self._loss_at, means))
+        shares = _SHARES_OF_TEMPERATURE if analytic else (1,)
+        return Verdict(accuracy, nll, min(self._loss_at(batches, best * share) for share in shares))
+
+    def _loss_at(self, batches: list[tuple[Moments, Tensor]], temperature: float) -> float:
+        losses = [
+            self._likelihood.loss(scale(logits, 1 / temperature), labels, self._class_weights) * len(labels)
+            for logits, labels in batches
+        ]
+        return float(torch.stack(losses).sum()) / len(self._validation_labels)
 
     def snapshot(self) -> dict[str, Tensor]:
         return {key: weight.detach().to("cpu", copy=True) for key, weight in self.weights.items()}

@@ -3,7 +3,7 @@
 With features φ (a 1 appended), mean(φφᵀ) = U diag(a) Uᵀ, and the summed curvature of the NLL in the logits is
 V diag(b) Vᵀ. The weights' precision along Uᵢ ⊗ Vⱼ is then m·aᵢbⱼ + λ. The marginal likelihood gives the prior's
 precision λ. The model has seen more images than these, so they count m times: the least that leaves its
-probabilities nearly as they were.
+probabilities, and their likelihood, nearly as they were.
 """
 
 import logging
@@ -34,11 +34,15 @@ _NAME = "(posterior)"
 _MOST_IMAGES = 4096
 # With more directions than this, the fitted images would get smaller variances than new ones.
 _IMAGES_A_DIRECTION, _MOST_DIRECTIONS = 8, 256
-_ALLOWED_NATS = (
-    0.004  # the KL from the plain probabilities, which is what the noise is expected to cost in NLL
-)
+_ALLOWED_NATS = 0.004  # of divergence from the plain probabilities, and of NLL beyond theirs
 _TRIED_IMAGES, _TRIED_SAMPLES = 128, 128
+_JUDGED_IMAGES = 1024  # labels are noisier than probabilities
 _COUNTS = [2.0**power for power in range(32)]
+
+
+class _Cost(NamedTuple):
+    nats: float
+    temperature: float  # of the samples, at which it is least
 
 
 class Curvature(NamedTuple):
@@ -94,33 +98,62 @@ def without_posterior(network: Network) -> Network:
 def with_posterior(
     network: Network, preprocessing: Preprocessing, data: Pixels, likelihood: Likelihood, seed: int
 ) -> Network:
-    """`network` has no noise. Labels, if there are any, only give the temperature at which the cost is judged."""
+    """`network` has no noise. Labels, if there are any, only limit how wide the posterior may be."""
     layer, data = last_layer(network), data.take(slice(_MOST_IMAGES))
     pools = len(network.shape_of(layer.inputs[0])) > 1
     source = layer.inputs[0] if pools else feature_maps(network)[-1]
     features, logits = _observed(network, source, pools, preprocessing, data)
-    found = curvature(features, logits, likelihood)
     squared_weights = (
         sum(float(network.weights[key].square().sum()) for key in layer.weights.values()) + 1e-12
     )
-    temperature = None
-    if data.labels is not None:
-        temperature = fit_temperature([(logits[..., None], torch.from_numpy(data.labels))], likelihood)
-
-    def weights_at(count: float) -> dict[str, Tensor]:
-        return found.weights(found.prior_precision(squared_weights, count), count)
-
-    def is_harmless(count: float) -> bool:
-        samples = _sampled(weights_at(count), features[:_TRIED_IMAGES], logits[:_TRIED_IMAGES], seed)
-        return _cost_nats(samples, logits[:_TRIED_IMAGES], temperature, likelihood) <= _ALLOWED_NATS
-
-    count = _COUNTS[bisect_left(_COUNTS, True, hi=len(_COUNTS) - 1, key=is_harmless)]
+    labels = None if data.labels is None else torch.from_numpy(data.labels)
+    weights = widest_harmless(features, logits, labels, squared_weights, likelihood, seed)
     log.info("Fitted a posterior over the weights of %s to %d images", layer.name, len(data))
-    weights = weights_at(count)
     keys = {role: f"{_NAME}/{role}" for role in weights}
     node = Node(_NAME, POSTERIOR, (network.output.name, source), network.output.shape, {"pools": pools}, keys)
     stored = network.weights | {keys[role]: value for role, value in weights.items()}
     return replace(network, nodes=(*network.nodes, node), weights=stored)
+
+
+def widest_harmless(
+    features: Tensor,
+    logits: Tensor,
+    labels: Tensor | None,
+    squared_weights: float,
+    likelihood: Likelihood,
+    seed: int,
+) -> dict[str, Tensor]:
+    """The posterior's weights, at the least count whose cost is allowed.
+
+    The divergence is the cost in NLL only if the model is calibrated. Noise also favours the classes that it knows
+    least of, and where those are rare in truth, only labels show the harm.
+    """
+    found = curvature(features, logits, likelihood)
+    temperature = None if labels is None else fit_temperature([(logits[..., None], labels)], likelihood)
+
+    def weights_at(count: float) -> dict[str, Tensor]:
+        return found.weights(found.prior_precision(squared_weights, count), count)
+
+    def divergence_at(count: float) -> _Cost:
+        samples = _sampled(weights_at(count), features[:_TRIED_IMAGES], logits[:_TRIED_IMAGES], seed)
+        return _least_divergence(samples, logits[:_TRIED_IMAGES], temperature, likelihood)
+
+    def added_nll(count: float) -> float:
+        if labels is None or temperature is None:
+            return 0.0
+        weights, lower, added = weights_at(count), divergence_at(count).temperature, []
+        for rows in torch.arange(len(labels))[:_JUDGED_IMAGES].split(_TRIED_IMAGES):
+            samples = _sampled(weights, features[rows], logits[rows], seed) / lower
+            plain = (logits[rows, :, None] / temperature).expand_as(samples)
+            added.append(
+                likelihood.sampled_nll(samples, labels[rows]) - likelihood.sampled_nll(plain, labels[rows])
+            )
+        return float(torch.cat(added).mean())
+
+    first = bisect_left(
+        _COUNTS, True, hi=len(_COUNTS) - 1, key=lambda count: divergence_at(count).nats <= _ALLOWED_NATS
+    )
+    return weights_at(next((c for c in _COUNTS[first:] if added_nll(c) <= _ALLOWED_NATS), _COUNTS[-1]))
 
 
 def _observed(
@@ -144,14 +177,16 @@ def _sampled(weights: dict[str, Tensor], features: Tensor, logits: Tensor, seed:
     return logits[..., None] + torch.cat([deviations, -deviations], 2)
 
 
-def _cost_nats(samples: Tensor, logits: Tensor, temperature: float | None, likelihood: Likelihood) -> float:
+def _least_divergence(
+    samples: Tensor, logits: Tensor, temperature: float | None, likelihood: Likelihood
+) -> _Cost:
     """Noise flattens the probabilities, and where a temperature will be fitted, a lower one makes up for that."""
     plain = likelihood.probabilities(logits / (temperature or 1))
-    least = math.inf
+    least = _Cost(math.inf, temperature or 1)
     for step in range(16 if temperature else 1):
         tried = (temperature or 1) * 2 ** (-step / 16)
         cost = float(likelihood.divergence(plain, likelihood.probabilities(samples / tried).mean(2)).mean())
-        if not cost < least:
+        if not cost < least.nats:
             break
-        least = cost
+        least = _Cost(cost, tried)
     return least

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from scipy.optimize import minimize_scalar
 
-from ap2zoo.calibration.posterior import curvature
+from ap2zoo.calibration.posterior import curvature, widest_harmless
 from ap2zoo.ir.op import OPS, Layer
 from ap2zoo.ir.run import TorchSampler
 from ap2zoo.moments.base import Moments
@@ -63,3 +63,20 @@ def test_with_fewer_images_than_features_or_classes_new_images_get_like_variance
     features, logits, new = problem(120, 400, 300)
     weights = curvature(features, logits, SOFTMAX).weights(precision=1e-3)
     assert variances(weights, new).mean() / variances(weights, features).mean() < 1.5
+
+
+def test_noise_that_favours_classes_which_never_occur_costs_little_nll():
+    torch.manual_seed(0)
+    features = torch.randn(1600, 40)
+    logits = features @ torch.randn(40, 100) / 5 - 3.0 * (torch.arange(100) >= 5)
+    labels = torch.multinomial(logits[:, :5].softmax(1), 1)[:, 0]
+    weights = widest_harmless(features[:600], logits[:600], labels[:600], 200.0, SOFTMAX, seed=0)
+    layer, rows = Layer({"pools": False}, weights, (100,), 0), torch.arange(600, 1600).repeat_interleave(100)
+    samples = (
+        OPS["posterior"].sample(layer, TorchSampler(), logits[rows], features[rows]).view(1000, 100, 100)
+    )
+    noisy, plain = (
+        min(F.nll_loss((each / t).softmax(2).mean(1).log(), labels[600:]) for t in np.arange(0.5, 1.1, 0.05))
+        for each in (samples, logits[600:, None])
+    )
+    assert 0 < noisy - plain < 0.007

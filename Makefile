@@ -129,8 +129,12 @@ check-sources: $(TIMM)/.installed
 check-drift: $(TIMM)/.installed
 	$(WITH_TIMM) $(DEV)/bin/python -m benchmarks.drift $(ARGS)
 
-bench-posterior bench-footprint: $(TIMM)/.installed
-	$(WITH_TIMM) $(DEV)/bin/python -m benchmarks.own_model.$(@:bench-%=%) $(ARGS)
+bench-posterior: $(TIMM)/.installed
+	$(WITH_TIMM) $(DEV)/bin/python -m benchmarks.own_model.posterior $(ARGS)
+
+# Not with timm, which would load torch into the process that is measured.
+bench-footprint: $(DEV)/.installed
+	$(DEV)/bin/python -m benchmarks.own_model.footprint $(ARGS)
 
 # laplace-torch declares torchvision, which it does not need here.
 check-laplace: $(DEV)/.installed

@@ -42,6 +42,7 @@ from benchmarks.training.results import RESULTS, over_seeds, saved
 
 PHOTOS_A_CLASS, TEST_IMAGES, DAMAGED_A_KIND, MEMBERS, MAX_ERROR = 200, 1000, 100, 4, 0.02
 ARCH = "timm/resnet18.a1_in1k"
+EPOCHS, EFFORT = {"warm_start_epochs": 4, "epochs": 1}, 0.5
 ENSEMBLE = f"ensemble of {MEMBERS}"
 
 
@@ -72,7 +73,7 @@ def without_dropout(network):
 class Run:
     """One network. Its checkpoint, bundle and answers are all kept in its folder."""
 
-    def __init__(self, data, folder, dropout, effort=1.0, **choices):
+    def __init__(self, data, folder, dropout, effort=EFFORT, **choices):
         self.data, self.dropout, self.effort, self.choices = data, dropout, effort, choices
         self.folder = folder / f"{'dropout' if dropout else 'plain'}-{choices['seed']}"
 
@@ -217,6 +218,7 @@ def main(data, size, seeds, only):
         RESULTS / f"methods-{size}",
         arch=ARCH,
         size=size,
+        **EPOCHS,
     )
     for kind, seed in (name.split("-") for name in only):
         one = run(kind == "dropout", seed=int(seed))

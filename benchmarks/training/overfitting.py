@@ -67,7 +67,7 @@ def run(data, images, recipe, folder):
 @click.option("--data", default="fashion-mnist")
 @click.option("--images", default=500)
 @click.option("--epochs", default=200)
-@click.option("--seeds", default=5)
+@click.option("--seeds", default=3)
 @zoo_command
 def main(data, images, epochs, seeds):
     opened, runs = open_data(data), {"standard": [], "analytic": []}

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ap2zoo.ir.anatomy import feature_maps
 from ap2zoo.ir.network import Network
+from ap2zoo.moments.activations import floored_std
 from ap2zoo.moments.base import Moments
 from ap2zoo.moments.softmax import POINTS, normal_points
 
@@ -55,8 +56,10 @@ def pooled(values: Tensor) -> Tensor:
 def head_inputs(network: Network, values: Mapping[str, Moments]) -> HeadInputs:
     logits = values[network.output.name]
     last = next((values[name] for name in feature_maps(network)[-1:] if name in values), logits)
-    spread = (pooled(last.variance_or_zero()) + _VARIANCE_FLOOR).sqrt()
-    return HeadInputs(logits.mean, logits.variance_or_zero(), torch.cat([pooled(last.mean), spread], 1))
+    channels = last.map(pooled)
+    return HeadInputs(
+        logits.mean, logits.variance_or_zero(), torch.cat([channels.mean, floored_std(channels)], 1)
+    )
 
 
 def spread_logits(inputs: HeadInputs, head: Head | None) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from ap2zoo.moments.base import Moments
 
-_VARIANCE_FLOOR = 1e-12
+# Where a ReLU is nearly always off, rounding makes its variance 0 but not the gradient of it. Under a square
+# root with a lower floor, that gradient would drown the true ones.
+VARIANCE_FLOOR = 1e-12
 
 # Evenly spaced points follow a function that is steep against σ better than Gauss-Hermite's do.
 _GRID = torch.linspace(-3.6, 3.6, 13, dtype=torch.float64)
@@ -32,7 +34,7 @@ def integrate(function: Callable[[Tensor], Tensor], x: Moments) -> Moments:
 
 
 def floored_std(x: Moments) -> Tensor:
-    return (x.variance_or_zero() + _VARIANCE_FLOOR).sqrt()
+    return (x.variance_or_zero() + VARIANCE_FLOOR).sqrt()
 
 
 def normal_cdf(a: Tensor) -> Tensor:

@@ -7,10 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ap2zoo.moments.activations import floored_std
 from ap2zoo.moments.base import Moments
 from ap2zoo.moments.pooling import NEVER_THE_MAXIMUM, max_of
-
-_VARIANCE_FLOOR = 1e-24
 
 
 def _windows(size: int, count: int) -> list[range]:
@@ -33,7 +32,7 @@ def adaptive_avg_pool2d(x: Moments, size: Sequence[int]) -> Moments:
         return Moments(mean)
     variance = left.square() @ x.variance @ right.square()
     if x.coherence > 0:
-        shared = (left @ (x.variance + _VARIANCE_FLOOR).sqrt() @ right).square()
+        shared = (left @ floored_std(x) @ right).square()
         variance = variance * (1 - x.coherence) + shared * x.coherence
     # Enlarging, as VGG does to small images, makes copies of a pixel and of its noise.
     copies = math.prod(size) / math.prod(x.mean.shape[2:])

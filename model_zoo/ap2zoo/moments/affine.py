@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ap2zoo.moments.activations import VARIANCE_FLOOR
 from ap2zoo.moments.base import Channels, Moments, per_channel
 
 _TINY = 1e-30
@@ -79,7 +80,7 @@ def _flattened_variance(
     layout = (pixels // channels.stride, *channels)
     own = F.linear(variance, (squares.reshape(outputs, *layout) * (1 - share)).reshape(outputs, inputs))
     std = (
-        (variance + _TINY)
+        (variance + VARIANCE_FLOOR)
         .sqrt()
         .reshape(-1, *layout)
         .permute(2, 0, 1, 3)

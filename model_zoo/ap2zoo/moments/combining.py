@@ -6,10 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ap2zoo.moments.activations import floored_std
 from ap2zoo.moments.affine import UNCORRECTED, Correction
 from ap2zoo.moments.base import Channels, Moments
-
-_VARIANCE_FLOOR = 1e-24
 
 
 def scale(x: Moments, factor: Tensor | float, offset: Tensor | float | None = None) -> Moments:
@@ -92,7 +91,7 @@ def average(x: Moments, axes: list[int], correction: Correction = UNCORRECTED) -
     over_pixels = x.channel_axis() not in (None, *axes)
     coherence = x.coherence * over_pixels if correction.coherence is None else correction.coherence
     if isinstance(coherence, Tensor) or coherence > 0:
-        shared = (variance + _VARIANCE_FLOOR).sqrt().mean(axes, keepdim=True).square()
+        shared = floored_std(x).mean(axes, keepdim=True).square()
         own = own * (1 - coherence) + shared * coherence
     if correction.scale_out is not None:
         own = own * correction.scale_out

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ap2zoo.moments.activations import floored_std
 from ap2zoo.moments.affine import UNCORRECTED, Correction
 from ap2zoo.moments.base import Moments, fused, per_channel, sliced
 from ap2zoo.moments.maxima import maximum
 from ap2zoo.moments.printed import one_shot_maximum
 
 NEVER_THE_MAXIMUM = -1e9
-_VARIANCE_FLOOR = 1e-24
 
 
 def max_pool2d(
@@ -107,7 +107,7 @@ def avg_pool2d(
     own = average(x.variance) * (average(ones) / sums)
     coherence = x.coherence if correction.coherence is None else per_channel(correction.coherence, x.mean)
     if not isinstance(coherence, float) or coherence > 0:
-        own = own * (1 - coherence) + average((x.variance + _VARIANCE_FLOOR).sqrt()).square() * coherence
+        own = own * (1 - coherence) + average(floored_std(x)).square() * coherence
     if correction.scale_out is not None:
         own = own * per_channel(correction.scale_out, x.mean)
     return Moments(average(x.mean), own, x.coherence)

@@ -24,7 +24,7 @@ FINE_TUNING: dict[str, Any] = {
 # And where more than its head is trained.
 TUNING_LAYERS: dict[str, Any] = {"channel_dropout": 0.15, "blocks": 2, "normalisation": "frozen"}
 _FEWEST_EPOCHS, _MOST_EPOCHS = 4, 20
-_IMAGES_TO_SEE, _IMAGES_FOR_TRANSFORMERS = 10_000, 4000
+_IMAGES_TO_SEE, _IMAGES_FOR_TRANSFORMERS = 20_000, 4000
 _ANALYTIC_SHARE = 0.2  # of the epochs, after a warm start
 # Adam moves a weight by about its rate, and the weights of one backbone are ten times those of another.
 _RATE_PER_WEIGHT = 0.006

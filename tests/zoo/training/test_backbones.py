@@ -14,6 +14,8 @@ from ap2zoo.ir.anatomy import described_noise
 from ap2zoo.ir.network import INPUT
 from ap2zoo.ir.run import TorchSampler, run_moments, run_plain
 from ap2zoo.moments.base import Moments
+from ap2zoo.moments.maxima import leaky_relu
+from ap2zoo.moments.pooling import avg_pool2d
 from ap2zoo.tasks.classification import SOFTMAX
 from ap2zoo.training import backbones, loop
 from ap2zoo.training.learner import _analytic_tuning
@@ -110,3 +112,11 @@ def test_analytic_channel_dropout_has_the_variance_of_samples_on_patchy_maps():
     found = run_moments(network, {INPUT: Moments(x)}, tuning)[network.output.name].variance
     samples = run_plain(network, {INPUT: x.expand(4000, -1, -1, -1)}, TorchSampler())[network.output.name]
     assert 0.7 < float(found.mean() / samples.var(0).mean()) < 1.6
+
+
+def test_units_that_are_nearly_always_off_do_not_drown_the_gradient():
+    """Under channel dropout, pooling takes the root of variances that have been rounded to 0."""
+    mean = torch.linspace(-8, 1, 400).reshape(1, 1, 20, 20).requires_grad_()
+    rectified = leaky_relu(Moments(mean, torch.ones_like(mean), coherence=1.0))
+    avg_pool2d(rectified, [20, 20], [20, 20]).variance.sum().backward()
+    assert mean.grad[mean < -4].abs().max() < mean.grad[mean > -1].abs().max()

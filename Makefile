@@ -270,3 +270,10 @@ $(REPRODUCTIONS): $(DEV)/.installed
 $(DEV)/.co2-record: $(DEV)/.installed
 	$(DEV)/bin/pip install --no-deps statsmodels==0.15.0
 	touch $@
+
+# Training: docs/measurements/training.md. Each resumes from build/training.
+TRAINING := $(addprefix bench-training-,methods deep overfitting zoo)
+.PHONY: $(TRAINING)
+
+$(TRAINING): $(TIMM)/.installed
+	$(WITH_TIMM) $(DEV)/bin/python -m benchmarks.training.$(@:bench-training-%=%) $(ARGS)

@@ -78,7 +78,7 @@ def score_archive(
         if kind != ".parquet":
             _export(output, Place(out), kind, bundle.manifest)
         counts = output.counts()
-        _summarise(output, out, counts, earlier, time.monotonic() - began)
+        _summarise(output, out, bundle.manifest, counts, earlier, time.monotonic() - began)
     if counts["unreadable"] == counts["images"]:
         raise DataError("No file could be read.")
 
@@ -113,21 +113,22 @@ def _export(output: Output, target: Place, kind: str, manifest: ImageManifest) -
         text.detach()
 
 
-def _summarise(output: Output, out: str, counts: Counter[str], earlier: int, seconds: float) -> None:
+def _summarise(
+    output: Output, out: str, manifest: ImageManifest, counts: Counter[str], earlier: int, seconds: float
+) -> None:
     errors = (error for rows in output.batches(["error"], UNREADABLE) for error in rows["error"].to_pylist())
     for error in islice(errors, _ERRORS_SHOWN):
         click.echo(printable(error), err=True)
     before = f", {earlier:,} of them from an earlier run" if earlier else ""
-    click.echo(f"{printable(out)} has {counts['images']:,} images{before}. This run took {seconds:,.0f} s.")
-    lines = {
-        "accepted": "accepted",
-        "review": "to review",
-        "unfamiliar": "unfamiliar",
-        "unreadable": "unreadable",
-    }
-    decided = "max_error" in output.job.options
-    for key, words in lines.items():
-        if decided or key in ("unfamiliar", "unreadable"):
-            click.echo(f"{counts[key]:>12,} {words}")
-    if not decided:
-        click.echo("With --max-error, each image is also accepted or left to review.")
+    images = "1 image" if counts["images"] == 1 else f"{counts['images']:,} images"
+    click.echo(f"{printable(out)} has {images}{before}. This run took {seconds:,.0f} s.")
+    options = output.job.parsed_options
+    lines = {} if options.max_error is None else {"accepted": "accepted", "review": "to review"}
+    if manifest.capabilities.novelty:
+        lines["unfamiliar"] = "unfamiliar"
+    for key, words in (lines | {"unreadable": "unreadable"}).items():
+        click.echo(f"{counts[key]:>12,} {words}")
+    if not manifest.capabilities.novelty:
+        click.echo("The model cannot tell which images are unfamiliar until it is calibrated.")
+    if options.max_error is None and options.method in manifest.calibration.decisions:
+        click.echo("With --max-error and a new --out, each image is also accepted or left to review.")

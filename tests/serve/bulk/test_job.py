@@ -53,6 +53,20 @@ def test_rows_are_the_predictors_and_the_summary_counts_them(ap2):
     assert (result.exit_code, "11/11" in result.stderr, "broken.jpg" in result.stderr) == (0, True, True)
 
 
+def test_the_summary_claims_and_advises_only_what_the_model_offers(ap2):
+    model = decisive_bundle(Path("model"))
+    assert "--max-error" in ap2(*SCORE, "--model", model).stdout
+    sampled = ap2("predict", NAMES[0], "--model", model, "--method", "mc-2", "--out", "sampled.csv").stdout
+    assert ("has 1 image." in sampled, "--max-error" in sampled) == (True, False)
+    capabilities = {"dropout": True, "input_noise": False, "novelty": False}
+    raw = copy_bundle(Path("raw"), calibration={}, capabilities=capabilities)
+    summary = ap2("predict", "photos", "--model", raw, "--out", "raw.csv").stdout
+    assert [line.strip() for line in summary.splitlines()[1:]] == [
+        "0 unreadable",
+        "The model cannot tell which images are unfamiliar until it is calibrated.",
+    ]
+
+
 def test_a_killed_run_is_finished_by_the_same_command(ap2):
     Path("many").mkdir()
     names = [f"many/{index:04}.png" for index in range(400)]

@@ -97,7 +97,8 @@ def _arguments(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...
 @click.option(
     "--input-noise/--no-input-noise",
     default=None,
-    help="Offer input_variance; given, it admits a model with no dropout or data.  [default: where possible]",
+    help="Offer input_variance; given, it admits a model with no dropout or data.  "
+    "[default: where possible, if the model has dropout and is no transformer]",
 )
 @click.option(
     "--paper", is_flag=True, help="Give the layers the paper's printed approximations, for comparison."

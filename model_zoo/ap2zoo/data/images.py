@@ -20,6 +20,11 @@ from ap2serve.internal import Preprocessing, read_batches
 
 log = logging.getLogger(__name__)
 
+_OTHER_CLASSES = (
+    "\nGive the labels the model's names, or teach a model your classes with ap2 train. "
+    "Export and calibration also take images without labels, all in one folder."
+)
+
 _MAX_BYTES_IN_MEMORY = 1 << 30
 _Element = TypeVar("_Element", bound=np.generic)
 
@@ -119,7 +124,7 @@ def _class_indices(labels: Sequence[str], classes: Sequence[str]) -> NDArray[np.
     if unknown := sorted(found - index_of.keys()):
         raise DataError(
             f"The data has labels that the model does not know: {listed(unknown)}. "
-            f"Its classes are {listed(classes)}."
+            f"Its classes are {listed(classes)}.{_OTHER_CLASSES if 2 * len(unknown) > len(found) else ''}"
         )
     return np.array([index_of[label] for label in labels], np.int64)
 

@@ -15,6 +15,7 @@ from ap2zoo.frontends.source import Source
 log = logging.getLogger(__name__)
 
 _MAX_CLASS_FILE_BYTES = 1 << 24
+_ONE_LOGIT = "A single logit takes two names, the negative class first: no,yes."
 
 
 def class_names(source: Source, given: Sequence[str] | None) -> list[str]:
@@ -25,8 +26,7 @@ def class_names(source: Source, given: Sequence[str] | None) -> list[str]:
         raise OptionError(f"{source.name} brings no class names. Give --classes, in the order of its logits.")
     if isinstance(classes, str | set | frozenset | dict) or len(classes) < 2:
         raise OptionError(
-            "classes must be a list of at least two names, in the order of the model's logits. "
-            "A single logit takes two, the negative class first: no,yes."
+            f"classes must be a list of at least two names, in the order of the model's logits. {_ONE_LOGIT}"
         )
     names = [str(name) for name in classes]
     if not all(name.strip() for name in names):
@@ -71,7 +71,8 @@ def _read_text(file: Path, encoding: str | None) -> str:
         text = read_text(file, encoding)
     except OSError as error:
         raise DataError(
-            f"{file} cannot be read: {error.strerror}. Give a file of class names, or names with commas between."
+            f"{file} cannot be read: {error.strerror}. Give a file of class names, or names with commas between. "
+            + _ONE_LOGIT
         ) from error
     if text is None:
         raise DataError(

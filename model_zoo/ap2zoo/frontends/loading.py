@@ -51,6 +51,8 @@ def _not_a_source(name: str, path: Path) -> str:
     if os.path.isdir(path):  # noqa: PTH112
         return f"{name} has no config.json, so it is no folder that transformers' save_pretrained wrote."
     if os.path.isfile(path) and path.suffix != ".py":  # noqa: PTH113
+        if is_saved_folder(str(path.parent)):
+            return f"{name} is only one file of a model. If transformers saved it, name its folder: {path.parent}"
         return f"{name} is no ONNX file. If it holds weights, name their model first: file.py:name --weights {name}"
     return (
         f"{name!r} names no model. Write timm/NAME, hf/OWNER/NAME, a folder saved by transformers, FILE.onnx, "

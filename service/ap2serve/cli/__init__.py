@@ -24,7 +24,7 @@ _SUMMARIES = {
     "select": "Choose the images to label next (bulk extra).",
     "bench": "Measure each method's cost on this hardware.",
     "train": "Train with analytic dropout, calibrate and export (zoo extra).",
-    "export": "Turn a PyTorch model into a bundle (zoo extra).",
+    "export": "Turn a trained classifier into a bundle (zoo extra).",
     "calibrate": "Refit a bundle's calibration on new data (zoo extra).",
     "evaluate": "Compare the quality of the methods (zoo extra).",
     "diagnose": "Compare AP1 and AP2 with sampling, layer by layer (zoo extra).",

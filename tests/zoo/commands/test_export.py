@@ -120,10 +120,14 @@ def test_names_that_a_file_repeats_get_their_index(tmp_path):
         (["their_model.py"], "file.py:name"),
         (["best.pt"], "--weights best.pt"),
         (["."], "no config.json"),
+        (["saved/model.safetensors"], "name its folder: saved"),
+        (["their_model.py:net", "--classes", "rust"], "A single logit takes two names"),
         (["x" * 5000], "names no model"),
     ],
 )
 def test_what_is_missing_is_named(words, message, ap2, tmp_path):
-    (tmp_path / "best.pt").touch()
+    (tmp_path / "saved").mkdir()
+    for name in ("best.pt", "saved/config.json", "saved/model.safetensors"):
+        (tmp_path / name).touch()
     result = ap2("export", *words, "--out", "mine")
     assert (result.exit_code > 0, message in result.stderr) == (True, True), result.output

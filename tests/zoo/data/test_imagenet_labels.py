@@ -21,5 +21,5 @@ def test_a_first_synonym_names_its_class():
 
 def test_wordnet_s_numbers_are_understood_only_if_all_are_there():
     assert indices("n03710721", "n01440764", "n03710637") == [2, 0, 1]
-    with pytest.raises(DataError, match="does not know"):
+    with pytest.raises(DataError, match=r"(?s)does not know.*ap2 train.*without labels"):
         indices("n03710721", "n01440764")

@@ -23,6 +23,8 @@ _LABEL_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl")
 _LABEL_NAMES = re.compile(r"metadata|label|classes|annotation|ground.?truth|^project-\d+-at-", re.IGNORECASE)
 _GUESSES = re.compile(r"submission|pred|score|result", re.IGNORECASE)
 _CONTAINERS = ("data", "dataset", "image", "images", "img", "imgs")
+# Large sets come in numbered folders, such as images_001 or HAM10000_images_part_1.
+_BATCH = re.compile(r"(?<![a-z])(image|img)s?[ _-]?(part[ _-]?)?\d+$", re.IGNORECASE)
 _MOST_BESIDE_SPLITS = 10  # among more folders, `train` and `test` are two words of a vocabulary
 
 
@@ -46,7 +48,9 @@ class FolderReader:
         files = image_files(folder)
         tops = {file.relative_to(folder).parts[0] if file.parent != folder else None for file in files}
         has_classes = len(tops) > 1 and None not in tops
-        if listed := self._read_label_files(folder, {}, set(), needed=not has_classes):
+        only_batches = all(top and _BATCH.search(top) for top in tops)
+        needed = not has_classes or only_batches or bool(self._options.label_column)
+        if listed := self._read_label_files(folder, {}, set(), needed=needed):
             return _named_as_folders(listed, folder) if has_classes else listed, {}
         if inner:
             return self.read(inner)
@@ -111,9 +115,10 @@ class FolderReader:
             if needed:
                 raise
             log.warning("Not used: %s", error)
-        except NoLabels:
+        except NoLabels as error:
             if path.suffix != ".txt":  # which is more often a list of the classes
-                log.warning("%s is not used, because no labelled images are found in it.", path)
+                cause = error if needed else f"{path} has no labelled images."
+                log.warning("Not used: %s", cause)
         return []
 
 

@@ -148,7 +148,7 @@ def _described(images: Images) -> str:
         return f"{len(images)} images with no labels"
     counts = images.counts()
     classes = _classes(images)
-    shown = ", ".join(f"{name} {counts[name]}" for name in classes[:_CLASSES_SHOWN])
+    shown = ", ".join(f"{name} ({counts[name]})" for name in classes[:_CLASSES_SHOWN])
     if rest := [counts[name] for name in classes[_CLASSES_SHOWN:]]:
         shown += f", and {len(rest)} more with {min(rest)} to {max(rest)} each"
     return f"{len(images)} images in {len(classes)} {'class' if len(classes) == 1 else 'classes'}: {shown}"

@@ -32,7 +32,7 @@ def test_a_model_is_trained_and_evaluated_on_deep_images_with_metadata(ap2, scan
     pixels = ["--white-level", 4080, "--no-antialias"]
     result = ap2("train", "--data", scans, "--out", tmp_path, *options, *pixels, *READING)
     assert result.exit_code == 0, result.output
-    assert "train: 300 images in 3 classes: вдоль 100, косо 100, стоя 100" in result.stderr
+    assert "train: 300 images in 3 classes: вдоль (100), косо (100), стоя (100)" in result.stderr
     manifest = json.loads((tmp_path / "1" / "manifest.json").read_text("utf-8"))
     assert (manifest["classes"], manifest["preprocessing"]["antialias"]) == (NAMES, False)
     deep, shallow = (

@@ -80,7 +80,7 @@ def test_each_layout_gives_the_same_splits_and_classes(tmp_path, caplog, name):
     data = open_data(build(tmp_path, LAYOUTS[name]))
     assert (data.classes, data.validation, data.main_is_training) == (["cat", "dog"], None, True)
     assert (held(data.main, data.classes), held(data.test, data.classes)) == ({1: 0, 2: 1}, {3: 0, 4: 1})
-    assert "train: 2 images in 2 classes: cat 1, dog 1\n  test: 2 images in 2 classes" in caplog.text
+    assert "train: 2 images in 2 classes: cat (1), dog (1)\n  test: 2 images in 2 classes" in caplog.text
     several = open_data(tmp_path, multilabel=True)
     assert held(several.test, several.classes) == {3: [True, False], 4: [False, True]}
 
@@ -131,6 +131,24 @@ def test_an_unclear_label_file_beside_folders_is_named(tmp_path, caplog):
     open_data(tmp_path)
     assert "'dx' and 'age' could each be the label. Give --label-column" in caplog.text
     assert open_data(tmp_path, DataOptions(label_column="dx")).classes == ["mel", "nv"]
+
+
+@pytest.mark.parametrize("prefix", ["HAM10000_images_part_", "images_00", "imgs"])
+def test_numbered_batches_of_images_are_no_classes_beside_an_unclear_label_file(tmp_path, prefix):
+    build(tmp_path, {"": f"{prefix}1/1 {prefix}2/2", "metadata.csv": "image_id,dx,age\n1,mel,70\n2,nv,30"})
+    with pytest.raises(DataError, match="Give --label-column"):
+        open_data(tmp_path)
+
+
+def test_a_misspelt_label_column_does_not_fall_back_on_the_folders(tmp_path):
+    build(tmp_path, {"": "arm/1 leg/2", "metadata.csv": "image_id,dx\n1,mel\n2,nv"})
+    with pytest.raises(DataError, match="has no column 'diagnosis'"):
+        open_data(tmp_path, DataOptions(label_column="diagnosis"))
+
+
+def test_the_only_label_file_is_left_out_with_the_option_that_would_help(tmp_path, caplog):
+    open_data(build(tmp_path, {"": "1 2", "metadata.csv": "file_name,text\n1.png,cat\n2.png,dog"}))
+    assert "If a column holds them, give --label-column" in caplog.text
 
 
 def test_nothing_is_fitted_to_a_lone_test_split(tmp_path):

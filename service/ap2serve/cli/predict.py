@@ -119,7 +119,9 @@ def predict(
             writer.write(reply_fields(loaded, batch.names, loaded.answer(batch.pixels, options), options))
         writer.finish()
         if writer.errors:
-            raise DataError(f"{len(writer.errors)} of {len(listed)} files could not be read.")
+            is_table = len(listed) == 1 and str(listed[0]).lower().endswith(".csv")
+            advice = " To score the rows of a table, name a regression with --model." if is_table else ""
+            raise DataError(f"{len(writer.errors)} of {len(listed)} files could not be read.{advice}")
 
 
 def _at_least_one(

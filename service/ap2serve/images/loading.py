@@ -102,6 +102,7 @@ def _from_array(array: object, name: str) -> Image.Image:
         raise ImageError(f"{name} is an array of {array.dtype}. Pass uint8, with levels from 0 to 255.")
     if not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] <= 4)):
         raise ImageError(
-            f"{name} has shape {array.shape}. Pass (height, width), or (height, width, 1 to 4 channels)."
+            f"{name} has shape {array.shape}. Pass (height, width), or (height, width, 1 to 4 channels). "
+            "Give a stack of grey images as a list, or with a last axis of length 1."
         )
     return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)

@@ -48,6 +48,12 @@ def test_csv_keeps_names_as_text(ap2, expected):
     assert "supported format" in rows[2]["error"]
 
 
+def test_a_table_for_a_classifier_is_told_to_name_a_regression(ap2, tmp_path):
+    (tmp_path / "rows.csv").write_text("area\n85")
+    assert "name a regression with --model" in ap2("predict", "rows.csv").stderr
+    assert "regression" not in ap2("predict", "broken.jpg").stderr
+
+
 def test_the_table_escapes_control_characters(ap2, expected, tmp_path):
     (tmp_path / os.fsdecode(b"\xff.png")).write_bytes(SAMPLES[1])
     result = ap2("predict", "é\x1b[2J.png", os.fsdecode(b"\xff.png"), "--compare", "ap1")

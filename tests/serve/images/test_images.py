@@ -142,6 +142,7 @@ def test_paths_images_and_arrays_agree(tmp_path):
         ("missing.png", "No such file"),
         (CLEAN / 255, "uint8"),
         (CLEAN.transpose(2, 0, 1), "shape"),
+        (np.stack([GREY, GREY]), "stack of grey images as a list"),
         (None, "NoneType"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -1,7 +1,10 @@
 """Files to rows: the fields of a prediction, and `error` and `code` for a file that has none."""
 
-from collections.abc import Iterable, Sequence
+import math
+import threading
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
@@ -20,6 +23,9 @@ File = tuple[str, str]  # the name that its row gets, and where it is
 
 _SCALARS = {str: pa.string(), int: pa.int64(), float: pa.float32(), bool: pa.bool_()}
 _DOWNLOADS_AT_ONCE = 16
+# Tiny pictures go in larger batches, since Python's work for each batch would otherwise rival the model's.
+_TINY_VALUES, _TINY_BATCH = 3 * 64 * 64, 128
+_TURN_S = 0.05  # longer than a batch of small files takes to read
 
 
 def row_schema(options: Options) -> pa.Schema:
@@ -44,7 +50,9 @@ class Scorer:
     def __init__(self, model: Model, options: Options, max_megapixels: float) -> None:
         self._model, self._options, self._max_megapixels = model, options, max_megapixels
         self._schema = row_schema(options)
-        self.batch_size = model.runtime.device.batch_size
+        tiny = math.prod(model.task.input_shape) <= _TINY_VALUES
+        self.batch_size = max(model.runtime.device.batch_size, _TINY_BATCH * tiny)
+        self._reading = threading.Lock()
 
     def __call__(self, files: Sequence[File]) -> pa.Table:
         rows: list[dict[str, Any]] = []
@@ -53,14 +61,28 @@ class Scorer:
             rows.append({"name": name, "error": str(error), "code": error.code})
 
         model, options = self._model, self._options
+        preprocessing, limit = model.manifest.preprocessing, self._max_megapixels
         with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as downloads:
             sources = _sources(files, downloads)
-            for batch in read_batches(
-                sources, model.manifest.preprocessing, self._max_megapixels, unreadable, self.batch_size
-            ):
-                answers = model.answer(batch.pixels, options)
-                rows += reply_fields(model, batch.names, answers, options)["predictions"]
+            with self._turn_to_read():
+                batches = list(read_batches(sources, preprocessing, limit, unreadable, self.batch_size))
+        for batch in batches:
+            answers = model.answer(batch.pixels, options)
+            rows += reply_fields(model, batch.names, answers, options)["predictions"]
         return pa.Table.from_pylist(rows, self._schema)
+
+    @contextmanager
+    def _turn_to_read(self) -> Iterator[None]:
+        """Threads that read small files together only fight over the interpreter, so they take turns.
+
+        Large photos decode outside the interpreter, and for those the wait soon ends.
+        """
+        mine = self._reading.acquire(timeout=_TURN_S)
+        try:
+            yield
+        finally:
+            if mine:
+                self._reading.release()
 
 
 def _sources(files: Iterable[File], downloads: ThreadPoolExecutor) -> list[Deferred]:

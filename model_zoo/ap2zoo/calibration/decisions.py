@@ -66,7 +66,8 @@ def decision_rules(evidence: Evidence, earlier: Calibration) -> dict[str, Any]:
         rules[method] = certify(fitting, held_out)
     rule = rules["ap2"]
     log.info(
-        "Decisions go by %s, and are certified for a max_error from %g", rule.score, rule.lowest_max_error
+        "The lowest error rate that it can promise among the answers it accepts (max_error) is %g, going by %s.",
+        *(rule.lowest_max_error, rule.score),
     )
     return {"decisions": rules}
 

@@ -129,9 +129,9 @@ class Classification(ImageTask, name="classification"):
             counts = np.bincount(labels, minlength=len(self.classes))
             needed = math.ceil(round(DEFAULT_COVERAGE / (1 - DEFAULT_COVERAGE), 9))
             if scarce := [name for name, count in zip(self.classes, counts, strict=True) if count < needed]:
-                log.warning(
-                    "With coverage_per_class at %s, every set will hold %s: a class needs %d held-out images, "
-                    "which takes about %d in the calibration data.",
+                log.info(
+                    "If a request asks for coverage_per_class at %s, every set will hold %s: a class needs %d "
+                    "held-out images, which takes about %d in the calibration data.",
                     *(DEFAULT_COVERAGE, listed(scarce), needed, IMAGES_FOR_SETS),
                 )
         return task

@@ -81,8 +81,9 @@ class Recipe(BaseModel):
             return cls(arch=arch, **given)
         if given.get("normalisation") == "batch":
             given["normalisation"] = None  # a backbone's own
-        defaults = {"epochs": _MOST_EPOCHS} if given.get("tune") == "head" else {**TUNING_LAYERS}
-        defaults.setdefault("epochs", _epochs(_IMAGES_TO_SEE, images, _FEWEST_EPOCHS))
+        defaults: dict[str, Any] = {"epochs": _MOST_EPOCHS}  # a head on cached features can afford them
+        if given.get("tune") != "head":
+            defaults = TUNING_LAYERS | {"epochs": _epochs(_IMAGES_TO_SEE, images, _FEWEST_EPOCHS)}
         if tuned:
             defaults["learning_rate"] = float(f"{_RATE_PER_WEIGHT * tuned.weight_size:.1g}")
             if not given.keys() & {"epochs", "warm_start_epochs"}:

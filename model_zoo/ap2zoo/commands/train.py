@@ -36,6 +36,7 @@ from ap2zoo.training.recipe import (
     FINE_TUNING,
     SGD,
     TUNING_LAYERS,
+    DropoutIn,
     DropoutMode,
     Normalisation,
     Optimiser,
@@ -97,6 +98,11 @@ def _recipe_option(flag: str, text: str, **details: Any) -> Callable[[Command], 
     "By the batch, or analytic throughout or only at the start. frozen keeps a backbone's statistics.  "
     "[default: none for lenet5, frozen for a backbone, else batch]",
     type=click.Choice(get_args(Normalisation)),
+)
+@_recipe_option(
+    "--dropout-in",
+    "Which layers get dropout under --tune all. With last-stage, ap2 stays cheap and close to sampling.",
+    type=click.Choice(get_args(DropoutIn)),
 )
 @_recipe_option("--blocks", "How many of a transformer's last blocks are trained and get dropout.")
 @_recipe_option("--dropout", "Rate of the dropout of single units, after every block.")

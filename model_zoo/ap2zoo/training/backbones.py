@@ -81,7 +81,8 @@ def _are_small(photos: Images) -> bool:
 
 
 def _with_dropout(network: Network, recipe: Recipe) -> Network:
-    trained = trained_nodes(network, recipe.tune, recipe.blocks)
+    part = recipe.tune if recipe.dropout_in == "tuned" else recipe.dropout_in
+    trained = trained_nodes(network, part, recipe.blocks)
     maps, ends = (
         inner_activations(network, trained),
         branch_ends(network, last_blocks(network, recipe.blocks)),

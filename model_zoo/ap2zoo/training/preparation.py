@@ -51,9 +51,9 @@ def prepare(data: DataSet, recipe: Recipe) -> Prepared:
         raise OptionError(
             f"{recipe.arch} is not pretrained, so --tune {recipe.tune} would leave random layers."
         )
-    if recipe.blocks or recipe.normalisation == "frozen":
+    if recipe.blocks or recipe.dropout_in != "tuned" or recipe.normalisation == "frozen":
         raise OptionError(
-            f"{recipe.arch} is not pretrained, so it takes no --blocks or --normalisation frozen."
+            f"{recipe.arch} is not pretrained, so it takes no --blocks, --dropout-in or --normalisation frozen."
         )
     shape = _input_shape(data.main, recipe.size)
     torch.manual_seed(recipe.seed)

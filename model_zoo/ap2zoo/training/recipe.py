@@ -10,6 +10,7 @@ from ap2zoo.frontends.source import HUB_PREFIX, TIMM_PREFIX
 _PRETRAINED = (TIMM_PREFIX, HUB_PREFIX)
 
 Tune = Literal["all", "last-stage", "head"]
+DropoutIn = Literal["tuned", "last-stage"]
 DropoutMode = Literal["analytic", "standard", "none"]
 Normalisation = Literal["batch", "analytic", "analytic-init", "none", "frozen"]
 Optimiser = Literal["adamw", "sgd"]
@@ -67,6 +68,7 @@ class Recipe(BaseModel):
     white_level: int | None = None
     channel_dropout: float = Field(0.0, ge=0, lt=1)  # takes the place of `dropout` on feature maps
     blocks: int = Field(0, ge=0)  # the last ones of a transformer, which are trained and get dropout
+    dropout_in: DropoutIn = "tuned"  # of a backbone's layers
 
     @classmethod
     def chosen(cls, arch: str, images: int, tuned: TunedLayers | None = None, **choices: Any) -> Self:

@@ -62,6 +62,14 @@ def test_a_resnet_s_last_stage_is_tuned(resnet, tmp_path, choices, noise):
     assert any("running_mean" in key for key in changed) == bool(choices)
 
 
+def test_every_layer_can_be_tuned_with_dropout_in_the_last_stage_alone(resnet, tmp_path):
+    recipe = Recipe.chosen(resnet, 8, size=32, epochs=1, tune="all", dropout_in="last-stage")
+    network, changed = changed_by_training(recipe, tmp_path)
+    usual, _ = backbones.pretrained(Recipe.chosen(resnet, 8, size=32), 2)
+    assert described_noise(network) == described_noise(usual)
+    assert changed >= {key for key in network.weights if "convolution" in key}
+
+
 def test_a_transformer_s_last_blocks_are_tuned_with_analytic_dropout(tmp_path):
     sizes = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "image_size": 28}
     arch = saved(tmp_path / "theirs", transformers.Dinov2Model(transformers.Dinov2Config(**sizes)), 28)

@@ -30,7 +30,8 @@ def files_up_to(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
-def test_predict_says_that_its_output_is_incomplete(tmp_path):
+def test_predict_says_that_its_output_is_incomplete(tmp_path, monkeypatch):
+    monkeypatch.delenv("COVERAGE_PROCESS_CONFIG", raising=False)  # its data file could not be written either
     with (tmp_path / "out").open("w") as out, files_up_to(100):
         command = [
             sys.executable,

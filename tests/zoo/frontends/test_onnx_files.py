@@ -190,7 +190,7 @@ def written(folder, inputs, body, opset=20):
         f'<ir_version: 10, opset_import: ["" : {opset}]> g ({inputs}) => (float[n, 3] y) {{ {body} }}'
     )
     model.graph.initializer.append(
-        numpy_helper.from_array(np.arange(864, dtype="f4").reshape(288, 3) / 1e4, "w")
+        numpy_helper.from_array(np.arange(864, dtype="f4").reshape(288, 3) / 1e5, "w")
     )
     model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
     onnx.save(model, folder / "model.onnx")
@@ -201,7 +201,7 @@ IMAGES, LINEAR = "float[n, 3, 8, 12] x", "f = Flatten(x) y = MatMul(f, w)"
 
 
 def test_a_newer_opset_than_the_bundle_s(tmp_path):
-    weight = torch.arange(864.0).reshape(288, 3) / 1e4
+    weight = torch.arange(864.0).reshape(288, 3) / 1e5
     assert_gives_the_logits(
         imported(written(tmp_path, IMAGES, LINEAR, 22)).network, lambda x: x.flatten(1) @ weight
     )

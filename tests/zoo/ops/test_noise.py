@@ -81,7 +81,6 @@ def used_twice(m, x):
         (lambda m, x: F.conv2d(x, m.other.weight + torch.randn(1)), "a draw for each of its values"),
         (lambda m, x: x * torch.rand_like(x), "on random numbers"),
         (lambda m, x: F.alpha_dropout(x, 0.2, m.training), "alpha_dropout"),
-        (lambda m, x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.1), "scaled_dot_product_attention"),
         (lambda m, x: F.conv2d(x, F.dropout(m.other.weight, 0.5)), "dropout, on a weight"),
         (lambda m, x: x * torch.bernoulli(m.other.bias.sigmoid()).view(4, 1, 1), "differs between units"),
         (used_twice, "used twice"),

@@ -65,5 +65,9 @@ Stage = Callable[[Evidence, Calibration], Mapping[str, Any]]  # gets what the ea
 
 
 def temperatures(evidence: Evidence, earlier: Calibration) -> dict[str, Any]:
+    """If one method needs a temperature, all get one. Otherwise like methods fall on both sides of the bar."""
     logits, likelihood = evidence.fitting.logits, evidence.likelihood
-    return {"temperatures": {m: fit_temperature(logits(m), likelihood) for m in (*ONE_PASS_METHODS, "mc")}}
+    found = {m: fit_temperature(logits(m), likelihood) for m in (*ONE_PASS_METHODS, "mc")}
+    if set(found.values()) != {1.0}:
+        found |= {m: fit_temperature(logits(m), likelihood, 0.0) for m in found if found[m] == 1.0}
+    return {"temperatures": found}

@@ -14,7 +14,11 @@ _LEAST_GAIN_NATS = 1.0
 _CACHED_VALUES = 1 << 18  # with 1,000 classes, staying in the cache is three times as fast
 
 
-def fit_temperature(batches: Iterable[tuple[Tensor, Tensor]], likelihood: Likelihood) -> float:
+def fit_temperature(
+    batches: Iterable[tuple[Tensor, Tensor]],
+    likelihood: Likelihood,
+    least_gain_nats: float = _LEAST_GAIN_NATS,
+) -> float:
     """Minimises the NLL over batches of logits (images, classes, samples) and labels."""
     losses = torch.zeros(len(_GRID), dtype=torch.float64)
     for logits, labels in batches:
@@ -22,7 +26,7 @@ def fit_temperature(batches: Iterable[tuple[Tensor, Tensor]], likelihood: Likeli
         for part, truth in zip(logits.split(rows), labels.split(rows), strict=True):
             losses += torch.stack([likelihood.sampled_nll(part / tried, truth).sum() for tried in _GRID])
     best = int(losses.argmin())
-    if losses[len(_GRID) // 2] - losses[best] < _LEAST_GAIN_NATS:
+    if losses[len(_GRID) // 2] - losses[best] <= least_gain_nats:
         return 1.0
     if best in (0, len(_GRID) - 1):
         return float(_GRID[best])

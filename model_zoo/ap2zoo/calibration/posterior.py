@@ -34,7 +34,8 @@ _NAME = "(posterior)"
 _MOST_IMAGES = 4096
 # With more directions than this, the fitted images would get smaller variances than new ones.
 _IMAGES_A_DIRECTION, _MOST_DIRECTIONS = 8, 256
-_ALLOWED_NATS = 0.004  # of divergence from the plain probabilities, and of NLL beyond theirs
+# In nats, from the plain probabilities. A miscalibrated model can lose five times the divergence in NLL.
+_ALLOWED_DIVERGENCE, _ALLOWED_NLL = 0.001, 0.004
 _TRIED_IMAGES, _TRIED_SAMPLES = 128, 128
 _JUDGED_IMAGES = 1024  # labels are noisier than probabilities
 _COUNTS = [2.0**power for power in range(32)]
@@ -151,9 +152,9 @@ def widest_harmless(
         return float(torch.cat(added).mean())
 
     first = bisect_left(
-        _COUNTS, True, hi=len(_COUNTS) - 1, key=lambda count: divergence_at(count).nats <= _ALLOWED_NATS
+        _COUNTS, True, hi=len(_COUNTS) - 1, key=lambda count: divergence_at(count).nats <= _ALLOWED_DIVERGENCE
     )
-    return weights_at(next((c for c in _COUNTS[first:] if added_nll(c) <= _ALLOWED_NATS), _COUNTS[-1]))
+    return weights_at(next((c for c in _COUNTS[first:] if added_nll(c) <= _ALLOWED_NLL), _COUNTS[-1]))
 
 
 def _observed(

@@ -28,7 +28,7 @@ RECIPE = {
 @click.command(help=__doc__)
 @click.option("--data", required=True, type=click.Path(exists=True, path_type=Path), help="CIFAR-10.")
 @click.option("--size", default=64)
-@click.option("--effort", default=0.3)
+@click.option("--effort", default=0.5)
 @click.option("--images", default=40, help="Test images to sample.")
 @zoo_command
 def main(data, size, effort, images):

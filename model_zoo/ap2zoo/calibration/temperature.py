@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ap2zoo.likelihood import Likelihood
 
-_GRID = torch.logspace(-2, 2, 41, base=2)  # from 1/4 to 4, with 1 in the middle
+GRID = torch.logspace(-2, 2, 41, base=2)  # from 1/4 to 4, with 1 in the middle
 # A parameter that means nothing still gains half a nat on the data that it was fitted to.
 _LEAST_GAIN_NATS = 1.0
 _CACHED_VALUES = 1 << 18  # with 1,000 classes, staying in the cache is three times as fast
@@ -20,16 +20,16 @@ def fit_temperature(
     least_gain_nats: float = _LEAST_GAIN_NATS,
 ) -> float:
     """Minimises the NLL over batches of logits (images, classes, samples) and labels."""
-    losses = torch.zeros(len(_GRID), dtype=torch.float64)
+    losses = torch.zeros(len(GRID), dtype=torch.float64)
     for logits, labels in batches:
         rows = max(_CACHED_VALUES // logits[0].numel(), 1)
         for part, truth in zip(logits.split(rows), labels.split(rows), strict=True):
-            losses += torch.stack([likelihood.sampled_nll(part / tried, truth).sum() for tried in _GRID])
+            losses += torch.stack([likelihood.sampled_nll(part / tried, truth).sum() for tried in GRID])
     best = int(losses.argmin())
-    if losses[len(_GRID) // 2] - losses[best] <= least_gain_nats:
+    if losses[len(GRID) // 2] - losses[best] <= least_gain_nats:
         return 1.0
-    if best in (0, len(_GRID) - 1):
-        return float(_GRID[best])
+    if best in (0, len(GRID) - 1):
+        return float(GRID[best])
     before, at, after = losses[best - 1 : best + 2].tolist()
     vertex = (before - after) / (2 * (before - 2 * at + after))  # of the parabola through the three
-    return round(float(_GRID[best]) * math.pow(_GRID[1] / _GRID[0], vertex), 4)
+    return round(float(GRID[best]) * math.pow(GRID[1] / GRID[0], vertex), 4)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ap2zoo.calibration.factorising import would_be_faster
+from ap2zoo.calibration.temperature import GRID
 from ap2zoo.ir.network import Network, Node
 from ap2zoo.ir.op import OPS
 from ap2zoo.ir.run import TorchSampler, Tuning, run_moments, run_plain
@@ -27,7 +28,6 @@ from ap2zoo.training.optimisers import optimiser_for
 from ap2zoo.training.preparation import Prepared
 from ap2zoo.training.recipe import Recipe
 
-_TEMPERATURES = torch.logspace(-2, 2, 41, base=2).tolist()  # the range that calibration allows
 _SHARES_OF_TEMPERATURE = (0.7, 0.85, 1)  # variances soften the probabilities too, so they need less of one
 
 
@@ -108,7 +108,7 @@ class Learner:
         accuracy, nll = (float(torch.cat(parts).double().mean()) for parts in zip(*judged, strict=True))
         # With many classes the variances make the loss dear, so the means alone find the temperature's range.
         means = [(Moments(logits.mean), labels) for logits, labels in batches]
-        best = min(_TEMPERATURES, key=partial(self._loss_at, means))
+        best = min(GRID.tolist(), key=partial(self._loss_at, means))
         shares = _SHARES_OF_TEMPERATURE if analytic else (1,)
         return Verdict(accuracy, nll, min(self._loss_at(batches, best * share) for share in shares))
 

@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 from pathlib import Path
+from urllib.parse import urlencode
 
 import numpy as np
 import pytest
@@ -40,6 +41,7 @@ def zoo(tmp_path_factory):
     """The whole zoo, and one model of each other kind."""
     folder, old = tmp_path_factory.mktemp("zoo"), FIXTURES / "bundle-v1/1"
     bundles = {name: resolve(name) for name in ZOO} | {"old": old, "tags": FIXTURES / "multilabel-v2/1"}
+    bundles["houses"] = HOUSES
     for name, bundle in bundles.items():
         shutil.copytree(bundle, folder / name)
     edited(
@@ -302,6 +304,24 @@ def test_a_lost_server_is_named_and_trying_again_keeps_the_picture(visit, server
         expect(tab["#verdict"]).to_be_hidden()
         tab["#retry"].click()
         tab.expect_answer(expected[sample])
+
+
+@at_both_speeds
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        (MARKUP, f"This server has no model called {MARKUP}."),
+        ("houses", "The model houses takes rows of numbers, not images."),
+    ],
+    ids=["unknown", "regression"],
+)
+def test_a_link_to_a_model_that_cannot_be_shown_says_so(visit, zoo, name, cause):
+    tab = visit(zoo, f"/?{urlencode({'model': name})}", PHONE).settle()
+    expect(tab["#unknown"]).to_have_text(f"{cause} The page shows cifar10 instead.")
+    tab.expect_on_screen("#unknown", "#decision")
+    expect(tab.switch("mnist").settle()["#unknown"]).to_be_hidden()
+    for path in ("/?model=mnist", "/?model=", "/"):
+        expect(visit(zoo, path).settle()["#unknown"]).to_be_hidden()
 
 
 def test_a_server_of_regression_models_and_one_that_has_stopped(visit):

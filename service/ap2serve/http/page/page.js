@@ -59,9 +59,21 @@ async function loadListing(signal) {
   const names = listing.map(({ name }) => name);
   byId("model").replaceChildren(...listing.map(({ name, version }) => new Option(`${name} v${version}`, name)));
   byId("model").value = [wanted.model, reply.default, ...names].find((name) => names.includes(name));
+  showSubstitution(reply.models);
   byId("models").hidden = false;
   byId("forget").hidden = !hasKey();
   return listing;
+}
+
+// A link may name a model that is not served or takes no images, and a model may be gone after a restart.
+function showSubstitution(models) {
+  const shown = byId("model").value;
+  byId("unknown").hidden = !wanted.model || wanted.model === shown;
+  if (byId("unknown").hidden) return;
+  const cause = models.some(({ name }) => name === wanted.model)
+    ? ["The model ", named(wanted.model), " takes rows of numbers, not images."]
+    : ["This server has no model called ", named(wanted.model), "."];
+  byId("unknown").replaceChildren(...cause, " The page shows ", named(shown), " instead.");
 }
 
 function unloadModel() {
@@ -199,6 +211,7 @@ byId("rate").onchange = ({ target }) => {
   refresh();
 };
 byId("model").onchange = ({ target }) => {
+  byId("unknown").hidden = true;
   history.replaceState(null, "", `?${new URLSearchParams({ model: target.value })}`);
   choose({ model: target.value, sample: null });
 };

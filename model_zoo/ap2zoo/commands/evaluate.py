@@ -1,5 +1,6 @@
 """`ap2 evaluate`."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ from ap2zoo.data.options import DataOptions
 from ap2zoo.evaluation.comparison import Request, Variant
 from ap2zoo.tasks import TASKS
 from ap2zoo.tasks.image_task import USUAL_VARIANTS
+
+log = logging.getLogger(__name__)
 
 _USUAL_METHODS = ",".join(map(str, USUAL_VARIANTS))
 _SUFFIXES = {".html": "html", ".htm": "html", ".json": "json"}
@@ -102,3 +105,4 @@ def _emit(text: str, out: Path | None) -> None:
         raise OptionError(
             f"{out} cannot be written: {error.strerror}. The result was printed instead."
         ) from error
+    log.info("Wrote %s", out)

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from torch import nn
 
 from ap2serve.errors import OptionError
-from ap2serve.internal import Interpolation
+from ap2serve.internal import Interpolation, counted
 from ap2zoo.calibration.parts import divide
 from ap2zoo.data.options import DataOptions
 from ap2zoo.data.sources import open_data
@@ -126,7 +126,8 @@ def _check_fit(network: Network, classes: Sequence[str], input_noise: bool | Non
     (logits,) = network.output.shape
     if logits != len(classes):
         raise ModelError(
-            f"The model gives {logits} logits, but {len(classes)} classes are named. Name one for each."
+            f"The model gives {counted(logits, 'logit')}, but "
+            f"{counted(len(classes), 'class is', 'classes are')} named. Name one for each."
         )
     if sum(weight.nbytes for weight in network.weights.values()) > _MAX_WEIGHT_BYTES:
         raise ModelError(

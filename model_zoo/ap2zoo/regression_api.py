@@ -12,7 +12,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ap2serve.errors import DataError, OptionError, first_problem
-from ap2serve.internal import SEED_LIMIT, Column, Floats, Table, read_rows, relative_error
+from ap2serve.internal import SEED_LIMIT, Column, Floats, Table, counted, read_rows, relative_error
 from ap2zoo.data.images import listed
 from ap2zoo.data.options import DataOptions
 from ap2zoo.data.rows import Columns, Rows
@@ -108,7 +108,7 @@ def _columns(role: str, names: Sequence[str], mean: _Levels, std: _Levels) -> li
         field, _, message = first_problem(error)
         raise OptionError(f"A {field} of the {role} is wrong: {message}.") from error
     except ValueError as error:
-        raise OptionError(f"Give the {len(names)} {role} one mean and std, or one for each.") from error
+        raise OptionError(f"Give the {role} one mean and std, or one for each ({len(names)}).") from error
 
 
 def _rows(data: Any, columns: Columns, encoding: str | None) -> Rows:
@@ -135,7 +135,8 @@ def _check(model: nn.Module, network: Network, columns: Columns, rows: Rows) -> 
     (outputs,), named = network.output.shape, len(columns.targets)
     if outputs != named:
         raise ModelError(
-            f"The model gives {outputs} outputs, but {named} targets are named. Name one for each."
+            f"The model gives {counted(outputs, 'output')}, but "
+            f"{counted(named, 'target is', 'targets are')} named. Name one for each."
         )
     if not noise_sources(network):
         raise ModelError(

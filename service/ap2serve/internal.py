@@ -56,4 +56,4 @@ from ap2serve.tasks.doubts import CONFIDENCE, all_doubts
 from ap2serve.tasks.image_task import Calibration, ImageManifest, ImageTask
 from ap2serve.tasks.multilabel import PRESENT_ABOVE
 from ap2serve.tasks.scores import UNFAMILIAR_ABOVE, Scores, concatenate
-from ap2serve.text import printable, quoted
+from ap2serve.text import counted, printable, quoted

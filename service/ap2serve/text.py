@@ -1,8 +1,13 @@
-"""Users' names and values, made safe to repeat in replies, terminals and spreadsheets."""
+"""Text for replies, terminals and spreadsheets: counts, and users' names and values made safe to repeat."""
 
 import unicodedata
 
 _MAX_QUOTED = 60
+
+
+def counted(count: int, one: str, many: str = "") -> str:
+    """A number with its noun, as in "1 image" and "2 images". Give `many` where adding an s does not do."""
+    return f"{count} {one if count == 1 else many or one + 's'}"
 
 
 def encodable(text: str) -> str:

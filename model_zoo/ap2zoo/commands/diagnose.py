@@ -8,7 +8,15 @@ import numpy as np
 import torch
 
 from ap2serve.errors import OptionError
-from ap2serve.internal import DEFAULT_MODEL, ImageTask, device_option, open_bundle, parse_options, resolve
+from ap2serve.internal import (
+    DEFAULT_MODEL,
+    ImageTask,
+    counted,
+    device_option,
+    open_bundle,
+    parse_options,
+    resolve,
+)
 from ap2zoo.commands.common import DATA_HELP, torch_device, zoo_command
 from ap2zoo.commands.reading import data_options
 from ap2zoo.data.images import Images
@@ -69,5 +77,5 @@ def diagnose(
             json.dumps({"model": name, "images": len(clean), "samples": samples, **asdict(found)}, indent=2)
         )
     else:
-        title = f"{name} against {samples} samples of each of {len(clean)} images"
+        title = f"{name} on {counted(len(clean), 'image')}, against {samples} samples an image"
         click.echo(found.table(title, task.likelihood.name))

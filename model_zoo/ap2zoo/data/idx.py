@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ap2serve.errors import DataError
+from ap2serve.internal import counted
 
 _UNSIGNED_BYTES = b"\0\0\x08"
 _GZIP = b"\x1f\x8b"
@@ -34,8 +35,10 @@ def read_idx(path: Path, dimensions: int) -> NDArray[np.uint8]:
         raise DataError(f"{path} cannot be read: {error}") from error
     start = 4 + 4 * dimensions
     if len(content) < start or content[:4] != _UNSIGNED_BYTES + bytes([dimensions]):
-        raise DataError(f"{path} is not an IDX file of bytes in {dimensions} dimensions.")
+        raise DataError(f"{path} is not an IDX file of bytes in {counted(dimensions, 'dimension')}.")
     shape = np.frombuffer(content, ">u4", dimensions, 4).tolist()
     if len(content) - start != math.prod(shape):
-        raise DataError(f"{path} should hold {math.prod(shape)} values but holds {len(content) - start}.")
+        raise DataError(
+            f"{path} should hold {counted(math.prod(shape), 'value')} but holds {len(content) - start}."
+        )
     return np.frombuffer(content, np.uint8, offset=start).reshape(shape)

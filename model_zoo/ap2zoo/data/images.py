@@ -87,6 +87,8 @@ class Images:
             readable += batch.indices
             names += batch.names
         if not readable:
+            if len(self) == 1:
+                raise DataError("The only image cannot be read.")
             raise DataError(f"None of the {len(self)} images can be read.")
         files = np.array(names, object) if isinstance(self.sources[0], Path) else None
         return Pixels(values[: len(readable)], None if labels is None else labels[readable], files)

@@ -41,7 +41,7 @@ def read_label_file(
     headings = listed([columns.heading(column) for column in columns.labels])
     log.info("%s: images from the column %r, labels from %s", path, columns.heading(columns.image), headings)
     if left_out := len(columns.rows) - len(labelled):
-        log.warning("%s: left out %d of %d rows, which have no label.", path, left_out, len(columns.rows))
+        log.warning("%s: left out %d of %d rows for having no label.", path, left_out, len(columns.rows))
     rows, labels = [row for row, _ in labelled], tidied([names for _, names in labelled], path)
     if not multilabel:
         reader.check_one_label(rows, labels)

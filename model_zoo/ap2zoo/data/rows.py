@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ap2serve.errors import DataError
-from ap2serve.internal import Column, Floats, standardise
+from ap2serve.internal import Column, Floats, counted, standardise
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,10 @@ class Rows:
 
     def require(self, least: int, purpose: str) -> None:
         if len(self) < least:
-            raise DataError(f"{purpose} needs at least {least} rows, and there are {len(self)}. Add more.")
+            verb = "is" if len(self) == 1 else "are"
+            raise DataError(
+                f"{purpose} needs at least {counted(least, 'row')}, and there {verb} {len(self)}. Add more."
+            )
 
 
 class Columns(NamedTuple):

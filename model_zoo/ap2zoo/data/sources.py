@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ap2serve.errors import DataError
+from ap2serve.internal import counted
 from ap2zoo.data import cifar
 from ap2zoo.data.idx import find_idx, read_idx
 from ap2zoo.data.images import Images
@@ -91,7 +92,8 @@ def _assembled(labelled: Labelled, unlabelled: Unlabelled) -> DataSet:
     parts = {split: Images(files, None) for split, files in unlabelled.items()}
     if labelled:  # competitions hand out their test images without labels
         for split, images in parts.items():
-            log.warning("The %s split is not used, because its %d images have no labels.", split, len(images))
+            held = counted(len(images), "image has", "images have")
+            log.warning("The %s split is not used, because its %s no labels.", split, held)
         parts = {
             split: Images(
                 [e.file for e in part], [e.labels[0] if len(e.labels) == 1 else e.labels for e in part]
@@ -129,7 +131,9 @@ def _idx_split(folder: Path, split: str, classes: Sequence[str] | None) -> Image
         return None
     pictures, labels = read_idx(files[0], 3), read_idx(files[1], 1)
     if len(pictures) != len(labels):
-        raise DataError(f"{files[0]} has {len(pictures)} images, but {files[1]} has {len(labels)} labels.")
+        raise DataError(
+            f"{files[0]} has {counted(len(pictures), 'image')}, but {files[1]} has {counted(len(labels), 'label')}."
+        )
     names = dict(enumerate(classes or ()))
     return Images(list(pictures), [names.get(label, str(label)) for label in labels.tolist()])
 
@@ -145,10 +149,10 @@ def _classes(*parts: Images | None) -> list[str]:
 
 def _described(images: Images) -> str:
     if images.labels is None:
-        return f"{len(images)} images with no labels"
+        return f"{counted(len(images), 'image')} with no labels"
     counts = images.counts()
     classes = _classes(images)
     shown = ", ".join(f"{name} ({counts[name]})" for name in classes[:_CLASSES_SHOWN])
     if rest := [counts[name] for name in classes[_CLASSES_SHOWN:]]:
         shown += f", and {len(rest)} more with {min(rest)} to {max(rest)} each"
-    return f"{len(images)} images in {len(classes)} {'class' if len(classes) == 1 else 'classes'}: {shown}"
+    return f"{counted(len(images), 'image')} in {counted(len(classes), 'class', 'classes')}: {shown}"

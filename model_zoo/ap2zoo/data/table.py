@@ -8,7 +8,18 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from ap2serve.errors import DataError
-from ap2serve.internal import TRUTHS, Column, Fault, Floats, Table, category_key, is_empty, is_number, quoted
+from ap2serve.internal import (
+    TRUTHS,
+    Column,
+    Fault,
+    Floats,
+    Table,
+    category_key,
+    counted,
+    is_empty,
+    is_number,
+    quoted,
+)
 from ap2zoo.data.images import listed
 from ap2zoo.data.rows import Rows
 
@@ -122,13 +133,10 @@ def _unfit(column: Column, codes: Floats, forced: bool, faults: list[Fault]) -> 
 def _describe(column: Column, codes: Floats) -> None:
     name = quoted(column.name)
     if column.categories:
-        log.info(
-            "The column %s has %d categories: %s", name, len(column.categories), listed(column.categories)
-        )
+        categories = counted(len(column.categories), "category", "categories")
+        log.info("The column %s has %s: %s", name, categories, listed(column.categories))
     elif len(codes) > _FEW and (np.diff(np.sort(codes)) == 1).all():
         log.warning("The column %s counts up by one. If it is an identifier, name it in --ignore.", name)
     if column.may_be_empty:
-        empty = np.isnan(codes).sum()
-        log.info(
-            "The column %s has %d empty cells. They are filled, and the model is told which.", name, empty
-        )
+        empty = counted(int(np.isnan(codes).sum()), "empty cell")
+        log.info("The column %s has %s. Such cells are filled, and the model is told which.", name, empty)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
-from ap2serve.internal import printable
+from ap2serve.internal import counted, printable
 from ap2zoo.evaluation.comparison import Comparison
 from ap2zoo.evaluation.intervals import span
 
@@ -48,11 +48,13 @@ def tables(
             spans = (span(known[key], form) if known.get(key) else "" for key, (_, form) in measures.items())
             rows.append(["(95%)", *spans])
     sets = f", with sets at coverage {coverage}" if coverage else ""
-    result = [Table(f"Quality on {len(comparison.labels)} images{sets}", rows)]
+    result = [Table(f"Quality on {counted(len(comparison.labels), 'image')}{sets}", rows)]
     if comparison.reference is not None:
         rows = [["method", *_DISTANCES.values()]]
         for name, distances in comparison.distances.items():
             rows.append([name, *(str(distances.get(key, "-")) for key in _DISTANCES)])
-        title = f"Distance from mc-{reference_samples} on {len(comparison.reference.entropy)} images"
+        title = (
+            f"Distance from mc-{reference_samples} on {counted(len(comparison.reference.entropy), 'image')}"
+        )
         result.append(Table(f"{title}, and how many samples would be as close", rows))
     return result

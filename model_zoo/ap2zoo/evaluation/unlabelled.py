@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ap2serve.errors import DataError, OptionError
-from ap2serve.internal import LEAST_ESTIMATED_IMAGES, UNFAMILIAR_ABOVE, estimate_accuracy, seen_in
+from ap2serve.internal import LEAST_ESTIMATED_IMAGES, UNFAMILIAR_ABOVE, counted, estimate_accuracy, seen_in
 from ap2zoo.data.images import Pixels
 from ap2zoo.evaluation.comparison import Request, Variant
 from ap2zoo.evaluation.scoring import ImageRuntime, score
@@ -50,7 +50,7 @@ def estimates(
         )
     if len(data) < LEAST_ESTIMATED_IMAGES:
         raise DataError(
-            f"{unlabelled}, and {len(data)} are too few to estimate accuracy. Give at least "
+            f"{unlabelled}, and {counted(len(data), 'is', 'are')} too few to estimate accuracy. Give at least "
             f"{LEAST_ESTIMATED_IMAGES}, or class folders or a label file."
         )
     if others := [str(variant) for variant in variants if str(variant) not in fit.confidences]:

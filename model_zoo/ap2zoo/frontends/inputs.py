@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import ValidationError
 
 from ap2serve.errors import OptionError, first_problem
-from ap2serve.internal import Preprocessing
+from ap2serve.internal import Preprocessing, counted
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.source import Source
 
@@ -37,7 +37,7 @@ def preprocessing_for(source: Source, given: Mapping[str, Any]) -> Preprocessing
         raise OptionError(f"{source.name} does not say how pictures are prepared. Give {', '.join(missing)}.")
     channels, *size = fields["input_shape"] = np.ravel(fields["input_shape"]).tolist()
     if (own := source.preprocessing.get("input_shape")) and own[0] != channels:
-        raise OptionError(f"{source.name} takes {own[0]} channels, not {channels}.")
+        raise OptionError(f"{source.name} takes {counted(own[0], 'channel')}, not {channels}.")
     check_resize(source, "--resize", "resize" in given or "crop" in given)
     if (crop := fields.pop("crop", None)) is not None:
         if np.ravel(crop).tolist() * (2 // np.size(crop)) != size:

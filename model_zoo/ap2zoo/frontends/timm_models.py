@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ap2serve.internal import counted
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.source import TIMM_PREFIX, Source, Wishes, explained, has_no_head, needs_extra
 from ap2zoo.frontends.transforms import Resize, levels_of, reproducing
@@ -20,8 +21,8 @@ def timm_classifier(name: str, wishes: Wishes) -> Source:
         load_weights(model, wishes.weights)
     elif model.num_classes != model.pretrained_cfg["num_classes"]:
         raise ModelError(
-            f"{name} was not trained for {model.num_classes} classes, so its classifier would be random. "
-            f"Give --weights, or train one: ap2 train --arch {name}"
+            f"{name} was not trained for {counted(model.num_classes, 'class', 'classes')}, so its classifier "
+            f"would be random. Give --weights, or train one: ap2 train --arch {name}"
         )
     return _source(name, model, wishes.size, None if wishes.weights else _class_names(model.pretrained_cfg))
 

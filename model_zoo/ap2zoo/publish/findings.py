@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ap2serve.internal import PRESENT_ABOVE, Bundle, Floats, Runtime, choose_device
+from ap2serve.internal import PRESENT_ABOVE, Bundle, Floats, Runtime, choose_device, counted
 from ap2zoo.data.images import Pixels
 from ap2zoo.evaluation import intervals
 from ap2zoo.evaluation.fidelity import Yardstick
@@ -65,13 +65,15 @@ def _report_quality(
 ) -> None:
     count, accuracy = len(labels), intervals.wilson(quality["accuracy"], len(labels))
     log.info(
-        "On %d %s images, %.1f%% of the answers are right (95%% interval: %.0f to %.0f%%). The NLL is %.3f.",
-        *(count, kind, *(100 * accuracy[key] for key in ("value", "low", "high")), quality["nll"]),
+        "On %s, %.1f%% of the answers are right (95%% interval: %.0f to %.0f%%). The NLL is %.3f.",
+        counted(count, f"{kind} image"),
+        *(100 * accuracy[key] for key in ("value", "low", "high")),
+        quality["nll"],
     )
     caveat = ""
     if count < _IMAGES_FOR_ECE:
         chance = _ece_by_chance(probabilities, labels.ndim == 2, quality_of)
-        caveat = f" That is rough: with only {count} images, chance alone gives about {100 * chance:.1f}."
+        caveat = f" That is rough: with only {counted(count, 'image')}, chance alone gives about {100 * chance:.1f}."
     log.info("Its confidence is off by %.1f points on average (ECE).%s", 100 * quality["ece"], caveat)
 
 
@@ -112,7 +114,7 @@ def _report_recall(probabilities: Floats, labels: NDArray[Any], classes: Sequenc
     which = "each class" if len(shown) == len(recalls) else f"the {len(shown)} weakest classes"
     lines = [
         f"Share recognised in {which} (recall)"
-        + (f", with {added} fitting images of scarce classes added:" if added else ":")
+        + (f", with {counted(added, 'fitting image')} of scarce classes added:" if added else ":")
     ]
     width = max((len(classes[k]) for k in shown), default=0)
     for k in sorted(shown, key=lambda k: recalls[k]["value"]):
@@ -129,9 +131,9 @@ def _fidelity(runtime: ImageRuntime, data: Pixels) -> dict[str, Any]:
     distances = yardstick.measure(score(runtime, data, "ap2", calibration="variance"))
     worse = min(distances["kl"], distances["std"], key=lambda distance: distance.samples)
     log.info(
-        "One pass (ap2) stands in for %s %.0f random samples of the network (%s %d images).",
+        "One pass (ap2) stands in for %s %.0f random samples of the network (%s %s).",
         *({"": "about", ">": "more than", "<": "fewer than"}[worse.bound], worse.samples),
-        *("rough: only" if len(data) < _IMAGES_FOR_FIDELITY else "measured on", len(data)),
+        *("rough: only" if len(data) < _IMAGES_FOR_FIDELITY else "measured on", counted(len(data), "image")),
     )
     if worse.samples < _POOR_BELOW_SAMPLES:
         log.warning(

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ap2serve.internal import Bundle, Column
+from ap2serve.internal import Bundle, Column, counted
 from ap2serve.tasks.regression import Noise, RegressionManifest
 from ap2zoo.data.images import listed
 from ap2zoo.data.rows import Columns, Rows
@@ -66,7 +66,7 @@ def train_bundle(
     # No gradient reaches the weights of a constant column, so they would stay random.
     start.weights[start.readers(INPUT)[0].weights["weight"]].mul_(seen[0].any(0))
     best = search(start, columns, training, rates, effort, seed)
-    log.info("Chosen: dropout %g for %d steps", best.rate, best.steps)
+    log.info("Chosen: dropout %g for %s", best.rate, counted(best.steps, "step"))
     network = fit(start, *seen, best.rate, best.steps, seed)
     recipe = {
         "hidden": list(hidden),
@@ -127,7 +127,7 @@ def search(
         network = fit(start, *seen, rate, steps, seed)
         noise, likelihood = fit_noise(network, match_sampling(network, seen[0], seed), *unseen)
         shown = likelihood - sum(math.log(target.std) for target in columns.targets)
-        log.info("Dropout %g for %d steps: validation log-likelihood %.3f", rate, steps, shown)
+        log.info("Dropout %g for %s: validation log-likelihood %.3f", rate, counted(steps, "step"), shown)
         return Trial(likelihood, rate, steps, noise)
 
     def likeliest(trials: Sequence[Trial]) -> Trial:

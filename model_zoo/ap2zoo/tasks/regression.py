@@ -24,6 +24,7 @@ from ap2serve.internal import (
     Graph,
     Runtime,
     Table,
+    counted,
     graph_for,
     made_up_codes,
     parse_options,
@@ -144,7 +145,8 @@ class Regression(Task, name="regression"):
         lines = [["method", "target", *tables.headings(_MEASURES)]]
         for method, targets in found.items():
             lines += [[method, printable(name), *tables.cells(_MEASURES, targets[name])] for name in targets]
-        return str(tables.Table(f"Quality on {len(rows)} rows, with intervals at coverage {coverage}", lines))
+        title = f"Quality on {counted(len(rows), 'row')}, with intervals at coverage {coverage}"
+        return str(tables.Table(title, lines))
 
 
 def ap1_outputs(network: Network, inputs: Tensor) -> dict[str, Tensor]:

@@ -17,6 +17,7 @@ from ap2serve.backend.native import COST_ON_A_GPU, FUNCTIONS, Library, cuda_libr
 from ap2serve.backend.ort import Runner, Setup, open_session, session_options
 from ap2serve.backend.replay import Replay
 from ap2serve.errors import DeviceError, GpuMemoryError
+from ap2serve.text import counted
 
 # What a graph loses without each step. Where two steps fail only together, the earlier one is kept.
 STEPS = {
@@ -104,8 +105,8 @@ def _warm(buckets: Buckets, model: ModelProto) -> None:
     buckets.run(names, feeds)  # the check's own shape, so that under `graphs` the check meets a replay
     if too_large:
         logger.warning(
-            "Graph %s does not fit in the GPU's memory with more than %d rows, so such batches will fail. "
+            "Graph %s does not fit in the GPU's memory with more than %s, so such batches will fail. "
             "Raise AP2_GPU_MEMORY_MB, or lower --max-batch.",
             model.graph.name,
-            min(too_large) // 2,
+            counted(min(too_large) // 2, "row"),
         )

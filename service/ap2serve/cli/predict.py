@@ -23,7 +23,7 @@ from ap2serve.inference.task import TASKS
 from ap2serve.tasks import open_bundle
 from ap2serve.tasks.image_task import ImageTask
 from ap2serve.tasks.replies import reply_fields
-from ap2serve.text import encodable
+from ap2serve.text import counted, encodable
 
 
 @click.command()
@@ -121,7 +121,9 @@ def predict(
         if writer.errors:
             is_table = len(listed) == 1 and str(listed[0]).lower().endswith(".csv")
             advice = " To score the rows of a table, name a regression with --model." if is_table else ""
-            raise DataError(f"{len(writer.errors)} of {len(listed)} files could not be read.{advice}")
+            raise DataError(
+                f"{len(writer.errors)} of {counted(len(listed), 'file')} could not be read.{advice}"
+            )
 
 
 def _at_least_one(

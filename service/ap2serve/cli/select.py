@@ -8,7 +8,7 @@ from ap2serve.bulk.inputs import listed_paths
 from ap2serve.bulk.label_studio import COLUMNS, LOCAL_FILES, task
 from ap2serve.bulk.selection import STRATEGIES
 from ap2serve.cli import needing_extra
-from ap2serve.text import printable
+from ap2serve.text import counted, printable
 
 
 @click.command()
@@ -43,7 +43,7 @@ def select(
         pool = Pool(scores, (path for listing in exclude for path in listed_paths(listing)))
         rows = pool.rows(pool.choose(strategy, count, seed), COLUMNS).to_pylist()
     if len(rows) < count:
-        click.echo(f"Only {len(rows)} images are left to choose from.", err=True)
+        click.echo(f"Only {counted(len(rows), 'image is', 'images are')} left to choose from.", err=True)
     if form == "list":
         for row in rows:
             click.echo(printable(row["name"]))

@@ -48,7 +48,7 @@ class Preprocessing(BaseModel):
     def _is_consistent(self) -> Self:
         channels, height, width = self.input_shape
         if not len(self.mean) == len(self.std) == channels:
-            raise ValueError(f"mean and std need one value for each of the {channels} channels")
+            raise ValueError(f"mean and std need one value for each channel, and the input has {channels}")
         resized = (self.resize, self.resize) if isinstance(self.resize, int) else self.resize
         if resized and (resized[0] < height or resized[1] < width):
             raise ValueError(f"resize {self.resize} is smaller than the {height}×{width} crop")

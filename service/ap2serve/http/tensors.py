@@ -20,7 +20,7 @@ from ap2serve.serving.decoding import Upload
 from ap2serve.serving.pipeline import check_image_count
 from ap2serve.tables.cells import read_rows
 from ap2serve.tables.columns import Column
-from ap2serve.text import quoted
+from ap2serve.text import counted, quoted
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 MAX_JSON_VALUES = 2_000_000
@@ -139,9 +139,10 @@ def parse_request(
     if (declared is None) == (tensor.data is None):
         raise RequestError(f"The input {tensor.name} needs either `data` or `binary_data_size`, not both.")
     if (declared or 0) != len(binary):
-        raise RequestError(f"binary_data_size is {declared or 0}, but {len(binary)} bytes follow the JSON.")
+        found = counted(len(binary), "byte follows", "bytes follow")
+        raise RequestError(f"binary_data_size is {declared or 0}, but {found} the JSON.")
     takes_rows = len(task.input_shape) == 1
-    check_image_count(tensor.shape[0], max_images, "rows" if takes_rows else "images")
+    check_image_count(tensor.shape[0], max_images, "row" if takes_rows else "image")
     if tensor.name == "image":
         return request, _files(tensor, binary)
     if takes_rows:
@@ -157,7 +158,7 @@ def _files(tensor: InputTensor, binary: memoryview) -> list[Upload]:
         )
     if tensor.data is not None:
         if len(tensor.data) != count:
-            raise RequestError(f"image has shape {tensor.shape}, but {len(tensor.data)} elements.")
+            raise RequestError(f"image has shape {tensor.shape}, but {counted(len(tensor.data), 'element')}.")
         texts = (item[0] if isinstance(item, list) and len(item) == 1 else item for item in tensor.data)
         return [Upload(f"image-{i}", decode_base64(text, f"image-{i}", i)) for i, text in enumerate(texts)]
     return [Upload(f"image-{i}", content) for i, content in enumerate(_elements(binary, count))]
@@ -171,7 +172,9 @@ def _elements(binary: memoryview, count: int) -> list[bytes]:
         end = start + _LENGTH.unpack_from(binary, end)[0]
         elements.append(bytes(binary[start:end]))
     if len(elements) != count or end != len(binary):
-        raise RequestError(f"The binary data is not {count} elements, each a 4-byte length and its bytes.")
+        raise RequestError(
+            f"The binary data is not {counted(count, 'element')}, each a 4-byte length and its bytes."
+        )
     return elements
 
 
@@ -186,7 +189,7 @@ def _rows(tensor: InputTensor, binary: memoryview, columns: Sequence[Column]) ->
     count = math.prod(tensor.shape)
     cells = _elements(binary, count) if tensor.data is None else _flat(tensor.data)
     if len(cells) != count or not {list, dict}.isdisjoint(map(type, cells)):
-        raise RequestError(f"input must hold {count} cells, to fill its shape.")
+        raise RequestError(f"input must hold {counted(count, 'cell')}, to fill its shape.")
     return read_rows(np.array(cells, object).reshape(tensor.shape), columns).astype(np.float32)
 
 
@@ -217,7 +220,9 @@ def _floats(
             return values.reshape(tensor.shape).astype(np.float32)
     except (ValueError, OverflowError):
         count = math.prod(tensor.shape)
-        raise RequestError(f"input must hold {count} numbers, to fill its shape.{advice}") from None
+        raise RequestError(
+            f"input must hold {counted(count, 'number')}, to fill its shape.{advice}"
+        ) from None
 
 
 def _flat(data: list[Any]) -> list[Any]:

@@ -13,7 +13,7 @@ from ap2serve.http.encodings import decode_base64, parse_json_object
 from ap2serve.http.errors import RequestError
 from ap2serve.serving.decoding import Upload
 from ap2serve.serving.pipeline import check_image_count
-from ap2serve.text import quoted
+from ap2serve.text import counted, quoted
 
 _ROOM_FOR_OPTIONS = 64
 _NEVER_ON_DISK = {"MAX_MEMORY_FILE_SIZE": math.inf}
@@ -48,7 +48,7 @@ def _from_json(body: bytes, max_images: int) -> Submission:
     # A data: URL has a comma of its own.
     max_values = 2 * max_images + _ROOM_FOR_OPTIONS
     fields = parse_json_object(
-        body, max_values, f"Send at most {max_images} images, each as one base64 string."
+        body, max_values, f"Send at most {counted(max_images, 'image')}, each as one base64 string."
     )
     if "image" in fields or "file" in fields:
         raise RequestError('In JSON, images go under the key `images`: {"images": ["<base64>"]}.')
@@ -66,7 +66,9 @@ def _from_form(body: bytes, boundary: bytes, max_images: int) -> Submission:
 
     def take(part: Field | File) -> None:
         if next(parts) > max_images + _ROOM_FOR_OPTIONS:
-            message = f"The form has more than {max_images} files. Split it, or raise --max-images."
+            message = (
+                f"The form has more than {counted(max_images, 'file')}. Split it, or raise --max-images."
+            )
             raise LimitError(message, code="too_many_images")
         field, filename = (part.field_name or b"").decode(errors="replace"), None
         if isinstance(part, File):

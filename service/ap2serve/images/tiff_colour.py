@@ -9,6 +9,7 @@ from tifffile import EXTRASAMPLE, PHOTOMETRIC, TiffPage
 
 from ap2serve.errors import ImageError
 from ap2serve.images.depth import eight_bits, scaled
+from ap2serve.text import counted
 
 GREYS = (PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK)
 _MODES: dict[int, str] = {
@@ -53,7 +54,7 @@ def in_eight_bits(samples: NDArray[Any], page: TiffPage, white_level: int | None
         mode = "RGB"
     bands = Image.getmodebands(mode)
     if samples.shape[2] < bands:
-        raise unsupported(name, f"{samples.shape[2]} bands of {tag_name(page.photometric)} colour")
+        raise unsupported(name, f"{counted(samples.shape[2], 'band')} of {tag_name(page.photometric)} colour")
     if mode == "P":
         mode, colours = "RGB", _from_palette(samples[..., 0], page, name)
     else:

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from ap2serve.errors import Ap2Error
 from ap2serve.inference.model import Model
 from ap2serve.tasks.classification import Classification
-from ap2serve.text import quoted
+from ap2serve.text import counted, quoted
 
 # A model with more classes has them all counted together, under an empty `class` label.
 MOST_LABELLED_CLASSES = 50
@@ -87,8 +87,8 @@ def judge(feedback: Feedback, model: Model) -> Verdict:
     options, verdict, series = feedback.options, Verdict(), _class_labels(model)
     if len(feedback.labels) != len(feedback.predictions):
         raise FeedbackError(
-            f"There are {len(feedback.predictions)} predictions and {len(feedback.labels)} labels. "
-            "Give one label for each, or null."
+            f"The feedback has {counted(len(feedback.predictions), 'prediction')} and "
+            f"{counted(len(feedback.labels), 'label')}. Give one label for each, or null."
         )
     for index, (prediction, truth) in enumerate(zip(feedback.predictions, feedback.labels, strict=True)):
         members = prediction.prediction_set

@@ -20,6 +20,7 @@ from ap2serve.serving.metrics import Metrics
 from ap2serve.serving.settings import Settings
 from ap2serve.serving.watchdog import Watchdog
 from ap2serve.tasks.image_task import ImageTask
+from ap2serve.text import counted
 
 # A sampling request goes to the back of its queue after about so many samples, so long ones take turns.
 _SAMPLES_A_TURN = 1000
@@ -130,15 +131,15 @@ class Pipeline:
         check_image_count(count, self._settings.max_images)
         if options.samples > self._settings.max_samples:
             raise OptionError(
-                f"The request asks for {options.samples} samples of each image; the limit is "
+                f"The request asks for {counted(options.samples, 'sample')} of each image; the limit is "
                 f"{self._settings.max_samples}. Ask for fewer, or raise --max-samples.",
                 code="too_many_samples",
             )
 
 
-def check_image_count(count: int, max_images: int, things: str = "images") -> None:
+def check_image_count(count: int, max_images: int, thing: str = "image") -> None:
     if count > max_images:
         raise LimitError(
-            f"The request has more than {max_images} {things}. Split it, or raise --max-images.",
+            f"The request has more than {counted(max_images, thing)}. Split it, or raise --max-images.",
             code="too_many_images",
         )

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ap2serve.errors import DataError
 from ap2serve.tables.columns import Column, category_key, name_key
 from ap2serve.tables.numerals import PLAIN, Notation, is_number
-from ap2serve.text import quoted
+from ap2serve.text import counted, quoted
 
 TRUTHS = {"true": 1.0, "false": 0.0}
 
@@ -42,7 +42,8 @@ def fault_lines(faults: Sequence[Fault], place: Callable[[int], str]) -> list[st
     for column, found in by_column.items():
         lines += [fault.worded(place) for fault in found[:_SHOWN]]
         if len(found) > _SHOWN:
-            lines.append(Fault(None, column, f"{len(found) - _SHOWN} more faults follow those").worded())
+            rest = counted(len(found) - _SHOWN, "more fault follows", "more faults follow")
+            lines.append(Fault(None, column, f"{rest} those").worded())
     return lines
 
 
@@ -115,7 +116,7 @@ def _problem(column: Column, text: str | None, notation: Notation) -> str | None
 def read_rows(rows: Any, columns: Sequence[Column]) -> NDArray[np.float64]:
     """The codes of rows in the columns' order, of rows by name, or of columns by name. Raises all faults as one."""
     names = [column.name for column in columns]
-    wanted = f"rows of {len(names)} numbers or texts, for {', '.join(names)}"
+    wanted = f"rows of {counted(len(names), 'number or text', 'numbers or texts')}, for {', '.join(names)}"
     try:
         cells = _cells_by_column(rows, names)
     except (TypeError, ValueError, RuntimeError) as error:

@@ -119,7 +119,7 @@ def test_feedback_is_counted_against_each_promise(server, per_class):
         ({"labels": ["Coat", "Hat"]}, "no class 'Hat'"),
         ({"labels": ["Coat", 4]}, "by name"),
         ({"labels": ["Coat", True]}, "labels.1"),
-        ({"labels": ["Coat"]}, "2 predictions and 1 labels"),
+        ({"labels": ["Coat"]}, "2 predictions and 1 label."),
         ({"labels": None}, "labels"),
         ({"predictions": [], "labels": []}, "predictions"),
         ({"predictions": [GOOD, {}]}, "predictions.1.label"),

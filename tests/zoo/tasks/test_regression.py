@@ -154,7 +154,7 @@ def test_export_is_told_the_encoding_and_reads_truths(tmp_path):
     ("module", "changes", "words"),
     [
         (Squeezing(0), {}, "no dropout"),
-        (Squeezing(0.2), {"targets": TARGETS}, "1 outputs, but 2 targets"),
+        (Squeezing(0.2), {"targets": TARGETS}, "1 output, but 2 targets"),
         (Squeezing(0.2), {"std": [1, 2]}, "one for each"),
         (Squeezing(0.2), {"target_std": 0}, "std of the targets"),
         (Squeezing(0.2), {"targets": ["area"]}, "called 'area'"),

@@ -14,7 +14,7 @@ from onnx import GraphProto, ModelProto, TensorProto, inliner
 from torch import Tensor, nn
 
 from ap2serve.errors import OptionError
-from ap2serve.internal import OPSET, import_onnxruntime
+from ap2serve.internal import OPSET, counted, import_onnxruntime
 from ap2zoo.data.images import listed
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.onnx_files.last_layer import ENDINGS, LastLayer, last_layer
@@ -158,7 +158,7 @@ def _checked(original: OnnxClassifier, stem: Stem, weights: dict[str, Tensor], l
         expected = original(images)
     if expected.shape[1] != len(layer.bias):
         raise ModelError(
-            f"{original.path} gives {expected.shape[1]} values for an image, from a last layer of "
+            f"{original.path} gives {counted(expected.shape[1], 'value')} for an image, from a last layer of "
             f"{len(layer.bias)}. It must give one for each class."
         )
     scale = expected.abs().max().clamp_min(_LEAST_SCALE)

@@ -24,7 +24,7 @@ export function showMeasures(model, answer) {
   }
 
   const guess = model.multilabel
-    ? `${nats(count * Math.LN2)} is a coin toss for each of the ${number(count)} labels`
+    ? `${nats(count * Math.LN2)} is a coin toss for ${count === 1 ? "the one label" : `each of the ${number(count)} labels`}`
     : `${nats(Math.log(count))} is a blind guess among the ${number(count)} classes`;
   show("entropy", nats(main.entropy), `0 is no doubt at all, and ${guess}.`);
 

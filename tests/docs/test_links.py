@@ -42,6 +42,14 @@ def test_links_resolve(page):
     assert list(broken_links(page)) == []
 
 
+@pytest.mark.parametrize("card", [page for page in PAGES if "pretrained" in page.parts], ids=name_of)
+def test_a_card_leaves_what_has_never_run_to_the_limits(card):
+    link = "[what has never run](../../../docs/limits.md#what-has-never-run)"
+    text = card.read_text("utf-8")
+    assert link in text
+    assert not re.search(r"(never|not)\s+(been\s+)?(run|ran|tried)\b|untried", text.replace(link, ""))
+
+
 def test_broken_links_are_found(tmp_path):
     page = tmp_path / "a.md"
     text = (

@@ -16,7 +16,7 @@ _VARIANCE_FLOOR = 1e-12
 _STEP_VARIANCE_FLOOR, _NUDGE = 1e-20, 1e-8
 _FARTHEST = 20.0  # standard deviations
 _LEAST_REST = 1e-6
-_MOST_FOR_PAIRS = 256  # (13) holds a value for every pair
+MOST_FOR_PAIRS = 256  # (13) holds a value for every pair
 
 
 def pairwise_log_argmax(x: Moments, axis: int) -> Tensor:
@@ -36,7 +36,7 @@ def linear_log_argmax(x: Moments, axis: int) -> Tensor:
 
 
 def log_argmax(x: Moments, axis: int, *, paper: bool = False) -> Tensor:
-    linear = paper or x.mean.shape[axis] > _MOST_FOR_PAIRS
+    linear = paper or x.mean.shape[axis] > MOST_FOR_PAIRS
     return linear_log_argmax(x, axis) if linear else pairwise_log_argmax(x, axis)
 
 

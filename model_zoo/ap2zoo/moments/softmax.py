@@ -1,24 +1,39 @@
 """The softmax of Gaussian logits: the paper's closed form for training, and quadrature for serving."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 from torch.quasirandom import SobolEngine
 
 from ap2zoo.moments.base import Moments
-from ap2zoo.moments.categorical import linear_log_argmax, pairwise_log_argmax, with_gumbel_noise
+from ap2zoo.moments.categorical import MOST_FOR_PAIRS, log_argmax, with_gumbel_noise
 
 POINTS = 256
+_TRAINING_POINTS = 64
+_VARIANCE_FLOOR = 1e-12  # the root has no gradient at 0
 
 
 def log_softmax(logits: Moments, *, paper: bool = False) -> Tensor:
     """log E softmax, as the argmax of logits with the Gumbel variance π²/6 added to each.
 
-    By (13), normalised to sum to 1; with `paper`, by (15), of logits centred on their mean.
+    By (13), normalised to sum to 1; with `paper`, by (15), of logits centred on their mean. With many classes (13)
+    is both dear and far off, so those are integrated at fixed points instead.
     """
     if logits.variance is None:
         return logits.mean.log_softmax(-1)
-    log_argmax = linear_log_argmax if paper else pairwise_log_argmax
-    return log_argmax(with_gumbel_noise(logits), logits.mean.ndim - 1)
+    classes = logits.mean.shape[-1]
+    if paper or classes <= MOST_FOR_PAIRS:
+        return log_argmax(with_gumbel_noise(logits), logits.mean.ndim - 1, paper=paper)
+    deviations = (logits.variance + _VARIANCE_FLOOR).sqrt()[..., None] * _training_points(classes).to(
+        logits.mean
+    )
+    return (logits.mean[..., None] + deviations).log_softmax(-2).logsumexp(-1).log_softmax(-1)
+
+
+@cache
+def _training_points(classes: int) -> Tensor:
+    return normal_points(classes, _TRAINING_POINTS)
 
 
 def normal_points(dimensions: int, count: int = POINTS) -> Tensor:

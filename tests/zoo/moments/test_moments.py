@@ -245,3 +245,16 @@ def test_zero_variance_gives_the_plain_layer(name, mean):
     torch.testing.assert_close(found.mean, plain(mean))
     torch.testing.assert_close(rule(Moments(mean)).mean, plain(mean))
     assert name == "dropout" or not found.variance.any()
+
+
+def test_the_training_softmax_of_a_thousand_classes_agrees_with_samples():
+    """The pairwise form has a divergence of 0.2 here, which is more than the plain softmax's."""
+    torch.manual_seed(0)
+    mean, variance = 3 * torch.randn(4, 1000), 1 + 2 * torch.rand(4, 1000)
+    mean[:, 0], variance[:, 1] = 10, 0
+    truth = (mean + variance.sqrt() * torch.randn(2000, 4, 1000)).softmax(2).mean(0)
+    found = softmax.log_softmax(Moments(mean, variance.requires_grad_()))
+    assert (truth * (truth.log() - found)).sum(1).mean() < 0.02
+    found[:, 0].sum().backward()
+    assert variance.grad.isfinite().all()
+    assert (variance.grad[:, 2:].sum(1) < 0).all()  # noisier rivals take from the likeliest class

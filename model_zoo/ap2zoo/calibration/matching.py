@@ -19,6 +19,7 @@ from ap2zoo.calibration.fits import Match
 from ap2zoo.calibration.head import Head, HeadInputs, head_inputs, initial_head, spread_logits
 from ap2zoo.calibration.levelling import levelled, most_images
 from ap2zoo.calibration.mismatch import mismatch, targets_of
+from ap2zoo.calibration.tied_head import tied_head
 from ap2zoo.ir.network import Network
 from ap2zoo.ir.op import OPS
 from ap2zoo.ir.run import UNTUNED, Tuning, bind, run_moments
@@ -29,6 +30,7 @@ from ap2zoo.moments.noise import PATCHY_COHERENCE
 from ap2zoo.ops.posterior import POSTERIOR
 
 _BODY_RATE, _HEAD_RATE, _HEAD_DECAY = 0.03, 0.004, 0.05
+_TIED_RATE, _MOST_TIED_STEPS = 0.0007, 600
 _SHIFT_UNIT = 0.05  # of a channel's standard deviation
 _HELD_OUT_SHARE = 0.1
 _CHECKS = 10
@@ -84,12 +86,12 @@ def match_sampling(problem: Problem, likelihood: Likelihood, steps: Steps, *, ex
     head = initial_head(problem.head_inputs(first, Tuning(settled), steps.body_batch), problem.samples[first])
     held_out, fitting = rows.tensor_split([math.ceil(_HELD_OUT_SHARE * len(rows))])
 
-    def loss_of(inputs: HeadInputs, batch: Tensor) -> Tensor:
+    def loss_of(inputs: HeadInputs, head: Head, batch: Tensor) -> Tensor:
         return mismatch(*spread_logits(inputs, head), targets.take(batch), likelihood)
 
     def joint_loss(batch: Tensor) -> Tensor:
         values = problem.run(batch, Tuning(corrections.current(), factorised))
-        return loss_of(head_inputs(problem.network, values), batch)
+        return loss_of(head_inputs(problem.network, values), head, batch)
 
     # The head's weights wait for the second stage: these few images would not pin them down.
     biases = [weight for weight in head.fitted() if weight.ndim == 1]
@@ -100,29 +102,44 @@ def match_sampling(problem: Problem, likelihood: Likelihood, steps: Steps, *, ex
         tuning = Tuning(corrections.current(), factorised)
     inputs = problem.head_inputs(rows, tuning, steps.body_batch)
 
-    def head_loss(batch: Tensor) -> Tensor:
-        return loss_of(HeadInputs(*(part[batch] for part in inputs)), batch)
-
-    return Match(tuning, _fit_head(head, head_loss, fitting, held_out, steps))
-
-
-def _fit_head(
-    head: Head, loss: Callable[[Tensor], Tensor], fitting: Tensor, held_out: Tensor, steps: Steps
-) -> Head:
-    """Returns the head that did best on the held-out images, so that few images cannot overfit it."""
+    def head_loss(head: Head, batch: Tensor) -> Tensor:
+        return loss_of(HeadInputs(*(part[batch] for part in inputs)), head, batch)
 
     @torch.no_grad()
-    def scored() -> tuple[float, Head]:
-        total = sum(float(loss(batch)) * len(batch) for batch in held_out.split(steps.head_batch))
-        return total, Head(*(weight.detach().clone() for weight in head))
+    def held_out_loss(head: Head) -> float:
+        return sum(float(head_loss(head, batch)) * len(batch) for batch in held_out.split(steps.head_batch))
 
-    best = scored()
-    groups = [(head.fitted(), _HEAD_RATE, _HEAD_DECAY)]
+    # The choice by held-out images keeps few images from overfitting the head.
+    heads = _heads(problem.network, inputs, head, head_loss, fitting, steps)
+    return Match(tuning, min(heads, key=held_out_loss))
+
+
+def _heads(
+    network: Network,
+    inputs: HeadInputs,
+    head: Head,
+    loss: Callable[[Head, Tensor], Tensor],
+    rows: Tensor,
+    steps: Steps,
+) -> Iterator[Head]:
+    """The head as it is, a tied one where that is possible, and then the head at stages of its own fit."""
+
+    def copied(head: Head) -> Head:
+        return Head(*(weight.detach().clone() for weight in head))
+
+    yield copied(head)
     title = "Fitting the logits' correlation"
-    for step in _descend(loss, groups, fitting, steps.head_batch, steps.head, title):
+    if tied := tied_head(network, inputs, head):
+        groups, count = [(tied.fitted(), _TIED_RATE, 0.0)], min(steps.head, _MOST_TIED_STEPS)
+        for _ in _descend(
+            lambda batch: loss(tied.head(), batch), groups, rows, steps.head_batch, count, title
+        ):
+            pass
+        yield copied(tied.head())
+    groups = [(head.fitted(), _HEAD_RATE, _HEAD_DECAY)]
+    for step in _descend(partial(loss, head), groups, rows, steps.head_batch, steps.head, title):
         if (steps.head - step) % math.ceil(steps.head / _CHECKS) == 0:
-            best = min(best, scored(), key=lambda entry: entry[0])
-    return best[1]
+            yield copied(head)
 
 
 def _descend(

@@ -7,7 +7,12 @@ from torch import nn
 
 from ap2serve.internal import Session, choose_device
 from ap2zoo.calibration.head import HeadInputs, initial_head, spread_logits
+from ap2zoo.calibration.matching import Problem, Steps, match_sampling
+from ap2zoo.frontends.pytorch.trace import trace
+from ap2zoo.ir.network import INPUT
 from ap2zoo.ir.symbols import Recorder
+from ap2zoo.moments.base import Moments
+from ap2zoo.tasks.classification import SOFTMAX
 from tests.zoo.models import export, runtime_of, sampled
 from tests.zoo.shapes import CLASSES, bars, class_folders
 
@@ -64,3 +69,21 @@ def test_the_spread_of_the_logits_can_be_recorded_for_a_task_with_no_fused_op():
     found = Session(graph, choose_device("cpu", 1)).run({k: v.numpy() for k, v in inputs._asdict().items()})
     for recorded, expected in zip(found, spread_logits(inputs, head), strict=True):
         np.testing.assert_allclose(recorded, expected, atol=1e-4)
+
+
+def test_few_images_teach_how_the_logits_move_together():
+    """With dropout before one linear layer the covariance is known. A free head learns none of it from so few."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Dropout(0.2), nn.Linear(48, 4))
+    network, inputs = trace(model, (48,)), torch.randn(160, 48).relu()
+    with torch.no_grad():
+        samples = model(inputs[:60, None].expand(-1, 200, -1))
+    problem = Problem(network, {INPUT: Moments(inputs)}, None, samples)
+    match = match_sampling(problem, SOFTMAX, Steps(10, 8, 600, 32))
+
+    def correlations(deviations):
+        return torch.stack([part @ part.T for part in nn.functional.normalize(deviations, dim=2)]).detach()
+
+    truth = correlations(model[1].weight * inputs[60:, None])
+    _, deviations = spread_logits(problem.head_inputs(torch.arange(60, 160), match.tuning, 100), match.head)
+    assert (correlations(deviations) - truth).square().mean() < 0.7 * truth.var(0).mean()

@@ -12,28 +12,23 @@ from ap2zoo.data.sources import open_data
 from ap2zoo.evaluation.fidelity import Yardstick
 from ap2zoo.evaluation.scoring import score
 from ap2zoo.publish.findings import processor_seconds
-from benchmarks.training.methods import ARCH, Run, first_photos
+from benchmarks.training.methods import RECIPE, TEST_IMAGES, Run, figures, first_photos
 from benchmarks.training.results import RESULTS
 
-RECIPE = {
-    "arch": ARCH,
-    "tune": "all",
-    "channel_dropout": 0.05,
-    "warm_start_epochs": 1,
-    "epochs": 1,
-    "seed": 1,
-}
+EVERY_BLOCK = RECIPE | {"tune": "all", "channel_dropout": 0.05, "seed": 1}
 
 
 @click.command(help=__doc__)
 @click.option("--data", required=True, type=click.Path(exists=True, path_type=Path), help="CIFAR-10.")
-@click.option("--size", default=64)
-@click.option("--effort", default=0.5)
-@click.option("--images", default=40, help="Test images to sample.")
+@click.option("--size", default=96)
+@click.option("--effort", default=1.0)
+@click.option("--images", default=60, help="Test images to sample.")
 @zoo_command
 def main(data, size, effort, images):
-    run = Run(first_photos(open_data(data)), RESULTS / f"deep-{size}", True, effort, size=size, **RECIPE)
+    run = Run(first_photos(open_data(data)), RESULTS / f"deep-{size}", True, effort, size=size, **EVERY_BLOCK)
     runtime = Runtime(run.bundle, choose_device("cpu", torch.get_num_threads()))
+    found = figures(run.served("ap2"), None)
+    print(f"ap2 on {TEST_IMAGES} test images: accuracy {found['accuracy']:.1%}, NLL {found['nll']:.3f}")
     test = run.images.take(slice(images))
     yardstick = Yardstick(runtime, test, 300)
     for method, calibration in (("ap1", "none"), ("ap2", "none"), ("ap2", "variance")):

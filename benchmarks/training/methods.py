@@ -34,15 +34,15 @@ from ap2zoo.publish.findings import processor_seconds
 from ap2zoo.publish.task import Settings
 from ap2zoo.tasks.classification import SOFTMAX, Classification
 from ap2zoo.training import backbones, loop
-from ap2zoo.training.freezing import fast_layout, trained_nodes
+from ap2zoo.training.freezing import fast_layout
 from ap2zoo.training.preparation import prepare
 from ap2zoo.training.recipe import FINE_TUNING, Recipe
 from benchmarks.speed.report import print_hardware, print_header, print_row
 from benchmarks.training.results import RESULTS, over_seeds, saved
 
 PHOTOS_A_CLASS, TEST_IMAGES, DAMAGED_A_KIND, MEMBERS, MAX_ERROR = 200, 1000, 100, 4, 0.02
-ARCH = "timm/resnet18.a1_in1k"
-EPOCHS, EFFORT = {"warm_start_epochs": 4, "epochs": 1}, 0.5
+RECIPE = {"arch": "timm/resnet18.a1_in1k", "flip": True, "warm_start_epochs": 5, "epochs": 1}
+EFFORT = 0.5
 ENSEMBLE = f"ensemble of {MEMBERS}"
 
 
@@ -93,7 +93,7 @@ class Run:
     @cached_property
     def network(self):
         prepared = self.prepared._replace(validation=self.parts.fitting)
-        recipe = self.recipe(backbones.tuned_layers(prepared.network, self.recipe()))
+        recipe = self.recipe(backbones.tuned_layers(prepared.network, self.recipe(), self.data.main))
         if not self.dropout:
             prepared = prepared._replace(network=without_dropout(prepared.network))
             recipe = recipe.model_copy(update={"dropout_mode": "none"})
@@ -128,27 +128,24 @@ class Run:
         return saved(self.folder / f"{method}.pickle", answers)
 
     def as_member(self):
-        """Logits and labels, of the fitting images and of those that are judged; and the tuned share of the work."""
+        """Logits and labels, of the fitting images and of those that are judged."""
 
-        @torch.no_grad()
         def logits(data):
+            network = self.network
             batches = (fast_layout(torch.from_numpy(x)) for x in data.inputs(self.prepared.preprocessing))
-            found = [run_plain(self.network, {INPUT: x})[self.network.output.name] for x in batches]
+            with torch.no_grad():
+                found = [run_plain(network, {INPUT: x})[network.output.name] for x in batches]
             return torch.cat(found), torch.from_numpy(data.labels)
 
-        def found():
-            tuned = anatomy.cost(self.network, trained_nodes(self.network, "last-stage"))
-            return logits(self.parts.fitting), logits(self.images), tuned / anatomy.cost(self.network)
-
-        return saved(self.folder / "member.pickle", found)
+        return saved(self.folder / "member.pickle", lambda: (logits(self.parts.fitting), logits(self.images)))
 
 
 def ensemble(members):
-    """Its answers, and its cost in multiply-adds, with the frozen layers run once."""
-    fitting, judged, shares = zip(*(member.as_member() for member in members), strict=True)
+    """Its answers, and its cost in plain passes."""
+    fitting, judged = zip(*(member.as_member() for member in members), strict=True)
     temperature = fit_temperature([(torch.stack([part[0] for part in fitting], 2), fitting[0][1])], SOFTMAX)
     probabilities = torch.stack([(part[0] / temperature).softmax(1) for part in judged]).mean(0)
-    return (probabilities.numpy(), judged[0][1].numpy()), 1 + (len(members) - 1) * shares[0]
+    return (probabilities.numpy(), judged[0][1].numpy()), len(members)
 
 
 def rows_of(run, seed):
@@ -162,7 +159,7 @@ def rows_of(run, seed):
         return one.served(method), seconds[method] / seconds["ap1"]
 
     return {
-        "no dropout": (ensemble([plain])[0], 1.0),
+        "no dropout": ensemble([plain]),
         ENSEMBLE: ensemble([run(False, seed=seed + member) for member in range(MEMBERS)]),
         "last-layer posterior": served(plain, "ap2"),
         **{f"dropout, {method}": served(dropped, method) for method in ("ap1", "ap2", "mc-100")},
@@ -212,14 +209,7 @@ def print_table(seeds):
 )
 @zoo_command
 def main(data, size, seeds, only):
-    run = partial(
-        Run,
-        first_photos(open_data(data)),
-        RESULTS / f"methods-{size}",
-        arch=ARCH,
-        size=size,
-        **EPOCHS,
-    )
+    run = partial(Run, first_photos(open_data(data)), RESULTS / f"methods-{size}", size=size, **RECIPE)
     for kind, seed in (name.split("-") for name in only):
         one = run(kind == "dropout", seed=int(seed))
         if one.dropout:

@@ -31,8 +31,8 @@ def with_channel_dropout(network, rate):
 @click.command(help=__doc__)
 @click.option("--data", required=True, help="The copy of CIFAR-10 that the model was trained on.")
 @click.option("--channel-dropout", default=0.02)
-@click.option("--epochs", default=1)
-@click.option("--learning-rate", default=0.0005)
+@click.option("--epochs", default=10)
+@click.option("--learning-rate", default=0.001)
 @zoo_command
 def main(data, **choices):
     bundle, images = open_bundle(resolve("cifar10")), open_data(data).main

@@ -51,6 +51,8 @@ _DEPENDENT_DEFAULTS = {
     "epochs": "a fifth of 2 to 20, by the number of images",
     "warm_start_epochs": "the other four fifths, unless --epochs is given",
     "learning_rate": "in proportion to its weights",
+    "tune": "last-stage, or all for a convolutional one on small photos",
+    "dropout_in": "last-stage, unless --tune all is given",
 }
 
 
@@ -83,13 +85,11 @@ def _recipe_option(flag: str, text: str, **details: Any) -> Callable[[Command], 
 @_recipe_option(
     "--arch", f"{', '.join(ARCHITECTURES)}, or timm/NAME or hf/OWNER/NAME for a pretrained backbone."
 )
-@_recipe_option(
-    "--tune", "What is trained and gets dropout; the rest is frozen.", type=click.Choice(get_args(Tune))
-)
+@_recipe_option("--tune", "What is trained; the rest is frozen.", type=click.Choice(get_args(Tune)))
 @_recipe_option(
     "--size",
     "The input's side in pixels.  "
-    "[default: the backbone's, or 160 for small photos; else that of IDX images, or 32]",
+    "[default: the backbone's, or 128 for small photos; else that of IDX images, or 32]",
     type=int,
 )
 @_recipe_option("--width", "Multiplies the number of channels and hidden units.")
@@ -179,7 +179,9 @@ def train(
     check_writable(out)
     untrained, preprocessing, training, validation = prepared = prepare(data_set, recipe)
     if recipe.pretrained:
-        recipe = _recipe(choices, len(data_set.main), backbones.tuned_layers(untrained, recipe))
+        recipe = _recipe(
+            choices, len(data_set.main), backbones.tuned_layers(untrained, recipe, data_set.main)
+        )
     parts = divide(validation, data_set.classes, recipe.seed)
     test = data_set.test.load(preprocessing, data_set.classes) if data_set.test else None
     log.info("Training on %d images, with %d for validation, on %s", len(training), len(validation), device)

@@ -26,7 +26,7 @@ from ap2zoo.training.recipe import Recipe, TunedLayers
 log = logging.getLogger(__name__)
 
 # Enlarging small photos to a backbone's own size adds work and no detail.
-_SMALL_PHOTO_SIDE, _SIDE_FOR_SMALL_PHOTOS = 80, 160
+_SMALL_PHOTO_SIDE, _SIDE_FOR_SMALL_PHOTOS = 80, 128
 _PHOTOS_MEASURED = 20
 
 
@@ -51,14 +51,16 @@ def pretrained(recipe: Recipe, classes: int, photos: Images | None = None) -> tu
     return network, preprocessing
 
 
-def tuned_layers(network: Network, recipe: Recipe) -> TunedLayers | None:
+def tuned_layers(network: Network, recipe: Recipe, photos: Images) -> TunedLayers | None:
     """None if the classifier is all that trains."""
     trained = trained_nodes(network, recipe.tune, recipe.blocks)
     *layers, _ = (
         node for node in network.nodes if node.name in trained and isinstance(OPS[node.op], Weighted)
     )
     sizes = [float(network.weights[node.weights["weight"]].square().mean().sqrt()) for node in layers]
-    return TunedLayers(anatomy.has_attention(network), statistics.median(sizes)) if sizes else None
+    if not sizes:
+        return None
+    return TunedLayers(anatomy.has_attention(network), statistics.median(sizes), _are_small(photos))
 
 
 def _traced(recipe: Recipe, classes: int, size: int | None) -> tuple[Network, Preprocessing]:

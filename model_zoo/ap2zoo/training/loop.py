@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ap2serve.internal import Preprocessing
+from ap2serve.internal import Preprocessing, counted
 from ap2zoo.data.images import Pixels
 from ap2zoo.errors import ModelError
 from ap2zoo.ir.network import Network
@@ -59,7 +59,9 @@ def train(
     epochs, steps = recipe.all_epochs, learner.steps_per_epoch
     if not recipe.pretrained and epochs * steps < _FEW_STEPS:
         advice = "Raise --epochs, lower --batch-size, or start from a pretrained --arch timm/NAME."
-        log.warning("Training takes only %d steps, too few to learn much. %s", epochs * steps, advice)
+        log.warning(
+            "Training takes only %s, too few to learn much. %s", counted(epochs * steps, "step"), advice
+        )
     peak, best = recipe.learning_rate, None
     if done := checkpoint.restore(learner.weights, learner.optimiser):
         log.info("Resuming from %s at step %d of %d", checkpoint.path, done, epochs * steps)

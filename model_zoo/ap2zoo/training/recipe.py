@@ -23,9 +23,11 @@ FINE_TUNING: dict[str, Any] = {
     "validation_share": 0.2,
 }
 # And where more than its head is trained.
-TUNING_LAYERS: dict[str, Any] = {"channel_dropout": 0.15, "blocks": 2, "normalisation": "frozen"}
+TUNING_LAYERS: dict[str, Any] = {"channel_dropout": 0.1, "blocks": 2, "normalisation": "frozen"}
+# Enlarged photos are unlike those that the early layers know. The dropout stays where ap2 is cheap.
+_ON_SMALL_PHOTOS: dict[str, Any] = {"tune": "all", "dropout_in": "last-stage"}
 _FEWEST_EPOCHS, _MOST_EPOCHS = 4, 20
-_IMAGES_TO_SEE, _IMAGES_FOR_TRANSFORMERS = 20_000, 4000
+_IMAGES_TO_SEE, _IMAGES_FOR_TRANSFORMERS = 16_000, 4000
 _ANALYTIC_SHARE = 0.2  # of the epochs, after a warm start
 # Adam moves a weight by about its rate, and the weights of one backbone are ten times those of another.
 _RATE_PER_WEIGHT = 0.006
@@ -38,6 +40,7 @@ class TunedLayers(NamedTuple):
 
     transformer: bool
     weight_size: float  # the median of the layers' root mean squares
+    small_photos: bool = False
 
 
 class Recipe(BaseModel):
@@ -74,7 +77,7 @@ class Recipe(BaseModel):
     def chosen(cls, arch: str, images: int, tuned: TunedLayers | None = None, **choices: Any) -> Self:
         """None stands for the default, which depends on the architecture and on the number of images.
 
-        `tuned` sets only the epochs and the rate, so the network that it describes can be built without it.
+        `tuned` changes neither the layers nor their dropout, so its network can be built without it.
         """
         given = {name: choice for name, choice in choices.items() if choice is not None}
         if given.get("optimiser") == "sgd":
@@ -88,6 +91,8 @@ class Recipe(BaseModel):
             defaults = TUNING_LAYERS | {"epochs": _epochs(_IMAGES_TO_SEE, images, _FEWEST_EPOCHS)}
         if tuned:
             defaults["learning_rate"] = float(f"{_RATE_PER_WEIGHT * tuned.weight_size:.1g}")
+            if tuned.small_photos and not tuned.transformer and not given.keys() & _ON_SMALL_PHOTOS.keys():
+                defaults |= _ON_SMALL_PHOTOS
             if not given.keys() & {"epochs", "warm_start_epochs"}:
                 few = _epochs(_IMAGES_FOR_TRANSFORMERS, images, 2)
                 epochs = few if tuned.transformer else defaults["epochs"]

@@ -50,7 +50,7 @@ def changed_by_training(recipe, folder):
 @pytest.mark.parametrize(
     ("choices", "noise"),
     [
-        ({}, ["channel dropout at rate 0.15"] * 2),
+        ({}, ["channel dropout at rate 0.1"] * 2),
         ({"channel_dropout": 0, "normalisation": "batch"}, ["dropout at rate 0.2"]),
     ],
 )
@@ -89,7 +89,26 @@ def test_small_photos_are_not_enlarged_all_the_way(resnet, tmp_path):
         backbones.pretrained(Recipe.chosen(resnet, 2), 2, photos(side))[0].input_shape[1]
         for side in (32, 500)
     ]
-    assert sides == [160, 192]
+    assert sides == [128, 192]
+
+
+@pytest.mark.parametrize(
+    ("side", "choices", "expected"),
+    [
+        (32, {}, ("all", "last-stage")),
+        (500, {}, ("last-stage", "tuned")),
+        (32, {"tune": "last-stage"}, ("last-stage", "tuned")),
+        (32, {"tune": "all"}, ("all", "tuned")),
+        (32, {"dropout_in": "tuned"}, ("last-stage", "tuned")),
+    ],
+)
+def test_small_photos_tune_every_layer_unless_told_otherwise(resnet, side, choices, expected):
+    first = Recipe.chosen(resnet, 2, size=32, **choices)
+    network, _ = backbones.pretrained(first, 2)
+    tuned = backbones.tuned_layers(network, first, Images([np.zeros((side, side, 3), np.uint8)], None))
+    recipe = Recipe.chosen(resnet, 2, tuned, size=32, **choices)
+    assert (recipe.tune, recipe.dropout_in) == expected
+    assert described_noise(backbones.pretrained(recipe, 2)[0]) == described_noise(network)
 
 
 def test_the_rate_follows_the_weights_and_given_epochs_are_all_that_run():

@@ -45,6 +45,14 @@ class Head(NamedTuple):
     def fitted(self) -> tuple[Tensor, ...]:
         return self[self._fields.index("hidden_weight") :]
 
+    def hidden_layer(self) -> tuple[Tensor, Tensor]:
+        """Its weight and bias, for features that are not standardised."""
+        weight = self.hidden_weight * self.feature_scale
+        return weight, self.hidden_bias - (weight * self.feature_centre).sum(1)
+
+    def copied(self) -> "Head":
+        return Head(*(part.detach().clone() for part in self))
+
 
 def pooled(values: Tensor) -> Tensor:
     """One number a channel, as (images, channels)."""
@@ -79,9 +87,7 @@ def amendments_for(inputs: HeadInputs, head: Head | None) -> tuple[Tensor, Tenso
         return torch.cat([part.reshape(classes, -1, *rest) for part in parts], 1).reshape(-1, *rest)
 
     # Standardising and joining the weights cost nothing when serving.
-    weight = head.hidden_weight * head.feature_scale
-    bias = head.hidden_bias - (weight * head.feature_centre).sum(1)
-    hidden = F.linear(inputs.features, weight, bias).tanh()  # bounds every amendment, however odd the image
+    hidden = F.linear(inputs.features, *head.hidden_layer()).tanh()  # bounds the amendments of any image
     amendments = F.linear(
         hidden,
         by_class(head.shift_weight, head.scale_weight, head.mixing_weight),
@@ -98,6 +104,17 @@ def amended(
     mixing = amendments[:, :, 2:]
     std = (variance + _VARIANCE_FLOOR).sqrt()
     return mean + std * shift, (std * log_scale.exp()).unsqueeze(2) * (mixing @ basis + points)
+
+
+def blended(first: Head, second: Head, share: float) -> Head:
+    """One head that averages the amendments of two with the same points. The second has this `share`."""
+    weight, bias = map(torch.cat, zip(first.hidden_layer(), second.hidden_layer(), strict=True))
+    outputs = {}
+    for field in Head._fields[Head._fields.index("shift_weight") :]:
+        one, other = getattr(first, field) * (1 - share), getattr(second, field) * share
+        outputs[field] = one + other if one.ndim == 1 else torch.cat([one, other], 1)
+    centre, scale = torch.zeros_like(first.feature_centre), torch.ones_like(first.feature_scale)
+    return Head(first.points, first.basis, centre, scale, weight, bias, **outputs)
 
 
 def initial_head(inputs: HeadInputs, samples: Tensor, *, final: bool = False) -> Head:

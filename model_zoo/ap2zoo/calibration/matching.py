@@ -16,10 +16,10 @@ from tqdm import tqdm
 
 from ap2zoo.calibration.factorising import factorisable
 from ap2zoo.calibration.fits import Match
-from ap2zoo.calibration.head import Head, HeadInputs, head_inputs, initial_head, spread_logits
+from ap2zoo.calibration.head import Head, HeadInputs, blended, head_inputs, initial_head, spread_logits
 from ap2zoo.calibration.levelling import levelled, most_images
 from ap2zoo.calibration.mismatch import mismatch, targets_of
-from ap2zoo.calibration.tied_head import tied_head
+from ap2zoo.calibration.tied_head import TiedHead, tied_head
 from ap2zoo.ir.network import Network
 from ap2zoo.ir.op import OPS
 from ap2zoo.ir.run import UNTUNED, Tuning, bind, run_moments
@@ -30,7 +30,9 @@ from ap2zoo.moments.noise import PATCHY_COHERENCE
 from ap2zoo.ops.posterior import POSTERIOR
 
 _BODY_RATE, _HEAD_RATE, _HEAD_DECAY = 0.03, 0.004, 0.05
-_TIED_RATE, _MOST_TIED_STEPS = 0.0007, 600
+_TIED_RATE, _MOST_TIED_STEPS = 0.001, 600
+_IMAGES_FOR_EQUAL_SHARES, _MOST_IMAGES_FOR_TIED = 500, 1000
+_HEAD_TITLE = "Fitting the logits' correlation"
 _SHIFT_UNIT = 0.05  # of a channel's standard deviation
 _HELD_OUT_SHARE = 0.1
 _CHECKS = 10
@@ -105,41 +107,40 @@ def match_sampling(problem: Problem, likelihood: Likelihood, steps: Steps, *, ex
     def head_loss(head: Head, batch: Tensor) -> Tensor:
         return loss_of(HeadInputs(*(part[batch] for part in inputs)), head, batch)
 
+    tied = tied_head(problem.network, inputs, head) if len(fitting) <= _MOST_IMAGES_FOR_TIED else None
+    free = _fit_head(head, head_loss, fitting, held_out, steps)
+    if tied is None:
+        return Match(tuning, free)
+    # The two err differently, and a few held-out images could not tell which is better.
+    share = len(fitting) / (len(fitting) + _IMAGES_FOR_EQUAL_SHARES)
+    return Match(tuning, blended(_fit_tied(tied, head_loss, fitting, steps), free, share))
+
+
+def _fit_head(
+    head: Head, loss: Callable[[Head, Tensor], Tensor], fitting: Tensor, held_out: Tensor, steps: Steps
+) -> Head:
+    """Returns the head that did best on the held-out images, so that few images cannot overfit it."""
+
     @torch.no_grad()
-    def held_out_loss(head: Head) -> float:
-        return sum(float(head_loss(head, batch)) * len(batch) for batch in held_out.split(steps.head_batch))
+    def scored() -> tuple[float, Head]:
+        total = sum(float(loss(head, batch)) * len(batch) for batch in held_out.split(steps.head_batch))
+        return total, head.copied()
 
-    # The choice by held-out images keeps few images from overfitting the head.
-    heads = _heads(problem.network, inputs, head, head_loss, fitting, steps)
-    return Match(tuning, min(heads, key=held_out_loss))
-
-
-def _heads(
-    network: Network,
-    inputs: HeadInputs,
-    head: Head,
-    loss: Callable[[Head, Tensor], Tensor],
-    rows: Tensor,
-    steps: Steps,
-) -> Iterator[Head]:
-    """The head as it is, a tied one where that is possible, and then the head at stages of its own fit."""
-
-    def copied(head: Head) -> Head:
-        return Head(*(weight.detach().clone() for weight in head))
-
-    yield copied(head)
-    title = "Fitting the logits' correlation"
-    if tied := tied_head(network, inputs, head):
-        groups, count = [(tied.fitted(), _TIED_RATE, 0.0)], min(steps.head, _MOST_TIED_STEPS)
-        for _ in _descend(
-            lambda batch: loss(tied.head(), batch), groups, rows, steps.head_batch, count, title
-        ):
-            pass
-        yield copied(tied.head())
+    best = scored()
     groups = [(head.fitted(), _HEAD_RATE, _HEAD_DECAY)]
-    for step in _descend(partial(loss, head), groups, rows, steps.head_batch, steps.head, title):
+    for step in _descend(partial(loss, head), groups, fitting, steps.head_batch, steps.head, _HEAD_TITLE):
         if (steps.head - step) % math.ceil(steps.head / _CHECKS) == 0:
-            yield copied(head)
+            best = min(best, scored(), key=lambda entry: entry[0])
+    return best[1]
+
+
+def _fit_tied(tied: TiedHead, loss: Callable[[Head, Tensor], Tensor], rows: Tensor, steps: Steps) -> Head:
+    groups, count = [(tied.fitted(), _TIED_RATE, 0.0)], min(steps.head, _MOST_TIED_STEPS)
+    for _ in _descend(
+        lambda batch: loss(tied.head(), batch), groups, rows, steps.head_batch, count, _HEAD_TITLE
+    ):
+        pass
+    return tied.head().copied()
 
 
 def _descend(

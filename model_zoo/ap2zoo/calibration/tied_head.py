@@ -43,7 +43,7 @@ def tied_head(network: Network, inputs: HeadInputs, start: Head) -> TiedHead | N
     hidden = classes * rank
     if weight.shape != (classes, channels) or hidden > _MOST_HIDDEN:
         return None
-    base = Head(*(part.detach().clone() for part in start))._replace(
+    base = start.copied()._replace(
         feature_centre=inputs.features.mean(0),
         feature_scale=torch.ones(2 * channels),
         hidden_bias=torch.zeros(hidden),

@@ -6,7 +6,7 @@ from scipy.special import rel_entr
 from torch import nn
 
 from ap2serve.internal import Session, choose_device
-from ap2zoo.calibration.head import HeadInputs, initial_head, spread_logits
+from ap2zoo.calibration.head import HeadInputs, amendments_for, blended, initial_head, spread_logits
 from ap2zoo.calibration.matching import Problem, Steps, match_sampling
 from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.ir.network import INPUT
@@ -69,6 +69,18 @@ def test_the_spread_of_the_logits_can_be_recorded_for_a_task_with_no_fused_op():
     found = Session(graph, choose_device("cpu", 1)).run({k: v.numpy() for k, v in inputs._asdict().items()})
     for recorded, expected in zip(found, spread_logits(inputs, head), strict=True):
         np.testing.assert_allclose(recorded, expected, atol=1e-4)
+
+
+def test_a_blend_of_heads_averages_their_amendments():
+    torch.manual_seed(0)
+    inputs = HeadInputs(torch.randn(5, 3), torch.rand(5, 3), torch.randn(5, 4))
+    heads = [
+        initial_head(inputs._replace(features=torch.randn(5, 4)), torch.randn(5, 20, 3)) for _ in range(2)
+    ]
+    for weight in (*heads[0].fitted(), *heads[1].fitted()):
+        weight.normal_()
+    first, second, both = (amendments_for(inputs, head)[0] for head in (*heads, blended(*heads, 0.3)))
+    torch.testing.assert_close(both, 0.7 * first + 0.3 * second)
 
 
 def test_few_images_teach_how_the_logits_move_together():

@@ -22,7 +22,7 @@ def public_callables():
     for package in (ap2serve, ap2zoo):
         for name in package.__all__:
             thing, path = getattr(package, name), f"{package.__name__}.{name}"
-            if not inspect.isclass(thing):
+            if not inspect.isclass(thing) or thing is ap2zoo.DataOptions:  # users call it to make one
                 yield path, thing
             elif issubclass(thing, Exception):
                 yield path, thing.__init__

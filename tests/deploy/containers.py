@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 import tempfile
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from tests.deploy.tools import attempt, run
@@ -28,7 +28,9 @@ class Image:
         with tempfile.NamedTemporaryFile() as log:
             process = subprocess.Popen(command, stderr=log)
             try:
-                yield Server(process, Path(log.name), None)
+                server = Server(process, Path(log.name), None)
+                with closing(server.client):
+                    yield server
             finally:
                 if process.poll() is None:
                     self.stop(process)

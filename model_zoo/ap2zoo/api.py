@@ -145,7 +145,10 @@ def _report_noise(network: Network, *, has_data: bool, input_alone: bool) -> Non
         lines = [f"  {name}: {description}" for name, description in sites.items()]
         log.info("%s", "\n".join([f"Dropout sites: {len(sites)}", *lines]))
     elif has_data:
-        log.info("With no dropout, the noise is a posterior over %s", last_layer(network).name)
+        log.info(
+            "The model has no dropout, so its variances will come from doubt about the weights of its last layer, %s.",
+            last_layer(network).name,
+        )
     elif input_alone:
         log.warning(
             "The model has no dropout. ap2 and mc-N answer only requests that give an input_variance."

@@ -66,8 +66,9 @@ def decision_rules(evidence: Evidence, earlier: Calibration) -> dict[str, Any]:
         rules[method] = certify(fitting, held_out)
     rule = rules["ap2"]
     log.info(
-        "The lowest error rate that it can promise among the answers it accepts (max_error) is %g, going by %s.",
-        *(rule.lowest_max_error, rule.score),
+        "The lowest error rate that it can promise among the answers it accepts is %.1f%% (max_error=%g). "
+        "It accepts or not by an answer's %s.",
+        *(100 * rule.lowest_max_error, rule.lowest_max_error, rule.score),
     )
     return {"decisions": rules}
 

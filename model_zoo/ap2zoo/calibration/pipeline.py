@@ -75,7 +75,11 @@ def calibrate(
         ap1_novelty_quantiles=observer.quantiles["ap1"],
         images={"fitting": len(fitting), "sampled": len(samples), "held_out": len(held_out)},
     )
-    if fitting.labels is not None:
+    if fitting.labels is None:
+        log.warning(
+            "The images have no labels, so the model gets no temperatures, prediction sets or decisions."
+        )
+    else:
         cost = None if anatomy.has_opaque_stem(network) else anatomy.cost(network)
         copies = damaged_copies(cost, len(fitting), effort)
         observed = observer.fitting(samples), observer.observe(held_out)

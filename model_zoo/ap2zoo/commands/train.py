@@ -48,8 +48,8 @@ from ap2zoo.training.recipe import (
 log = logging.getLogger(__name__)
 
 _DEPENDENT_DEFAULTS = {
-    "epochs": "a fifth of 2 to 20, by the number of images",
-    "warm_start_epochs": "the other four fifths, unless --epochs is given",
+    "epochs": "1 to 4, by the number of images, or 20 with --tune head",
+    "warm_start_epochs": "1 to 16, or 0 if --epochs is given",
     "learning_rate": "in proportion to its weights",
     "tune": "last-stage, or all for a convolutional one on small photos",
     "dropout_in": "last-stage, unless --tune all is given",
@@ -89,7 +89,8 @@ def _recipe_option(flag: str, text: str, **details: Any) -> Callable[[Command], 
 @_recipe_option(
     "--size",
     "The input's side in pixels.  "
-    "[default: the backbone's, or 128 for small photos; else that of IDX images, or 32]",
+    "[default: the backbone's, or 128 for a convolutional one on small photos; "
+    "else that of IDX images, or 32]",
     type=int,
 )
 @_recipe_option("--width", "Multiplies the number of channels and hidden units.")
@@ -184,7 +185,11 @@ def train(
         )
     parts = divide(validation, data_set.classes, recipe.seed)
     test = data_set.test.load(preprocessing, data_set.classes) if data_set.test else None
-    log.info("Training on %d images, with %d for validation, on %s", len(training), len(validation), device)
+    log.info("Training on %d images, on %s", len(training), device)
+    log.info(
+        "Of the others, %d fitting images judge the epochs and calibrate, and %d are held out.",
+        *(len(parts.fitting), len(parts.held_out)),
+    )
     network = loop.train(
         prepared._replace(validation=parts.fitting),  # choosing an epoch must not touch the held-out part
         recipe,

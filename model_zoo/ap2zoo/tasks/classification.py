@@ -130,9 +130,9 @@ class Classification(ImageTask, name="classification"):
             needed = math.ceil(round(DEFAULT_COVERAGE / (1 - DEFAULT_COVERAGE), 9))
             if scarce := [name for name, count in zip(self.classes, counts, strict=True) if count < needed]:
                 log.info(
-                    "If a request asks for coverage_per_class at %s, every set will hold %s: a class needs %d "
-                    "held-out images, which takes about %d in the calibration data.",
-                    *(DEFAULT_COVERAGE, listed(scarce), needed, IMAGES_FOR_SETS),
+                    "Only if you will use coverage_per_class: at %s it needs about %d calibration images of each "
+                    "class. With so few, every set will hold %s: they have under %d held-out images each.",
+                    *(DEFAULT_COVERAGE, IMAGES_FOR_SETS, listed(scarce), needed),
                 )
         return task
 

@@ -260,10 +260,6 @@ class ImageTask(Task):
         manifest, task = bundle.manifest, cls.reopened(bundle, keep_match=settings.keep_match)
         opened = open_data(data, reading, multilabel=cls.several_labels)
         images = opened.for_calibration().load(manifest.preprocessing, manifest.classes)
-        if images.labels is None:
-            log.warning(
-                "The images have no labels, so the new version has no temperatures or prediction sets."
-            )
         return task.publish(out, divide(images, manifest.classes, settings.seed), settings)
 
     @classmethod

@@ -14,6 +14,7 @@ from ap2zoo.ir.network import Network
 from ap2zoo.ir.op import OPS, Weighted
 
 _MOST_HIDDEN = 600  # there is a hidden unit for each class and direction
+_LEAST_SPREAD = 0.1  # of its mean, or noise that is the same for all images would magnify rounding
 _TINY = 1e-20
 
 
@@ -51,5 +52,6 @@ def tied_head(network: Network, inputs: HeadInputs, start: Head) -> TiedHead | N
         scale_weight=torch.zeros(classes, hidden),
         mixing_weight=torch.eye(hidden),
     )
-    columns = weight / ((weight * stds.std(0)).square().sum(1, keepdim=True) + _TINY).sqrt()
+    spreads = stds.std(0).maximum(_LEAST_SPREAD * stds.mean(0))
+    columns = weight / ((weight * spreads).square().sum(1, keepdim=True) + _TINY).sqrt()
     return TiedHead(base, columns, stds.mean(0) / (stds.mean(0).sum() + _TINY), torch.zeros(rank, channels))

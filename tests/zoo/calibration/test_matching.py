@@ -8,6 +8,7 @@ from torch import nn
 from ap2serve.internal import Session, choose_device
 from ap2zoo.calibration.head import HeadInputs, amendments_for, blended, initial_head, spread_logits
 from ap2zoo.calibration.matching import Problem, Steps, match_sampling
+from ap2zoo.calibration.tied_head import tied_head
 from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.ir.network import INPUT
 from ap2zoo.ir.symbols import Recorder
@@ -81,6 +82,16 @@ def test_a_blend_of_heads_averages_their_amendments():
         weight.normal_()
     first, second, both = (amendments_for(inputs, head)[0] for head in (*heads, blended(*heads, 0.3)))
     torch.testing.assert_close(both, 0.7 * first + 0.3 * second)
+
+
+def test_noise_that_is_alike_in_all_images_moves_no_correlation():
+    torch.manual_seed(0)
+    features = torch.cat([torch.randn(9, 6), torch.rand(6).expand(9, -1)], 1)
+    inputs = HeadInputs(torch.randn(9, 3), torch.rand(9, 3), features)
+    network = trace(nn.Sequential(nn.Linear(6, 3)), (6,))
+    tied = tied_head(network, inputs, initial_head(inputs, torch.randn(9, 20, 3)))
+    tied.directions.normal_()
+    assert amendments_for(inputs, tied.head())[0][..., 2:].abs().max() < 1e-4
 
 
 def test_few_images_teach_how_the_logits_move_together():

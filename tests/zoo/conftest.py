@@ -29,3 +29,9 @@ def trained(ap2, bars_data, tmp_path_factory):
     result = ap2("train", "--data", bars_data, "--out", out, *options)
     assert result.exit_code == 0, result.output
     return out
+
+
+@pytest.fixture(scope="module", autouse=True)
+def seeded():
+    """Random weights must not depend on which files ran before."""
+    torch.manual_seed(0)

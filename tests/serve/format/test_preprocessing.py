@@ -33,7 +33,7 @@ def test_mean_and_std_follow_the_channel_order():
     assert preprocessing.normalise(red).ravel().tolist() == [0, 0, 2]
 
 
-@pytest.mark.parametrize(("change", "message"), [({"mean": (0,)}, "3 channels"), ({"resize": 7}, "smaller")])
+@pytest.mark.parametrize(("change", "message"), [({"mean": (0,)}, "input has 3"), ({"resize": 7}, "smaller")])
 def test_contradictions_are_refused(change, message):
     with pytest.raises(ValidationError, match=message):
         Preprocessing(input_shape=(3, 8, 8), **UNIT | change)

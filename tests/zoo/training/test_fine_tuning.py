@@ -93,7 +93,7 @@ def test_a_large_part_of_the_pixels_stays_on_disk(tmp_path, monkeypatch):
 def test_balancing_takes_the_classes_odds_out(network, tmp_path, balance, odds):
     alike = Pixels(np.zeros((40, *SHAPE), np.uint8), np.repeat([0, 1, 2], [32, 4, 4]))
     after = trained(
-        network, tmp_path, alike, tune="head", epochs=40, batch_size=40, learning_rate=0.05, balance=balance
+        network, tmp_path, alike, tune="head", epochs=120, batch_size=40, learning_rate=0.05, balance=balance
     )
     inputs = torch.from_numpy(PREPROCESSING.normalise(alike.values[:1]))
     np.testing.assert_allclose(run_plain(after, {INPUT: inputs})["classifier"].softmax(1)[0], odds, atol=0.05)

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.quasirandom import SobolEngine
 
+from ap2zoo.moments.activations import floored_std
 from ap2zoo.moments.base import Moments
 from ap2zoo.moments.categorical import MOST_FOR_PAIRS, log_argmax, with_gumbel_noise
 
 POINTS = 256
 _TRAINING_POINTS = 64
-_VARIANCE_FLOOR = 1e-12  # the root has no gradient at 0
 
 
 def log_softmax(logits: Moments, *, paper: bool = False) -> Tensor:
@@ -25,9 +25,7 @@ def log_softmax(logits: Moments, *, paper: bool = False) -> Tensor:
     classes = logits.mean.shape[-1]
     if paper or classes <= MOST_FOR_PAIRS:
         return log_argmax(with_gumbel_noise(logits), logits.mean.ndim - 1, paper=paper)
-    deviations = (logits.variance + _VARIANCE_FLOOR).sqrt()[..., None] * _training_points(classes).to(
-        logits.mean
-    )
+    deviations = floored_std(logits)[..., None] * _training_points(classes).to(logits.mean)
     return (logits.mean[..., None] + deviations).log_softmax(-2).logsumexp(-1).log_softmax(-1)
 
 

@@ -33,6 +33,7 @@ def advise(
     pairs = Counter(zip(labels.tolist(), predicted.tolist(), strict=True))
     return {
         "method": str(variant),
+        "accuracy": intervals.share(predicted == labels),
         "acceptance": [_acceptance(task, variant, own, labels, rate) for rate in MAX_ERRORS],
         "classes": [_of_class(k, name, labels, predicted, sets) for k, name in enumerate(classes)],
         "set_sizes": {name: None if s is None else intervals.mean(s.sum(1)) for name, s in sets.items()},

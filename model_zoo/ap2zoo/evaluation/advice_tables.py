@@ -19,8 +19,8 @@ def _acceptance(advice: Fields) -> Table:
         for rate in rates
     ]
     notes = [
-        "In brackets are 95% intervals. Hindsight is the best threshold on the confidence for these very "
-        "images, and promises nothing.",
+        f"With every image accepted, {shown(advice['accuracy'])} are right. In brackets are 95% intervals.",
+        "Hindsight is the best threshold on the confidence for these very images, and promises nothing.",
         *[rate["refusal"] for rate in rates if rate["refusal"]][-1:],
         *(
             f"A max_error of {rate['max_error']:g} does not hold on these images. Run `ap2 calibrate` on others "
@@ -68,5 +68,9 @@ def _aurocs(advice: Fields) -> Table:
     methods = advice["error_auroc"]
     scores = dict.fromkeys(score for found in methods.values() for score in found)
     rows = [[score, *(shown(found.get(score), ".3f") for found in methods.values())] for score in scores]
-    note = "1 puts every error first, and 0.5 is chance. ap1 is one plain pass with a temperature."
+    note = (
+        "Each score is a way to rank the answers by doubt. 1 puts every error first, and 0.5 is chance.\n"
+        "logit_margin and normalised_logit measure the label's lead before the softmax. "
+        "ap1 is one plain pass with a temperature."
+    )
     return Table("How well each score finds errors (AUROC)", [["score", *methods], *rows], note)

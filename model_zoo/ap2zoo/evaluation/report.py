@@ -22,10 +22,6 @@ th, td { padding: .25rem .5rem; border-bottom: 1px solid #ccc; text-align: right
 th:first-child, td:first-child { text-align: left; } p { white-space: pre-line; }
 td img { width: 6rem; display: block; image-rendering: pixelated; }
 """
-_LEGEND = (
-    "A bare method is fully calibrated. With :none it is as the paper has it, and with :variance it is matched "
-    "to sampling but has no temperature. Risk at 90% is the error rate among the 90% most confident images."
-)
 
 
 def json_report(heading: Mapping[str, Any], comparison: Comparison) -> str:
@@ -68,14 +64,14 @@ def html_report(title: str, comparison: Comparison, tables: Sequence[Table]) -> 
     if comparison.corruptions:
         text = "Where accuracy falls, a useful model keeps its ECE low or flags the images."
         sections.append(_figure("Under noise, blur and rotation", text, plots.corruptions(comparison)))
-    return html_page(title, _LEGEND, sections)
+    return html_page(title, sections)
 
 
-def html_page(title: str, legend: str, sections: Sequence[str]) -> str:
+def html_page(title: str, sections: Sequence[str]) -> str:
     return (
         '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-        f"<title>{escape(title)}</title>\n<style>{_STYLE}</style>\n<h1>{escape(title)}</h1>\n<p>{legend}</p>\n"
+        f"<title>{escape(title)}</title>\n<style>{_STYLE}</style>\n<h1>{escape(title)}</h1>\n"
         + "\n".join(sections)
         + "\n</html>\n"
     )

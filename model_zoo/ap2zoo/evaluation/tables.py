@@ -13,6 +13,11 @@ Measures = Mapping[str, tuple[str, str]]  # key -> its heading and its format
 
 _FEW_IMAGES = 2000  # up to here, the table of quality shows its intervals
 _DISTANCES = {"kl": "KL divergence", "std": "standard deviations", "mutual_information": "mutual information"}
+_QUALITY_LEGEND = (
+    "NLL and Brier are errors of the probabilities, and ECE is the gap between confidence and accuracy.\n"
+    "Risk at 90% is the error rate among the most confident 90% of the images.\n"
+    "A bare method is fully calibrated. With :variance it has no temperature, and with :none nothing is fitted."
+)
 
 
 class Table(NamedTuple):
@@ -48,7 +53,7 @@ def tables(
             spans = (span(known[key], form) if known.get(key) else "" for key, (_, form) in measures.items())
             rows.append(["(95%)", *spans])
     sets = f", with sets at coverage {coverage}" if coverage else ""
-    result = [Table(f"Quality on {counted(len(comparison.labels), 'image')}{sets}", rows)]
+    result = [Table(f"Quality on {counted(len(comparison.labels), 'image')}{sets}", rows, _QUALITY_LEGEND)]
     if comparison.reference is not None:
         rows = [["method", *_DISTANCES.values()]]
         for name, distances in comparison.distances.items():

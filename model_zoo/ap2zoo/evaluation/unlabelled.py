@@ -33,10 +33,8 @@ def unlabelled_report(runtime: ImageRuntime, data: Pixels, source: str, request:
     if request.form == "json":
         return json.dumps({"model": name, "images": len(data), "methods": found}, indent=2)
     rows = [["method", *headings(_MEASURES)], *([m, *cells(_MEASURES, f)] for m, f in found.items())]
-    table = Table(f"Estimated on {len(data)} images without labels", rows)
-    if request.form == "html":
-        return html_page(f"{name} on {source}", _LEGEND, [html_table(table)])
-    return f"{table}\n\n{_LEGEND}"
+    table = Table(f"Estimated on {len(data)} images without labels", rows, _LEGEND)
+    return html_page(f"{name} on {source}", [html_table(table)]) if request.form == "html" else str(table)
 
 
 def estimates(

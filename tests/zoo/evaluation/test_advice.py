@@ -108,6 +108,7 @@ def test_the_advice_agrees_with_predictions_and_sklearn(ap2, calibrated, tmp_pat
     exact = binomtest(int(accepted.sum()), len(files)).proportion_ci(method="wilson")
     assert list(highest["accepted"].values()) == pytest.approx([accepted.mean(), *exact], abs=1e-4)
     assert highest["errors"]["value"] == pytest.approx(wrong[accepted == 1].mean())
+    assert advice["accuracy"]["value"] == pytest.approx(1 - wrong.mean())
     matrix = confusion_matrix(labels, predicted)
     pairs = {(int(pair["true"]), int(pair["predicted"])): pair["images"] for pair in advice["confusion"]}
     assert pairs == {place: count for place, count in np.ndenumerate(matrix) if count}
@@ -134,6 +135,8 @@ def test_the_advice_agrees_with_predictions_and_sklearn(ap2, calibrated, tmp_pat
     assert table.startswith("What ap2 can accept") and re.search("<h2>(.*?)</h2>", page)[1] in table
     assert re.findall('src="(data:image/png[^"]+)', page) == [m["picture"] for m in advice["mistakes"]]
     assert "<b>" not in page and "(95%)" in table
+    for words in (f"With every image accepted, {1 - wrong.mean():.1%}", "Risk at 90% is the error rate"):
+        assert words in table and words in page
     assert report["risk"]["ap2"]["errors"][-1] == pytest.approx(wrong.mean())
 
 

@@ -35,11 +35,18 @@ class _Unsplit(click.types.StringParamType):
     envvar_list_splitter = "\0"  # at spaces, as click would have it, `Bearer KEY` would be two keys
 
 
+class _UnsplitPath(click.Path):
+    envvar_list_splitter = "\0"  # a path may hold a colon
+
+
 @click.command()
-@_option(
+@click.option(
     "--models",
-    click.Path(path_type=Path),
-    "A bundle, a folder of them, or a zoo name. Default: fashion-mnist.",
+    type=_UnsplitPath(path_type=Path),
+    multiple=True,  # only to warn of it
+    envvar="AP2_MODELS",
+    show_envvar=True,
+    help="One bundle, one folder of them, or a zoo name. Default: fashion-mnist.",
 )
 @_option("--default-model", str, "The model for requests that name none.")
 @_option(
@@ -89,9 +96,20 @@ class _Unsplit(click.types.StringParamType):
 @_option("--log-level", _choice("debug", "info", "warning", "error"), "info gives a line for each request.")
 @_option("--log-format", _choice("auto", "json", "text"), "auto is text on a terminal and JSON elsewhere.")
 def serve(
-    api_key: tuple[str, ...], api_key_file: Path | None, cors_origin: tuple[str, ...], **settings: Any
+    models: tuple[Path, ...],
+    api_key: tuple[str, ...],
+    api_key_file: Path | None,
+    cors_origin: tuple[str, ...],
+    **settings: Any,
 ) -> None:
     """Serve one bundle, a folder of bundles, or the built-in fashion-mnist model."""
+    if len(set(models)) > 1:
+        click.echo(
+            f"Only the last --models is served, {str(models[-1])!r}. "
+            "To serve several models, put them or links to them in one folder.",
+            err=True,
+        )
+    settings["models"] = models[-1] if models else None
     settings["max_error"] = parse_options([("max_error", settings["max_error"])]).max_error  # no NaN
     settings["api_keys"] = read_keys(api_key, api_key_file)
     settings["cors_origins"] = tuple(map(_origin, re.findall(r"[^,\s]+", ",".join(cors_origin))))

@@ -80,6 +80,19 @@ def test_an_error_is_one_line(ap2, arguments, cause):
     assert cause in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("flags", "served", "warned"),
+    [([], "a:b c", False), (["--models", "x"], "x", False), (["--models", "x", "--models", "y"], "y", True)],
+)
+def test_a_repeated_models_flag_says_which_one_counts(ap2, monkeypatch, flags, served, warned):
+    started = []
+    monkeypatch.setenv("AP2_MODELS", "a:b c")
+    monkeypatch.setattr("ap2serve.http.server.run_server", started.append)
+    printed = ap2("serve", *flags).stderr
+    assert str(started[0].models) == served
+    assert (f"Only the last --models is served, {served!r}" in printed) == warned
+
+
 def test_a_taken_port_is_named():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])

@@ -77,6 +77,14 @@ def test_a_link_can_be_pointed_at_a_bundle_of_another_name(tmp_path):
         )
 
 
+def test_a_model_that_is_linked_into_the_folder_is_served_beside_the_others(tmp_path):
+    copy_bundle(tmp_path / "bundles/mine/1")
+    (tmp_path / "bundles/linked").symlink_to(BUNDLE.parent)
+    with serving("--models", tmp_path / "bundles") as server:
+        for name in ("mine", "linked"):
+            assert server.post("/predict", content=SAMPLES[0], params={"model": name}).json()["model"] == name
+
+
 def test_deleted_versions_give_their_memory_back(tmp_path):
     def resident_mb():
         return (

@@ -13,15 +13,15 @@ def advice_tables(advice: Fields) -> list[Table]:
 
 def _acceptance(advice: Fields) -> Table:
     rates = advice["acceptance"]
-    rows = [["max_error", "accepted", "errors among them", "in hindsight"]]
+    rows = [["max_error", "accepted", "errors among them", "accepted in hindsight"]]
     rows += [
         [f"{rate['max_error']:g}", *(shown(rate[key]) for key in ("accepted", "errors", "in_hindsight"))]
         for rate in rates
     ]
     notes = [
+        *[rate["refusal"] for rate in rates if rate["refusal"]][-1:],
         f"With every image accepted, {shown(advice['accuracy'])} are right. In brackets are 95% intervals.",
         "Hindsight is the best threshold on the confidence for these very images, and promises nothing.",
-        *[rate["refusal"] for rate in rates if rate["refusal"]][-1:],
         *(
             f"A max_error of {rate['max_error']:g} does not hold on these images. Run `ap2 calibrate` on others "
             "like them."

@@ -13,11 +13,6 @@ Measures = Mapping[str, tuple[str, str]]  # key -> its heading and its format
 
 _FEW_IMAGES = 2000  # up to here, the table of quality shows its intervals
 _DISTANCES = {"kl": "KL divergence", "std": "standard deviations", "mutual_information": "mutual information"}
-_QUALITY_LEGEND = (
-    "NLL and Brier are errors of the probabilities, and ECE is the gap between confidence and accuracy.\n"
-    "Risk at 90% is the error rate among the most confident 90% of the images.\n"
-    "A bare method is fully calibrated. With :variance it has no temperature, and with :none nothing is fitted."
-)
 
 
 class Table(NamedTuple):
@@ -53,7 +48,8 @@ def tables(
             spans = (span(known[key], form) if known.get(key) else "" for key, (_, form) in measures.items())
             rows.append(["(95%)", *spans])
     sets = f", with sets at coverage {coverage}" if coverage else ""
-    result = [Table(f"Quality on {counted(len(comparison.labels), 'image')}{sets}", rows, _QUALITY_LEGEND)]
+    title = f"Quality on {counted(len(comparison.labels), 'image')}{sets}"
+    result = [Table(title, rows, _quality_note(comparison.quality, coverage))]
     if comparison.reference is not None:
         rows = [["method", *_DISTANCES.values()]]
         for name, distances in comparison.distances.items():
@@ -63,3 +59,23 @@ def tables(
         )
         result.append(Table(f"{title}, and how many samples would be as close", rows))
     return result
+
+
+def _quality_note(quality: Mapping[str, Mapping[str, Any]], coverage: float | None) -> str:
+    lines = [
+        "NLL and Brier are errors of the probabilities, and ECE is the gap between confidence and accuracy.",
+        "Risk at 90% is the error rate among the most confident 90% of the images.",
+    ]
+    if any(":" in name for name in quality):
+        lines.append(
+            "A bare method is fully calibrated. With :variance it has no temperature, "
+            "and with :none nothing is fitted."
+        )
+    held = {name: found.get("intervals", {}).get("set_coverage") for name, found in quality.items()}
+    if short := [name for name, share in held.items() if share and coverage and share["high"] < coverage]:
+        lines.append(
+            f"The sets of {' and '.join(short)} fall short of a coverage of {coverage}. The calibration images "
+            "were few, or unlike these, as when the classes are mixed in other shares. "
+            "Run `ap2 calibrate` on others like these."
+        )
+    return "\n".join(lines)

@@ -112,10 +112,10 @@ def _report_recall(probabilities: Floats, labels: NDArray[Any], classes: Sequenc
     # Among many classes, those that are surely weak matter, and not those whose one image was wrong.
     shown = sorted(recalls, key=lambda k: recalls[k]["high"])[:_CLASSES_SHOWN]
     which = "each class" if len(shown) == len(recalls) else f"the {len(shown)} weakest classes"
-    lines = [
-        f"Share recognised in {which} (recall)"
-        + (f", with {counted(added, 'fitting image')} of scarce classes added:" if added else ":")
-    ]
+    topped_up = (
+        f", adding {counted(added, 'fitting image')} to classes that had under {_IMAGES_FOR_RECALL} images"
+    )
+    lines = [f"Share recognised in {which} (recall){topped_up if added else ''}:"]
     width = max((len(classes[k]) for k in shown), default=0)
     for k in sorted(shown, key=lambda k: recalls[k]["value"]):
         recall = recalls[k]

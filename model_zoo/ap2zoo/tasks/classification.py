@@ -131,7 +131,7 @@ class Classification(ImageTask, name="classification"):
             if scarce := [name for name, count in zip(self.classes, counts, strict=True) if count < needed]:
                 log.info(
                     "Only if you will use coverage_per_class: at %s it needs about %d calibration images of each "
-                    "class. With so few, every set will hold %s: they have under %d held-out images each.",
+                    "class. With so few, every prediction set will hold %s: they have under %d held-out images each.",
                     *(DEFAULT_COVERAGE, IMAGES_FOR_SETS, listed(scarce), needed),
                 )
         return task

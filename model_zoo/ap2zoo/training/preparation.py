@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 _PHOTO_SIDE = 32
 _IMAGES_FOR_STATISTICS = 2000
-_UNBALANCED_FROM = 10  # times as many images in the largest class as in the smallest
+_UNBALANCED_FROM = 3  # times as many images in the largest class as in the smallest
 
 
 class Prepared(NamedTuple):

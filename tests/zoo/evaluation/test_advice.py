@@ -87,7 +87,7 @@ def test_calibration_names_a_class_with_too_few_images(ap2, trained, tmp_path):
     for path in sorted(data.glob("1/*"))[10:]:
         path.unlink()
     result = ap2("calibrate", "--model", trained, "--data", data, "--out", tmp_path / "m", "--effort", 0.02)
-    assert "every set will hold '1':" in result.stderr
+    assert "every prediction set will hold '1':" in result.stderr
     found = Predictor.load(tmp_path / "m").predict(list(bars(9, 0)[0]), coverage_per_class=True).predictions
     assert all("1" in prediction.prediction_set for prediction in found)
 
@@ -138,6 +138,15 @@ def test_the_advice_agrees_with_predictions_and_sklearn(ap2, calibrated, tmp_pat
     for words in (f"With every image accepted, {1 - wrong.mean():.1%}", "Risk at 90% is the error rate"):
         assert words in table and words in page
     assert report["risk"]["ap2"]["errors"][-1] == pytest.approx(wrong.mean())
+
+
+def test_sets_that_fall_short_of_their_coverage_are_pointed_out(ap2, calibrated, tmp_path):
+    data = noisy_folder(tmp_path / "data", 120, seed=7)
+    words = ["evaluate", "--model", calibrated[0], "--data", data, "--methods", "ap2", *BRIEF]
+    assert "fall short" not in ap2(*words).stdout
+    for file in sorted(data.glob("0/*"))[::2]:
+        file.rename(data / "1" / f"misfiled-{file.name}")
+    assert "The sets of ap2 fall short of a coverage of 0.95." in ap2(*words).stdout
 
 
 def test_a_thousand_classes_of_an_older_bundle_make_short_tables():

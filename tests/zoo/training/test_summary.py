@@ -63,6 +63,10 @@ def test_the_rare_class_s_recall_uses_all_its_validation_images(trained):
     assert f"rough: with only {len(files['held_out'])} images" in printed
 
 
+def test_odds_of_four_to_one_bring_the_advice_to_balance(trained):
+    assert re.search(r"has 100 images, and 'rare' only 25\. .*--balance", trained[1])
+
+
 @pytest.mark.parametrize(("several", "quality"), [(False, metrics.quality), (True, label_metrics.quality)])
 def test_the_ece_that_chance_gives_is_a_binomial_s_mean_deviation(several, quality):
     probabilities = np.full((100, 1), 0.7) if several else np.tile([0.7, 0.2, 0.1], (100, 1))

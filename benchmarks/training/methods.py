@@ -42,6 +42,8 @@ from benchmarks.training.results import RESULTS, over_seeds, saved
 
 PHOTOS_A_CLASS, TEST_IMAGES, DAMAGED_A_KIND, MEMBERS, MAX_ERROR = 200, 1000, 100, 4, 0.02
 RECIPE = {"arch": "timm/resnet18.a1_in1k", "flip": True, "warm_start_epochs": 5, "epochs": 1}
+# The frozen layers run only once for photos that are not mirrored, which pays for more epochs.
+LAST_STAGE = RECIPE | {"tune": "last-stage", "flip": False, "warm_start_epochs": 10, "epochs": 2}
 EFFORT = 0.5
 ENSEMBLE = f"ensemble of {MEMBERS}"
 
@@ -204,12 +206,14 @@ def print_table(seeds):
 @click.option("--data", required=True, type=click.Path(exists=True, path_type=Path), help="CIFAR-10.")
 @click.option("--size", default=96)
 @click.option("--seeds", default=3)
+@click.option("--last-stage", is_flag=True, help="Train only that, as `ap2 train` does on large photos.")
 @click.option(
     "--only", multiple=True, help="Do just this run, such as plain-2 or dropout-1, beside other processes."
 )
 @zoo_command
-def main(data, size, seeds, only):
-    run = partial(Run, first_photos(open_data(data)), RESULTS / f"methods-{size}", size=size, **RECIPE)
+def main(data, size, seeds, last_stage, only):
+    name, recipe = ("last-stage", LAST_STAGE) if last_stage else ("methods", RECIPE)
+    run = partial(Run, first_photos(open_data(data)), RESULTS / f"{name}-{size}", size=size, **recipe)
     for kind, seed in (name.split("-") for name in only):
         one = run(kind == "dropout", seed=int(seed))
         if one.dropout:

@@ -64,7 +64,9 @@ class DecisionRule(Record):
         else:
             needed = self._images_for(max_error, 0)
             advice = f"It missed {errors:,} of its {accepted:,} surest answers, so it may take a better model"
-            advice += f", and at least {needed:,} to calibrate on" if needed and needed > self.images else ""
+            advice += (
+                f", and at least {needed:,} calibration images" if needed and needed > self.images else ""
+            )
         if needed and needed > MOST_CALIBRATION_IMAGES:
             advice += f", but calibration uses at most {MOST_CALIBRATION_IMAGES:,}"
         return f"{lowest}. {advice}"

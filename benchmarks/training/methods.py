@@ -20,8 +20,9 @@ from ap2zoo.calibration.accuracy import accuracy_estimate
 from ap2zoo.calibration.parts import divide
 from ap2zoo.calibration.temperature import fit_temperature
 from ap2zoo.commands.common import zoo_command
+from ap2zoo.data.data_set import DataSet
 from ap2zoo.data.images import Pixels
-from ap2zoo.data.sources import DataSet, open_data
+from ap2zoo.data.sources import open_data
 from ap2zoo.data.splits import split_by_class
 from ap2zoo.evaluation import metrics
 from ap2zoo.evaluation.corruptions import CORRUPTIONS

@@ -14,7 +14,8 @@ from ap2serve.inference.runtime import Runtime
 from ap2serve.tasks import open_bundle
 from ap2zoo.calibration.parts import divide
 from ap2zoo.commands.common import zoo_command
-from ap2zoo.data.sources import DataSet, open_data
+from ap2zoo.data.data_set import DataSet
+from ap2zoo.data.sources import open_data
 from ap2zoo.evaluation import metrics
 from ap2zoo.evaluation.scoring import score
 from ap2zoo.passes.simplify import simplify

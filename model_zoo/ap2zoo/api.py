@@ -11,7 +11,7 @@ from torch import nn
 
 from ap2serve.errors import OptionError
 from ap2serve.internal import Interpolation, counted
-from ap2zoo.calibration.parts import divide
+from ap2zoo.calibration.parts import calibration_parts
 from ap2zoo.data.options import DataOptions
 from ap2zoo.data.sources import open_data
 from ap2zoo.errors import ModelError
@@ -110,7 +110,7 @@ def export(
         parts, pixels = None, made_up_pictures(preprocessing, _COMPARED_IMAGES)
         if calibration_data is not None:
             data = open_data(calibration_data, data_options or DataOptions(), multilabel=kind.several_labels)
-            parts = divide(data.for_calibration().load(preprocessing, names), names, seed)
+            parts = calibration_parts(data, preprocessing, names, seed)
             pixels = parts.fitting.values[:_COMPARED_IMAGES]
         gap = check_agreement(source.model, network, preprocessing, pixels, outputs)
         log.info("Agreement: ap1 is within %.1e of the model's own %s", gap, kind.likelihood.name)

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from ap2serve.errors import DataError, OptionError, first_problem
 from ap2serve.internal import SEED_LIMIT, Column, Floats, Table, counted, read_rows, relative_error
-from ap2zoo.data.images import listed
+from ap2zoo.data.class_matching import listed
 from ap2zoo.data.options import DataOptions
 from ap2zoo.data.rows import Columns, Rows
 from ap2zoo.data.table import labelled_rows

@@ -7,8 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ap2serve.errors import DataError
-from ap2serve.internal import MOST_CALIBRATION_IMAGES
-from ap2zoo.data.images import Pixels, listed
+from ap2serve.internal import MOST_CALIBRATION_IMAGES, Preprocessing
+from ap2zoo.data.class_matching import listed
+from ap2zoo.data.data_set import DataSet
+from ap2zoo.data.images import Pixels
 from ap2zoo.data.splits import split_by_class
 
 log = logging.getLogger(__name__)
@@ -25,6 +27,12 @@ class Parts(NamedTuple):
 
     fitting: Pixels
     held_out: Pixels
+
+
+def calibration_parts(
+    data: DataSet, preprocessing: Preprocessing, classes: Sequence[str], seed: int
+) -> Parts:
+    return divide(data.for_calibration().load(preprocessing, classes), classes, seed)
 
 
 def divide(data: Pixels, classes: Sequence[str], seed: int = 0) -> Parts:

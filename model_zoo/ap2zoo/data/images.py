@@ -3,9 +3,7 @@
 import logging
 import math
 import os
-import re
 import tempfile
-import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,13 +15,9 @@ from numpy.typing import NDArray
 
 from ap2serve.errors import DataError
 from ap2serve.internal import Preprocessing, read_batches
+from ap2zoo.data.class_matching import class_indices
 
 log = logging.getLogger(__name__)
-
-_OTHER_CLASSES = (
-    "\nGive the labels the model's names, or teach a model your classes with ap2 train. "
-    "Export and calibration also take images without labels, all in one folder."
-)
 
 _MAX_BYTES_IN_MEMORY = 1 << 30
 _Element = TypeVar("_Element", bound=np.generic)
@@ -62,13 +56,15 @@ class Images:
 
     sources: Sequence[Path | NDArray[np.uint8]]
     labels: Sequence[str | tuple[str, ...]] | None
+    groups: Sequence[str | None] | None = None  # the item that the user declared for each, such as a patient
 
     def __len__(self) -> int:
         return len(self.sources)
 
     def take(self, indices: NDArray[np.int64]) -> "Images":
         labels = None if self.labels is None else [self.labels[index] for index in indices]
-        return Images([self.sources[index] for index in indices], labels)
+        groups = None if self.groups is None else [self.groups[index] for index in indices]
+        return Images([self.sources[index] for index in indices], labels, groups)
 
     def label_sets(self) -> list[tuple[str, ...]]:
         return [(label,) if isinstance(label, str) else label for label in self.labels or ()]
@@ -95,7 +91,7 @@ class Images:
 
     def _encoded(self, classes: Sequence[str]) -> NDArray[Any]:
         sets = self.label_sets()
-        indices = _class_indices([name for names in sets for name in names], classes)
+        indices = class_indices([name for names in sets for name in names], classes)
         if all(isinstance(label, str) for label in self.labels or ()):
             return indices
         matrix = np.zeros((len(self), len(classes)), bool)
@@ -105,35 +101,6 @@ class Images:
 
 def _report_skipped(name: str, error: Exception) -> None:
     log.warning("Skipped: %s", error)
-
-
-def _class_indices(labels: Sequence[str], classes: Sequence[str]) -> NDArray[np.int64]:
-    index_of = {unicodedata.normalize("NFC", name): index for index, name in enumerate(classes)}
-    # A folder cannot be called "T-shirt/top", so the usual stand-ins match too, and so does "T-shirt".
-    for name, index in list(index_of.items()):
-        for stand_in in "_- ":
-            index_of.setdefault(name.replace("/", stand_in), index)
-    # ImageNet's names list synonyms: "tench" stands for "tench, Tinca tinca".
-    starts = [re.split("[/,]", name)[0] for name in list(index_of)[: len(classes)]]
-    counts = Counter(starts)
-    index_of |= {start: index for index, start in enumerate(starts) if counts[start] == 1}
-    found = set(labels)
-    if not found & index_of.keys() and found <= {str(index) for index in range(len(classes))}:
-        return np.array([int(label) for label in labels], np.int64)
-    synsets = {label for label in found - index_of.keys() if re.fullmatch(r"n\d{8}", label)}
-    if len(synsets) == len(classes):  # ImageNet's folders carry WordNet's numbers, in the classes' order
-        index_of = {label: index for index, label in enumerate(sorted(synsets))}
-    if unknown := sorted(found - index_of.keys()):
-        raise DataError(
-            f"The data has labels that the model does not know: {listed(unknown)}. "
-            f"Its classes are {listed(classes)}.{_OTHER_CLASSES if 2 * len(unknown) > len(found) else ''}"
-        )
-    return np.array([index_of[label] for label in labels], np.int64)
-
-
-def listed(names: Sequence[str], most: int = 12) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + more
 
 
 def _allocate(shape: tuple[int, ...]) -> NDArray[np.uint8]:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from ap2serve.errors import DataError
 from ap2serve.internal import Row
+from ap2zoo.data.class_matching import listed
 from ap2zoo.data.finding import ImageFinder
-from ap2zoo.data.images import listed
 from ap2zoo.data.options import DataOptions
 from ap2zoo.data.splits import split_named
 

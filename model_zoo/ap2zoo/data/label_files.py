@@ -8,8 +8,8 @@ from typing import NamedTuple
 from ap2serve.errors import DataError
 from ap2serve.internal import DELIMITERS, Row, csv_rows, quoted, read_csv_text
 from ap2zoo.data import label_json
+from ap2zoo.data.class_matching import listed
 from ap2zoo.data.finding import ImageFinder
-from ap2zoo.data.images import listed
 from ap2zoo.data.label_columns import Columns, NoLabels, find_columns, flag, names_image
 from ap2zoo.data.label_names import Names, names_in, tidied
 from ap2zoo.data.options import DataOptions

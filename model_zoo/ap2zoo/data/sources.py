@@ -3,12 +3,13 @@
 import logging
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from ap2serve.errors import DataError
 from ap2serve.internal import counted
 from ap2zoo.data import cifar
+from ap2zoo.data.data_set import DataSet
 from ap2zoo.data.idx import find_idx, read_idx
 from ap2zoo.data.images import Images
 from ap2zoo.data.label_files import read_label_file
@@ -20,31 +21,6 @@ log = logging.getLogger(__name__)
 
 _CLASSES_SHOWN = 20
 _NO_OPTIONS = DataOptions()
-
-
-@dataclass(frozen=True)
-class DataSet:
-    """`test` is for reports alone: nothing is ever fitted to it. `main` is empty if there is no training split."""
-
-    main: Images
-    classes: Sequence[str]
-    validation: Images | None = None
-    test: Images | None = None
-    main_is_training: bool = False
-
-    def for_calibration(self) -> Images:
-        if not self.validation and not self.main:
-            raise DataError(
-                "The data has only a test split, and nothing is fitted to that. Give other images."
-            )
-        if self.main_is_training and not self.validation:
-            log.warning("Using the training split. If the model saw it, it will look surer than it is.")
-        return self.validation or self.main
-
-    def for_evaluation(self) -> Images:
-        if self.test or self.validation:
-            log.info("Using the %s split", "test" if self.test else "validation")
-        return self.test or self.for_calibration()
 
 
 def open_data(source: str | Path, options: DataOptions = _NO_OPTIONS, *, multilabel: bool = False) -> DataSet:

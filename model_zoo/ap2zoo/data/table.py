@@ -20,7 +20,7 @@ from ap2serve.internal import (
     is_number,
     quoted,
 )
-from ap2zoo.data.images import listed
+from ap2zoo.data.class_matching import listed
 from ap2zoo.data.rows import Rows
 
 log = logging.getLogger(__name__)

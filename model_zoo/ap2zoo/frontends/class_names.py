@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ap2serve.errors import DataError, OptionError
 from ap2serve.internal import ENCODING_ADVICE, printable, read_text
-from ap2zoo.data.images import listed
+from ap2zoo.data.class_matching import listed
 from ap2zoo.frontends.source import Source
 
 log = logging.getLogger(__name__)

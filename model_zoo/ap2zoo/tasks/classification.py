@@ -20,7 +20,8 @@ from ap2zoo.calibration.decisions import decision_rules
 from ap2zoo.calibration.head import Head, HeadInputs, amended, amendments_for
 from ap2zoo.calibration.parts import IMAGES_FOR_SETS, Parts
 from ap2zoo.calibration.stages import ONE_PASS_METHODS, Evidence, temperatures
-from ap2zoo.data.images import Pixels, listed
+from ap2zoo.data.class_matching import listed
+from ap2zoo.data.images import Pixels
 from ap2zoo.evaluation import intervals, metrics
 from ap2zoo.evaluation.advice import advise
 from ap2zoo.evaluation.advice_tables import advice_tables

@@ -33,9 +33,10 @@ from ap2zoo.calibration.parts import Parts, divide
 from ap2zoo.calibration.pipeline import calibrate
 from ap2zoo.calibration.posterior import with_posterior, without_posterior
 from ap2zoo.calibration.stages import Stage
+from ap2zoo.data.data_set import DataSet
 from ap2zoo.data.images import Pixels
 from ap2zoo.data.options import DataOptions
-from ap2zoo.data.sources import DataSet, open_data
+from ap2zoo.data.sources import open_data
 from ap2zoo.errors import ModelError
 from ap2zoo.evaluation.comparison import Request, Variant, add_corruptions, add_distances, compare
 from ap2zoo.evaluation.scoring import ImageRuntime

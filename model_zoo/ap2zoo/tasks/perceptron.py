@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ap2serve.internal import Bundle, Column, counted
 from ap2serve.tasks.regression import Noise, RegressionManifest
-from ap2zoo.data.images import listed
+from ap2zoo.data.class_matching import listed
 from ap2zoo.data.rows import Columns, Rows
 from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.ir.network import INPUT, Network

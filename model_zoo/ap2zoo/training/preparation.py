@@ -11,8 +11,9 @@ from ap2serve.errors import DataError, OptionError
 from ap2serve.internal import Preprocessing
 from ap2zoo import architectures
 from ap2zoo.calibration.parts import IMAGES_FOR_SETS, LEAST_IMAGES
-from ap2zoo.data.images import Images, Pixels, listed
-from ap2zoo.data.sources import DataSet
+from ap2zoo.data.class_matching import listed
+from ap2zoo.data.data_set import DataSet
+from ap2zoo.data.images import Images, Pixels
 from ap2zoo.data.splits import split_by_class
 from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.ir.network import Network

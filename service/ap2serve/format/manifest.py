@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, PositiveInt
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]

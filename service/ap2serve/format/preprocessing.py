@@ -27,6 +27,7 @@ class Extent(NamedTuple):
 class Preprocessing(BaseModel):
     """With `resize`, torchvision's `Resize` then `CenterCrop`; without, a stretch to the input's size.
 
+    With `pad`, the whole picture keeps its proportions, and the colour `mean` fills the rest of the input.
     Without `antialias`, albumentations' `SmallestMaxSize` or `Resize` and its `CenterCrop`, which use OpenCV.
     `white_level` is the level that is white in pictures of more than 8 bits; by default, the highest possible.
     """
@@ -37,6 +38,7 @@ class Preprocessing(BaseModel):
     mean: tuple[FiniteFloat, ...]
     std: tuple[PositiveFloat, ...]
     resize: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
+    pad: bool = False
     interpolation: Interpolation = "bilinear"
     channel_order: Literal["rgb", "bgr"] = "rgb"
     background: tuple[int, int, int] = (0, 0, 0)
@@ -52,6 +54,8 @@ class Preprocessing(BaseModel):
         resized = (self.resize, self.resize) if isinstance(self.resize, int) else self.resize
         if resized and (resized[0] < height or resized[1] < width):
             raise ValueError(f"resize {self.resize} is smaller than the {height}×{width} crop")
+        if resized and self.pad:
+            raise ValueError("pad keeps the whole picture, so it takes no resize")
         if not all(0 <= level <= 255 for level in self.background):
             raise ValueError("background takes red, green and blue from 0 to 255")
         return self
@@ -61,6 +65,8 @@ class Preprocessing(BaseModel):
         mode = "L" if self.input_shape[0] == 1 else "RGB"
         if image.mode == "RGB" and mode == "L":
             image = image.convert("L")
+        if self.pad:
+            return self._padded(image, extent)
         fitted = np.asarray(self._fit(image, extent).convert(mode))
         return fitted[None] if mode == "L" else fitted.transpose(2, 0, 1)
 
@@ -72,6 +78,18 @@ class Preprocessing(BaseModel):
         std = np.array(self.std, np.float32)[:, None, None]
         levels = pixels.astype(np.float32, order="C") / np.float32(255)
         return np.asarray((levels - mean) / std, np.float32)
+
+    def _padded(self, image: Image.Image, extent: Extent | None) -> NDArray[np.uint8]:
+        channels, height, width = self.input_shape
+        whole = extent or Extent(0, 0, *image.size)
+        scale = min(height / whole.height, width / whole.width)
+        rows, columns = (max(round(side * scale), 1) for side in (whole.height, whole.width))
+        stretching = self.model_copy(update={"pad": False, "input_shape": (channels, rows, columns)})
+        levels = np.rint(255 * np.clip(self.mean, 0, 1))[:: -1 if self.channel_order == "bgr" else 1]
+        pixels = np.full(self.input_shape, levels[:, None, None], np.uint8)
+        top, left = (height - rows) // 2, (width - columns) // 2
+        pixels[:, top : top + rows, left : left + columns] = stretching.pixels(image, extent)
+        return pixels
 
     def _fit(self, image: Image.Image, extent: Extent | None) -> Image.Image:
         _, height, width = self.input_shape

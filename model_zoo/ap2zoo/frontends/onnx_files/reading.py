@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ap2serve.errors import OptionError
 from ap2serve.internal import OPSET, counted, import_onnxruntime
-from ap2zoo.data.images import listed
+from ap2zoo.data.class_matching import listed
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.onnx_files.last_layer import ENDINGS, LastLayer, last_layer
 from ap2zoo.frontends.onnx_files.stems import Feed, Stem, all_nodes, float_value

@@ -29,6 +29,7 @@ class Preprocessing(BaseModel):
 
     With `pad`, the whole picture keeps its proportions, and the colour `mean` fills the rest of the input.
     Without `antialias`, albumentations' `SmallestMaxSize` or `Resize` and its `CenterCrop`, which use OpenCV.
+    `background` shows through transparency. With None, alpha is dropped, as Pillow's `convert("RGB")` does.
     `white_level` is the level that is white in pictures of more than 8 bits; by default, the highest possible.
     """
 
@@ -41,7 +42,7 @@ class Preprocessing(BaseModel):
     pad: bool = False
     interpolation: Interpolation = "bilinear"
     channel_order: Literal["rgb", "bgr"] = "rgb"
-    background: tuple[int, int, int] = (0, 0, 0)
+    background: tuple[int, int, int] | None = (0, 0, 0)
     crop_rounding: Literal["nearest", "down"] = "nearest"  # of an odd margin: torchvision's, or transformers'
     antialias: bool = True
     white_level: Annotated[int, Field(gt=0, lt=2**32)] | None = None
@@ -56,7 +57,7 @@ class Preprocessing(BaseModel):
             raise ValueError(f"resize {self.resize} is smaller than the {height}×{width} crop")
         if resized and self.pad:
             raise ValueError("pad keeps the whole picture, so it takes no resize")
-        if not all(0 <= level <= 255 for level in self.background):
+        if not all(0 <= level <= 255 for level in self.background or ()):
             raise ValueError("background takes red, green and blue from 0 to 255")
         return self
 

@@ -23,7 +23,7 @@ _MAX_CACHED_PROFILE_BYTES = 1_000_000
 
 
 def as_shown(
-    image: Image.Image, background: tuple[int, int, int], white_level: int | None, name: str
+    image: Image.Image, background: tuple[int, int, int] | None, white_level: int | None, name: str
 ) -> Image.Image:
     """An `L` or `RGB` picture. `image` is not changed, and is itself the result if it needs nothing."""
     profile, turn = image.info.get("icc_profile"), _UPRIGHT.get(orientation(image))
@@ -34,7 +34,7 @@ def as_shown(
         image = image if image.mode == with_alpha else image.convert(with_alpha)
         alpha = image.getchannel("A")
     image = _srgb(image, profile)
-    if alpha is not None:
+    if alpha is not None and background is not None:
         canvas = Image.new("RGB", image.size, background)
         canvas.paste(image, mask=alpha)
         image = canvas

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 from pydantic import ValidationError
 
 from ap2serve.format.preprocessing import Preprocessing
@@ -23,6 +23,23 @@ def test_a_thin_strip_is_cropped_without_being_resized_whole():
     pixels = Preprocessing(input_shape=(3, 224, 224), resize=256, **UNIT).pixels(Image.fromarray(strip))
     assert pixels.shape == (3, 224, 224)
     assert (pixels == 200).all()
+
+
+@pytest.mark.parametrize("size", [(60, 20), (10, 40), (8, 6), (16, 12)])
+@pytest.mark.parametrize(("order", "fill"), [("rgb", (51, 102, 255)), ("bgr", (255, 102, 51))])
+def test_pad_keeps_the_whole_picture_amid_the_mean(size, order, fill):
+    picture = Image.fromarray(np.random.default_rng(0).integers(256, size=(*size[::-1], 3), dtype=np.uint8))
+    settings = {"mean": (0.2, 0.4, 1), "std": (1, 1, 1), "channel_order": order}
+    preprocessing = Preprocessing(input_shape=(3, 12, 16), pad=True, **settings)
+    fitted = ImageOps.contain(picture, (16, 12), Image.Resampling.BILINEAR)
+    expected = Image.new("RGB", (16, 12), fill)
+    expected.paste(fitted, ((16 - fitted.width) // 2, (12 - fitted.height) // 2))
+    pixels = preprocessing.pixels(picture)
+    np.testing.assert_array_equal(pixels.transpose(1, 2, 0), expected)
+    # The page sends this view back, and it must not be padded twice.
+    np.testing.assert_array_equal(preprocessing.pixels(expected), pixels)
+    if fitted.size != expected.size:
+        np.testing.assert_allclose(preprocessing.normalise(pixels)[:, 0, 0], 0, atol=1e-6)
 
 
 def test_mean_and_std_follow_the_channel_order():

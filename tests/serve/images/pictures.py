@@ -16,9 +16,9 @@ PICTURE = Image.fromarray(CLEAN)
 GREY = np.asarray(PICTURE.convert("L"))
 
 
-def seen(source, height=24, width=32, **keywords):
+def seen(source, height=24, width=32, background=BACKGROUND, **keywords):
     preprocessing = Preprocessing(
-        input_shape=(3, height, width), mean=(0, 0, 0), std=(1, 1, 1), background=BACKGROUND, **keywords
+        input_shape=(3, height, width), mean=(0, 0, 0), std=(1, 1, 1), background=background, **keywords
     )
     return load_pixels(source, preprocessing, name="photo").transpose(1, 2, 0).astype(int)
 

@@ -1,3 +1,4 @@
+import io
 import itertools
 import struct
 import zlib
@@ -66,6 +67,13 @@ def test_transparency_in_the_other_formats(kind):
     picture = Image.fromarray(np.dstack([CLEAN, opaque.astype(np.uint8) * 255]))
     data = encoded(picture, kind, **({} if kind == "TIFF" else {"quality": 95}))
     assert np.abs(seen(data) - over_background(CLEAN, opaque.astype(float))).mean() < 3
+
+
+@pytest.mark.filterwarnings("ignore:Palette images with Transparency")
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
+def test_with_no_background_alpha_is_dropped_as_pillow_does(mode):
+    data = encoded(Image.fromarray(np.dstack([CLEAN, (8 * COLUMNS).astype(np.uint8)])).convert(mode))
+    assert (seen(data, background=None) == np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))).all()
 
 
 @pytest.mark.parametrize("depth", [1, 2, 4, 8])

@@ -15,12 +15,13 @@ PHOTO = Image.fromarray(SQUARES).resize((3601, 2405), Image.Resampling.NEAREST)
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_a_large_jpeg_comes_close_to_a_full_decode(orientation):
+@pytest.mark.parametrize("framing", [{"resize": 100}, {"pad": True}], ids=["crop", "pad"])
+def test_a_large_jpeg_comes_close_to_a_full_decode(orientation, framing):
     exif = Image.Exif()
     exif[0x0112] = orientation
     data = encoded(PHOTO, "JPEG", exif=exif.tobytes())
     whole = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
-    gap = np.abs(seen(data, 96, 96, resize=100) - seen(whole, 96, 96, resize=100))
+    gap = np.abs(seen(data, 96, 96, **framing) - seen(whole, 96, 96, **framing))
     assert 0 < gap.mean() < 1
 
 

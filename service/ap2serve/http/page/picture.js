@@ -24,7 +24,7 @@ export async function loadView(model, file, signal) {
 // Gives the picture as PNG files: `clean` before the noise, and `noisy` as it is shown, if there is any.
 export async function draw(canvas, view, degrees, variance, { background, input_shape: [channels] }) {
   const snapshot = () => new Promise((resolve) => canvas.toBlob(resolve));
-  drawRotated(canvas, view.bitmap, degrees, background);
+  drawRotated(canvas, view.bitmap, degrees, background ?? [0, 0, 0]);
   const clean = degrees ? snapshot() : view.png;
   if (!variance) return { clean: await clean };
   // One draw for each picture, so that only the controls change the answer.

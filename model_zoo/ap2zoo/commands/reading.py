@@ -26,6 +26,12 @@ _OPTIONS = (
         metavar="NAME",
         help="Of text files that are not Unicode: cp1251, cp932...  [default: cp1252]",
     ),
+    click.option(
+        "--group-column",
+        metavar="NAME",
+        help="The label file's column that names each image's item, such as a patient.  [default: group]",
+    ),
+    click.option("--group-pattern", metavar="REGEX", help="The same from the path, by the first capture."),
 )
 
 

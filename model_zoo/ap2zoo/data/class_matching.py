@@ -15,6 +15,40 @@ _OTHER_CLASSES = (
     "Export and calibration also take images without labels, all in one folder."
 )
 
+# Before a name, as in `0 red`, `001.Albatross` and `n02085620-Chihuahua`, but not in `1.5 l` or `3d`.
+_NUMBER = re.compile(r"(\d+|n\d{8})[\s_.,:;)-]+(?=[^\W\d_])")
+_SEPARATORS = re.compile(r"""[\s_.,:;/\\|()'\u2019"\u2013-]+""")
+
+
+def name_key(name: str) -> str:
+    """The same for `Ankle boot`, `AnkleBoot`, `ankle_boot.` and `09-ankle-boot`.
+
+    Distinct classes can share a key, as `Co` and `CO` or `10 km` and `20 km` do, so it never merges names alone.
+    """
+    return spelling_key(_numbered(name)[1])
+
+
+def spelling_key(name: str) -> str:
+    """Without case, separators and leading zeros. `1.5` and `15` stay apart, and so do `A-` and `A`, `-1` and `1`."""
+
+    def separator(match: re.Match[str]) -> str:
+        before, after = text[: match.start()][-1:], text[match.end() :][:1]
+        is_sign = match[0] == "-" and (not after or (not before and after.isdigit()))
+        return "-" if is_sign else "." if before.isdigit() and after.isdigit() else ""
+
+    text = re.sub(r"(?<![\d.,])0+(?=\d)|(?<=\d)\.0+$", "", _folded(name))
+    return _SEPARATORS.sub(separator, text) or text
+
+
+def _numbered(name: str) -> tuple[str | None, str]:
+    text = _folded(name)
+    match = _NUMBER.match(text)
+    return (spelling_key(match[1]), text[match.end() :]) if match else (None, text)
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold().strip()
+
 
 def class_indices(labels: Sequence[str], classes: Sequence[str]) -> NDArray[np.int64]:
     index_of = {unicodedata.normalize("NFC", name): index for index, name in enumerate(classes)}

@@ -44,6 +44,7 @@ class Columns:
     image: int
     labels: list[int]  # several hold 0 or 1, for the class in their heading
     split: int | None
+    group: int | None
 
     def heading(self, column: int) -> str:
         return (self.header and self.header.cell(column)) or str(column + 1)
@@ -91,9 +92,14 @@ def find_columns(
     splits = (i for i, key in enumerate(_keys(header)) if key in _SPLITS)
     split = next((i for i in splits if all(split_named(row.cell(i)) for row in data)), None)
     labels = [_named(name, header, data, path) for name in named]
-    return Columns(
-        header, data, image, labels or _label_columns(header, data, {image, split}, path, guess), split
-    )
+    try:
+        group = _named(options.group_column, header, data, path) if options.group_column else None
+    except UnclearLabels as error:  # which a folder could do without
+        raise DataError(str(error)) from None
+    labels = labels or _label_columns(header, data, {image, split, group}, path, guess)
+    if group is None:
+        group = next((i for i, key in enumerate(_keys(header)) if key == "group" and i not in labels), None)
+    return Columns(header, data, image, labels, split, group)
 
 
 def _key(heading: str) -> str:

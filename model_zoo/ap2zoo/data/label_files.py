@@ -22,6 +22,7 @@ class Entry(NamedTuple):
     file: Path
     labels: Names
     split: Split | None = None
+    group: str | None = None
 
 
 def read_label_file(
@@ -109,10 +110,13 @@ class _RowReader:
         entries: dict[Path, tuple[Row, Entry]] = {}
         for row, file, names in zip(rows, files, labels, strict=True):
             split = None if self._columns.split is None else split_named(row.cell(self._columns.split))
-            first, entry = entries.setdefault(file, (row, Entry(file, names, split)))
+            group = None if self._columns.group is None else row.cell(self._columns.group) or None
+            first, entry = entries.setdefault(file, (row, Entry(file, names, split, group)))
             both = f"{self._path}, {self._unit}s {first.line} and {row.line}: {file.name}"
             if entry.split != split:
                 raise DataError(f"{both} is in both the {entry.split} and the {split} split. Keep one.")
+            if entry.group != group:
+                raise DataError(f"{both} is in both the groups {entry.group!r} and {group!r}. Keep one.")
             if set(entry.labels) == set(names):
                 continue
             disagreement = f"{both} is labelled both {listed(entry.labels)} and {listed(names)}. Keep one"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 @dataclass(frozen=True, kw_only=True)
 class DataOptions:
-    """How label files are read. docs/data.md describes each option.
+    """How data is read. docs/data.md describes each option.
 
     A column is named by its heading, or by its number from 1. Several label columns hold 0 or 1 for a class each.
     """
@@ -17,3 +17,5 @@ class DataOptions:
     label_separator: str | None = None
     image_folder: str | Path | None = None
     encoding: str | None = None
+    group_column: str | None = None
+    group_pattern: str | None = None

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from ap2serve.errors import DataError
 from ap2serve.internal import counted
-from ap2zoo.data import cifar
+from ap2zoo.data import cifar, groups
 from ap2zoo.data.data_set import DataSet
 from ap2zoo.data.idx import find_idx, read_idx
 from ap2zoo.data.images import Images
-from ap2zoo.data.label_files import read_label_file
+from ap2zoo.data.label_files import Entry, read_label_file
 from ap2zoo.data.layouts import FolderReader, Labelled, Unlabelled, by_split
 from ap2zoo.data.options import DataOptions
 from ap2zoo.data.published import PUBLISHED, fetch
@@ -28,7 +28,10 @@ def open_data(source: str | Path, options: DataOptions = _NO_OPTIONS, *, multila
 
     With `multilabel`, each image's label is a tuple of names. Without it, an image with several is an error.
     """
-    data = _open(source, options, multilabel)
+    groups.check_options(options)
+    path = Path(source).expanduser()
+    folder = Path(options.image_folder or (path.parent if path.is_file() else path)).expanduser()
+    data = groups.with_groups(_open(source, options, multilabel), folder, options)
     if multilabel:
         data = _with_label_sets(data)
     parts = {
@@ -70,22 +73,23 @@ def _assembled(labelled: Labelled, unlabelled: Unlabelled) -> DataSet:
         for split, images in parts.items():
             held = counted(len(images), "image has", "images have")
             log.warning("The %s split is not used, because its %s no labels.", split, held)
-        parts = {
-            split: Images(
-                [e.file for e in part], [e.labels[0] if len(e.labels) == 1 else e.labels for e in part]
-            )
-            for split, part in labelled.items()
-        }
+        parts = {split: _images(part) for split, part in labelled.items()}
     main, validation, test = parts.get("train", parts.get(None)), parts.get("validation"), parts.get("test")
     classes = _classes(main) if main else _classes(validation, test)
     return DataSet(main or Images([], None), classes, validation, test, main_is_training=set(parts) != {None})
+
+
+def _images(entries: list[Entry]) -> Images:
+    labels = [entry.labels[0] if len(entry.labels) == 1 else entry.labels for entry in entries]
+    declared = [entry.group for entry in entries]
+    return Images([entry.file for entry in entries], labels, declared if any(declared) else None)
 
 
 def _with_label_sets(data: DataSet) -> DataSet:
     """The classes are those of all splits, since a rare one may be missing from any."""
 
     def converted(images: Images) -> Images:
-        return images if images.labels is None else Images(images.sources, images.label_sets())
+        return images if images.labels is None else replace(images, labels=images.label_sets())
 
     main = converted(data.main)
     validation, test = (converted(images) if images else None for images in (data.validation, data.test))

@@ -31,7 +31,7 @@ SAVED_AS = {
 def read(folder, content, name="labels.csv", multilabel=False, **options):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     entries = read_label_file(folder / name, DataOptions(**options), multilabel=multilabel)
-    return [(file.relative_to(folder).as_posix(), "+".join(labels)) for file, labels, _ in entries]
+    return [(file.relative_to(folder).as_posix(), "+".join(labels)) for file, labels, *_ in entries]
 
 
 def touch(folder, *names):

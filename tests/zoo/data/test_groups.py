@@ -1,0 +1,43 @@
+import pytest
+
+from ap2serve.errors import DataError, OptionError
+from ap2zoo.data.options import DataOptions
+from ap2zoo.data.sources import open_data
+from tests.zoo.data.test_layouts import build
+
+LISTED = "path,label,split,{}\n1.png,cat,train,Ann\n2.png,dog,train,\n3.png,cat,test,Ann\n"
+
+
+@pytest.mark.parametrize("multilabel", [False, True])
+@pytest.mark.parametrize(("heading", "column"), [("Group", None), ("owner", "owner"), ("owner", "4")])
+def test_a_column_declares_the_items(tmp_path, heading, column, multilabel):
+    build(tmp_path, {"": "1 2 3", "labels.csv": LISTED.format(heading)})
+    data = open_data(tmp_path, DataOptions(group_column=column), multilabel=multilabel)
+    assert (data.main.groups, data.test.groups) == (["Ann", None], ["Ann"])
+
+
+def test_a_lone_column_called_group_holds_the_labels(tmp_path):
+    images = open_data(build(tmp_path, {"": "1 2", "labels.csv": "path,group\n1.png,a\n2.png,b"})).main
+    assert (images.labels, images.groups) == (["a", "b"], None)
+
+
+def test_a_pattern_is_searched_below_the_data_s_folder(tmp_path):
+    folder = build(tmp_path / "p9", {"": "train/cat/p1/1 train/dog/2 test/cat/p1/3 test/dog/p2/4"})
+    data = open_data(folder, DataOptions(group_pattern=r"/p(\d)/"))
+    assert (data.main.groups, data.test.groups) == (["1", None], ["1", "2"])
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"group_pattern": r"\d"}, "captures nothing"),
+        ({"group_pattern": "("}, "no regular expression"),
+        ({"group_pattern": "(x)"}, "matches no path, such as cat/1.png"),
+        ({"group_column": "patient"}, "column 'patient'"),
+        ({"group_column": "a", "group_pattern": "(.)"}, "either"),
+    ],
+)
+@pytest.mark.parametrize("labels", [{}, {"labels.csv": "path,label\ncat/1.png,cat\ndog/2.png,dog"}])
+def test_an_option_that_declares_nothing_is_refused(tmp_path, labels, options, cause):
+    with pytest.raises((DataError, OptionError), match=cause):
+        open_data(build(tmp_path, {"": "cat/1 dog/2", **labels}), DataOptions(**options))

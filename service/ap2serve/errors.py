@@ -65,6 +65,12 @@ class GpuMemoryError(DeviceError):
     code = "gpu_out_of_memory"
 
 
+class GpuLostError(DeviceError):
+    """A fatal CUDA error has left the GPU unusable for this process. Only a new process can use it again."""
+
+    code = "gpu_lost"
+
+
 class LimitError(Ap2Error):
     """A request is beyond a stated limit."""
 

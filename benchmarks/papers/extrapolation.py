@@ -17,10 +17,10 @@ from torch import nn
 
 from ap2serve.backend.devices import choose_device
 from ap2serve.inference.runtime import Runtime
-from ap2serve.tasks.regression import Normal
-from ap2zoo.data.rows import Columns, Rows
-from ap2zoo.tasks.perceptron import fit, perceptron
-from ap2zoo.tasks.regression import calibrated_bundle
+from ap2serve.tables.regression import Normal
+from ap2zoo.tables.perceptron import fit, perceptron
+from ap2zoo.tables.regression import calibrated_bundle
+from ap2zoo.tables.rows import Columns, Rows
 from benchmarks.papers.runs import save_figure
 from benchmarks.speed.report import print_header, print_row
 

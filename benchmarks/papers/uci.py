@@ -15,10 +15,10 @@ from ap2serve.backend.devices import choose_device
 from ap2serve.format.bundle import resolve, versions_in
 from ap2serve.inference.runtime import Runtime
 from ap2serve.tasks import open_bundle
-from ap2zoo.data.rows import Rows
 from ap2zoo.publish.writing import write_bundle
-from ap2zoo.tasks.perceptron import train_bundle
-from ap2zoo.tasks.regression import quality
+from ap2zoo.tables.perceptron import train_bundle
+from ap2zoo.tables.regression import quality
+from ap2zoo.tables.rows import Rows
 from benchmarks.papers.runs import RESULTS
 from benchmarks.speed.report import print_header, print_row
 

@@ -5,6 +5,6 @@ from ap2zoo.api import export
 from ap2zoo.data.options import DataOptions
 from ap2zoo.frontends.insertion import insert_dropout
 from ap2zoo.frontends.pytorch.user_rules import rule
-from ap2zoo.regression_api import export_regression
+from ap2zoo.tables.export import export_regression
 
 __all__ = ["DataOptions", "export", "export_regression", "insert_dropout", "rule"]

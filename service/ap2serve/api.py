@@ -19,9 +19,9 @@ from ap2serve.inference.model import Answers, Model
 from ap2serve.inference.options import Options, parse_options
 from ap2serve.inference.task import Floats, Task
 from ap2serve.tables.cells import read_rows
+from ap2serve.tables.regression import Regression, RegressionManifest
 from ap2serve.tasks import open_bundle
 from ap2serve.tasks.image_task import ImageManifest, ImageTask
-from ap2serve.tasks.regression import Regression, RegressionManifest
 from ap2serve.tasks.replies import Reply, reply_fields
 
 

@@ -37,17 +37,12 @@ from ap2serve.images.folders import image_files, is_stray
 from ap2serve.images.formats import DEFAULT_MAX_MEGAPIXELS, EXTENSIONS, align_pillow_limit, open_image
 from ap2serve.images.png import as_png
 from ap2serve.inference.bench import interleaved_medians
+from ap2serve.inference.conformal import threshold
 from ap2serve.inference.files import read_batches
 from ap2serve.inference.options import DEFAULT_COVERAGE, SEED_LIMIT, parse_options
 from ap2serve.inference.runtime import Batch, Runtime, relative_error
 from ap2serve.inference.sampling import Sampler, chunk_rows, sample_keys
 from ap2serve.inference.task import TASKS, Floats
-from ap2serve.tables.cells import TRUTHS, Fault, is_empty, read_rows
-from ap2serve.tables.columns import Column, category_key, made_up_codes, standardise
-from ap2serve.tables.csv_rows import DELIMITERS, Row, csv_rows, read_csv_text
-from ap2serve.tables.numerals import is_number
-from ap2serve.tables.table import Table
-from ap2serve.tables.text_files import ENCODING_ADVICE, read_text
 from ap2serve.tasks import open_bundle
 from ap2serve.tasks.accuracy import LEAST_ESTIMATED_IMAGES, AccuracyFit, estimate_accuracy, seen_in, signs
 from ap2serve.tasks.classification import Classification
@@ -57,3 +52,4 @@ from ap2serve.tasks.image_task import Calibration, ImageManifest, ImageTask
 from ap2serve.tasks.multilabel import PRESENT_ABOVE
 from ap2serve.tasks.scores import UNFAMILIAR_ABOVE, Scores, concatenate
 from ap2serve.text import counted, printable, quoted
+from ap2serve.text_files import DELIMITERS, ENCODING_ADVICE, Row, csv_rows, read_text

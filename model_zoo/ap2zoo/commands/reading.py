@@ -24,7 +24,7 @@ _OPTIONS = (
     click.option(
         "--encoding",
         metavar="NAME",
-        help="Of text files that are not Unicode: cp1251, cp932...  [default: cp1252]",
+        help="Of text files: cp1252, cp1251, cp932...  [default: UTF-8 or UTF-16]",
     ),
     click.option(
         "--group-column",

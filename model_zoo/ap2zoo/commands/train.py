@@ -17,17 +17,19 @@ from ap2zoo.commands.common import (
     Command,
     calibration_options,
     given_flags,
+    refuse_other_options,
     torch_device,
     zoo_command,
 )
 from ap2zoo.commands.reading import data_options, pixel_options
-from ap2zoo.commands.train_table import table_options, train_table
 from ap2zoo.data.options import DataOptions
 from ap2zoo.data.sources import open_data
 from ap2zoo.ir.anatomy import suits_input_noise
 from ap2zoo.passes.simplify import simplify
 from ap2zoo.publish.task import Settings
 from ap2zoo.publish.writing import check_writable
+from ap2zoo.tables.regression import Regression
+from ap2zoo.tables.train import table_options, train_table
 from ap2zoo.tasks.choice import TaskName, image_task
 from ap2zoo.tasks.image_task import sample_pictures
 from ap2zoo.training import backbones, loop
@@ -171,7 +173,10 @@ def train(
     --effort, --seed and --threads, and does not resume.
     """
     if target or given_flags().keys() & {"ignore", "category", "hidden"}:
-        settings = {"dropout": choices["dropout"], "effort": effort, "seed": choices["seed"]}
+        if target:
+            refuse_other_options(Regression, "train")
+        rate = choices["dropout"] if "dropout" in given_flags() else None
+        settings = {"dropout": rate, "effort": effort, "seed": choices["seed"]}
         click.echo(train_table(data, reading, out, target, ignore, category, hidden, **settings))
         return
     device, kind = torch_device(device), image_task(task)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ap2serve.errors import DataError
-from ap2serve.internal import DELIMITERS, Row, csv_rows, quoted, read_csv_text
+from ap2serve.internal import DELIMITERS, Row, csv_rows, quoted, read_text
 from ap2zoo.data import label_json
 from ap2zoo.data.class_matching import listed
 from ap2zoo.data.finding import ImageFinder
@@ -29,7 +29,7 @@ def read_label_file(
     path: Path, options: DataOptions, *, multilabel: bool = False, guess: bool = True
 ) -> list[Entry]:
     """Each image once. Unless `multilabel`, each has exactly one label. The images are not opened here."""
-    text, finder = read_csv_text(path, options.encoding), ImageFinder(path, options.image_folder)
+    text, finder = read_text(path, options.encoding), ImageFinder(path, options.image_folder)
     if path.suffix.lower() in label_json.SUFFIXES:
         rows = label_json.json_rows(text, path, finder.is_path)
     else:

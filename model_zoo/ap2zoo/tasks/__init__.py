@@ -4,6 +4,7 @@ from importlib import import_module
 from pkgutil import iter_modules
 
 from ap2zoo.publish.task import TASKS
+from ap2zoo.tables import regression  # noqa: F401  (adds its task)
 
 __all__ = ["TASKS"]
 

@@ -11,10 +11,9 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ap2serve.internal import DEFAULT_COVERAGE, Bundle, Calibration, ImageManifest, Scores
+from ap2serve.internal import DEFAULT_COVERAGE, Bundle, Calibration, ImageManifest, Scores, threshold
 from ap2serve.tasks.classification import Classification as Served
 from ap2serve.tasks.classification import class_scores, prediction_sets
-from ap2serve.tasks.conformal import threshold
 from ap2zoo.calibration.accuracy import accuracy_estimate
 from ap2zoo.calibration.decisions import decision_rules
 from ap2zoo.calibration.head import Head, HeadInputs, amended, amendments_for

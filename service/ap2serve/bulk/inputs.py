@@ -10,7 +10,7 @@ import click
 
 from ap2serve.errors import DataError
 from ap2serve.images.folders import walk_images
-from ap2serve.tables.text_files import codec_name
+from ap2serve.text_files import codec_name
 
 _ADDRESS = re.compile(r"[A-Za-z][\w+.-]+://")
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import click
@@ -10,16 +11,16 @@ from ap2serve.backend.devices import choose_device
 from ap2serve.bulk.inputs import input_files, listed_paths
 from ap2serve.cli import needing_extra
 from ap2serve.cli.device_option import device_option
-from ap2serve.cli.predict_table import predict_table
 from ap2serve.cli.writers import WRITERS
 from ap2serve.errors import DataError, OptionError
 from ap2serve.format.bundle import DEFAULT_MODEL, resolve
 from ap2serve.images import DEFAULT_MAX_MEGAPIXELS
-from ap2serve.images.formats import align_pillow_limit
+from ap2serve.images.formats import EXTENSIONS, align_pillow_limit
 from ap2serve.inference.files import read_batches
 from ap2serve.inference.model import Model
 from ap2serve.inference.options import parse_options
 from ap2serve.inference.task import TASKS
+from ap2serve.tables.predict import predict_table
 from ap2serve.tasks import open_bundle
 from ap2serve.tasks.image_task import ImageTask
 from ap2serve.tasks.replies import reply_fields
@@ -90,6 +91,8 @@ def predict(
     if not isinstance(task, ImageTask):
         if files_from or ray:
             raise OptionError("--files-from and --ray are for images. Name one CSV file of rows.")
+        if any(Path(path).suffix.lower() in EXTENSIONS or Path(path).is_dir() for path in paths):
+            task.expect(ImageTask)
         predict_table(
             Model(bundle, choose_device(device, threads)), options.seeded(), paths, output, out, encoding
         )

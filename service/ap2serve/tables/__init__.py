@@ -1,1 +1,1 @@
-"""Rows as people have them, in CSV files and in requests, and their way to a network's input."""
+"""Regression on tables: rows as people have them, in CSV files and in requests, and their answers."""

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from ap2serve.errors import DataError
 from ap2serve.tables.cells import Fault, fault_lines, read_column
 from ap2serve.tables.columns import Column, name_key
-from ap2serve.tables.csv_rows import DELIMITERS, Row, csv_rows, read_csv_text
 from ap2serve.tables.numerals import Notation, notation_of
 from ap2serve.tables.totals import total_rows
 from ap2serve.text import quoted
+from ap2serve.text_files import DELIMITERS, Row, csv_rows, read_text
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class Table:
         if path.is_file() and path.stat().st_size > MAX_TABLE_BYTES:
             limit = MAX_TABLE_BYTES // 10**6
             raise DataError(f"{path} is over the limit of {limit} MB. Split it, or use a sample of it.")
-        text = read_csv_text(path, encoding)
+        text = read_text(path, encoding)
         self.delimiter, self.header = _find_header(text, expected, path)
         below = (row for row in csv_rows(text, self.delimiter, path) if row.line > self.header.line)
         # Two files joined end to end repeat the header.

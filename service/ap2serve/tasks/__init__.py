@@ -10,6 +10,7 @@ from ap2serve.errors import BundleError, OptionError
 from ap2serve.format.bundle import Bundle, read_bundle
 from ap2serve.format.graphs import GRAPHS
 from ap2serve.inference.task import TASKS, Task
+from ap2serve.tables import regression  # noqa: F401  (adds its task)
 
 __all__ = ["TASKS", "open_bundle"]
 

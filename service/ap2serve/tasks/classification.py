@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ap2serve.errors import OptionError
+from ap2serve.inference.conformal import class_limits, score_limits
 from ap2serve.inference.options import DEFAULT_COVERAGE, Options
 from ap2serve.inference.task import Columns, Floats, TensorMetadata, tensors_of
-from ap2serve.tasks.conformal import class_limits, score_limits
 from ap2serve.tasks.decisions import ACCEPT, REVIEW, DecisionRule
 from ap2serve.tasks.image_task import ImageManifest, ImageTask
 from ap2serve.tasks.scores import PER_CLASS, PER_IMAGE, RANKING, Scores, ScoreTally, score_columns

@@ -14,10 +14,10 @@ from ap2serve.errors import OptionError
 from ap2serve.format.graphs import AP1, AP2, MC, Graph, family, graph_for
 from ap2serve.format.manifest import Manifest, Positive, Record, require_distinct
 from ap2serve.format.preprocessing import Preprocessing
+from ap2serve.inference.conformal import Ascending, Family
 from ap2serve.inference.options import Options
 from ap2serve.inference.task import Columns, Floats, Info, Signature, Task, TensorMetadata, tensors_of
 from ap2serve.tasks.accuracy import AccuracyFit
-from ap2serve.tasks.conformal import Ascending, Family
 from ap2serve.tasks.decisions import DecisionRule
 from ap2serve.tasks.scores import RANKING, Scores
 

@@ -90,7 +90,7 @@ def test_a_bad_import_path_is_explained(path, message):
         build_model(path, {})
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_class_names_are_read_from_any_editor_s_file(encoding, tmp_path):
     (tmp_path / "classes.txt").write_bytes("crème brûlée \r\ntench,\xa0Tinca tinca\r\n\r\n".encode(encoding))
     assert read_classes("classes.txt") == ["crème brûlée", "tench, Tinca tinca"]

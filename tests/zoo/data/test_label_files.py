@@ -13,7 +13,6 @@ SAVED_AS = {
     "clean": CLEAN.encode(),
     "byte order mark": CLEAN.encode("utf-8-sig"),
     "UTF-16": CLEAN.encode("utf-16"),
-    "Windows-1252": CLEAN.encode("cp1252"),
     "decomposed": unicodedata.normalize("NFD", CLEAN).encode(),
     "CRLF": CLEAN.replace("\n", "\r\n").encode(),
     "CR": CLEAN.replace("\n", "\r").encode(),
@@ -185,19 +184,18 @@ def test_a_missing_file_is_not_replaced_by_its_namesake(tmp_path):
 
 @pytest.mark.parametrize(
     ("encoding", "labels"),
-    [("cp1251", ["кошка", "да"]), ("cp932", ["不良品", "ソファ"]), ("shift_jis", ["猫", "ポンプ"])],
+    [
+        ("cp1252", ["Käse", "été"]),
+        ("cp1251", ["кошка", "да"]),
+        ("cp932", ["不良品", "ソファ"]),
+        ("shift_jis", ["猫", "ポンプ"]),
+    ],
 )
-def test_older_encodings_are_never_garbled_in_silence(tmp_path, caplog, encoding, labels):
-    text = "a.png,{}\nb.png,{}\n".format(*labels)
-    for saved_as in (encoding, "utf-8", "utf-16"):
-        assert [label for _, label in read(tmp_path, text.encode(saved_as), encoding=encoding)] == labels
-    assert "--encoding" not in caplog.text
-    try:
-        read(tmp_path, text.encode(encoding))
-    except DataError as error:
-        assert "--encoding" in str(error)
-    else:
-        assert "--encoding" in caplog.text
+def test_an_older_encoding_is_read_only_by_name(tmp_path, encoding, labels):
+    content = "a.png,{}\nb.png,{}\n".format(*labels).encode(encoding)
+    assert [label for _, label in read(tmp_path, content, encoding=encoding)] == labels
+    with pytest.raises(DataError, match="--encoding"):
+        read(tmp_path, content)
 
 
 @pytest.mark.parametrize("labels", [["猫", "犬"], ["傷", "ok"], ["5°", "10°"]])

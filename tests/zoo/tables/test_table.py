@@ -5,7 +5,7 @@ import pytest
 
 from ap2serve.errors import DataError
 from ap2serve.tables.table import Table
-from ap2zoo.data.table import training_rows
+from ap2zoo.tables.reading import training_rows
 
 
 def training(tmp_path, text, encoding="utf-8", ignored=(), categories=()):

@@ -13,13 +13,11 @@ from tabulate import tabulate
 
 from ap2serve.errors import DataError, ImageError, OptionError
 from ap2serve.format.staging import staging
-from ap2serve.images.formats import EXTENSIONS
 from ap2serve.inference.model import Model
 from ap2serve.inference.options import Options
 from ap2serve.tables.cells import Fault
 from ap2serve.tables.numerals import is_number
 from ap2serve.tables.table import Reading, Table
-from ap2serve.tasks.image_task import ImageTask
 from ap2serve.text import printable, spreadsheet_cell
 
 _BATCH = 1024
@@ -36,8 +34,6 @@ def predict_table(
     encoding: str | None,
 ) -> None:
     """A row that cannot be scored keeps its place and gets an `error`. The run then ends with all of them."""
-    if any(Path(path).suffix.lower() in EXTENSIONS or Path(path).is_dir() for path in paths):
-        model.task.expect(ImageTask)
     if len(paths) != 1:
         raise OptionError(f"{model.name} is a regression model. Name one CSV file of its rows.")
     if out and (Path(out).suffix.lower() != ".csv" or "://" in out):

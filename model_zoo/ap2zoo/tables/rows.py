@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ap2serve.errors import DataError
-from ap2serve.internal import Column, Floats, counted, standardise
+from ap2serve.internal import Floats, counted
+from ap2serve.tables.columns import Column, standardise
 
 log = logging.getLogger(__name__)
 

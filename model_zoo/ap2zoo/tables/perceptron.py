@@ -11,13 +11,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ap2serve.internal import Bundle, Column, counted
-from ap2serve.tasks.regression import Noise, RegressionManifest
+from ap2serve.internal import Bundle, counted
+from ap2serve.tables.columns import Column
+from ap2serve.tables.regression import Noise, RegressionManifest
 from ap2zoo.data.class_matching import listed
-from ap2zoo.data.rows import Columns, Rows
 from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.ir.network import INPUT, Network
-from ap2zoo.tasks.regression import (
+from ap2zoo.tables.regression import (
     FEWEST_HELD_OUT,
     MOST_HELD_OUT,
     Regression,
@@ -25,6 +25,7 @@ from ap2zoo.tasks.regression import (
     loss,
     match_sampling,
 )
+from ap2zoo.tables.rows import Columns, Rows
 
 log = logging.getLogger(__name__)
 

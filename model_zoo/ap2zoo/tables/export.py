@@ -12,11 +12,12 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ap2serve.errors import DataError, OptionError, first_problem
-from ap2serve.internal import SEED_LIMIT, Column, Floats, Table, counted, read_rows, relative_error
+from ap2serve.internal import SEED_LIMIT, Floats, counted, relative_error
+from ap2serve.tables.cells import read_rows
+from ap2serve.tables.columns import Column
+from ap2serve.tables.table import Table
 from ap2zoo.data.class_matching import listed
 from ap2zoo.data.options import DataOptions
-from ap2zoo.data.rows import Columns, Rows
-from ap2zoo.data.table import labelled_rows
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.pytorch.agreement import TOLERANCE
 from ap2zoo.frontends.pytorch.capture import class_scores, first_line, private_copy
@@ -26,7 +27,9 @@ from ap2zoo.ir.anatomy import noise_sources
 from ap2zoo.ir.network import Network
 from ap2zoo.passes.simplify import simplify
 from ap2zoo.publish.writing import check_writable, write_bundle
-from ap2zoo.tasks.regression import ap1_outputs, calibrated_bundle
+from ap2zoo.tables.reading import labelled_rows
+from ap2zoo.tables.regression import ap1_outputs, calibrated_bundle
+from ap2zoo.tables.rows import Columns, Rows
 from ap2zoo.terminal import printing
 
 _COMPARED_ROWS = 32

@@ -14,11 +14,11 @@ from pydantic import Field, model_validator
 from ap2serve.errors import OptionError
 from ap2serve.format.graphs import AP1, AP2, MC, Graph, graph_for
 from ap2serve.format.manifest import Manifest, Positive, Record, require_distinct
+from ap2serve.inference.conformal import Ascending, score_limits
 from ap2serve.inference.options import Method, Options
 from ap2serve.inference.sampling import Means
 from ap2serve.inference.task import Columns, Floats, Info, Signature, Task, refuse_overflow, tensors_of
 from ap2serve.tables.columns import Column, made_up_codes, means_and_stds, standardise
-from ap2serve.tasks.conformal import Ascending, score_limits
 
 _NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 

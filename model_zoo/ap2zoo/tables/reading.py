@@ -8,20 +8,13 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from ap2serve.errors import DataError
-from ap2serve.internal import (
-    TRUTHS,
-    Column,
-    Fault,
-    Floats,
-    Table,
-    category_key,
-    counted,
-    is_empty,
-    is_number,
-    quoted,
-)
+from ap2serve.internal import Floats, counted, quoted
+from ap2serve.tables.cells import TRUTHS, Fault, is_empty
+from ap2serve.tables.columns import Column, category_key
+from ap2serve.tables.numerals import is_number
+from ap2serve.tables.table import Table
 from ap2zoo.data.class_matching import listed
-from ap2zoo.data.rows import Rows
+from ap2zoo.tables.rows import Rows
 
 log = logging.getLogger(__name__)
 

@@ -1,24 +1,23 @@
 """What `ap2 train` does with a table."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import click
 
 from ap2serve.errors import OptionError
-from ap2serve.internal import Table, quoted
-from ap2zoo.commands.common import Command, given_flags, refuse_other_options
+from ap2serve.internal import quoted
+from ap2serve.tables.table import Table
 from ap2zoo.data.options import DataOptions
-from ap2zoo.data.table import training_rows
 from ap2zoo.publish.writing import check_writable, write_bundle
-from ap2zoo.tasks.perceptron import HIDDEN, RATES, train_bundle
-from ap2zoo.tasks.regression import Regression
+from ap2zoo.tables.perceptron import HIDDEN, RATES, train_bundle
+from ap2zoo.tables.reading import training_rows
 
 _MAX_LAYERS, _MAX_UNITS = 8, 4096
 
 
-def table_options(command: Command) -> Command:
+def table_options(command: Callable[..., None]) -> Callable[..., None]:
     """Those of `ap2 train`."""
     target = click.option(
         "--target",
@@ -56,7 +55,7 @@ def train_table(
     category: Sequence[str],
     hidden: str,
     *,
-    dropout: float,
+    dropout: float | None,
     effort: float,
     seed: int,
 ) -> Path:
@@ -64,8 +63,7 @@ def train_table(
         raise OptionError(
             "--hidden, --ignore or --category makes this a regression, which needs --target COLUMN."
         )
-    refuse_other_options(Regression, "train")
-    rates = [dropout] if "dropout" in given_flags() else RATES
+    rates = RATES if dropout is None else [dropout]
     if not 0 < rates[0] < 1:
         raise OptionError("--dropout must be above 0 and below 1.")
     widths, table = _widths(hidden), Table(Path(data), target, reading.encoding)

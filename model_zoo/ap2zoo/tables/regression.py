@@ -23,17 +23,15 @@ from ap2serve.internal import (
     Floats,
     Graph,
     Runtime,
-    Table,
     counted,
     graph_for,
-    made_up_codes,
     parse_options,
     printable,
 )
-from ap2serve.tasks.regression import Noise, Normal, RegressionCalibration, RegressionManifest
+from ap2serve.tables.columns import made_up_codes
+from ap2serve.tables.regression import Noise, Normal, RegressionCalibration, RegressionManifest
+from ap2serve.tables.table import Table
 from ap2zoo.data.options import DataOptions
-from ap2zoo.data.rows import Columns, Rows
-from ap2zoo.data.table import labelled_rows
 from ap2zoo.errors import ModelError
 from ap2zoo.evaluation import tables
 from ap2zoo.evaluation.comparison import Request, Variant
@@ -45,6 +43,8 @@ from ap2zoo.moments.base import Moments
 from ap2zoo.publish.assembly import verified
 from ap2zoo.publish.task import Settings, Task, recalibrated
 from ap2zoo.publish.writing import check_writable, write_bundle
+from ap2zoo.tables.reading import labelled_rows
+from ap2zoo.tables.rows import Columns, Rows
 
 log = logging.getLogger(__name__)
 

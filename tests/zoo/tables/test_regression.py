@@ -8,9 +8,9 @@ from torch import nn
 
 import ap2zoo
 from ap2serve import Ap2Error, Regressor
-from ap2zoo.data.rows import Columns, Rows
-from ap2zoo.tasks.perceptron import perceptron
-from ap2zoo.tasks.regression import ap2_outputs, fit_noise
+from ap2zoo.tables.perceptron import perceptron
+from ap2zoo.tables.regression import ap2_outputs, fit_noise
+from ap2zoo.tables.rows import Columns, Rows
 from tests.serve.houses import HOUSES, INPUTS, NOISE, TARGETS, houses, write_houses
 
 PREDICTED = ["--target", "price", "--target", "Heating"]

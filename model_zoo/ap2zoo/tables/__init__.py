@@ -1,0 +1,1 @@
+"""Regression on tables: reading labelled rows, training, calibration and export."""

@@ -62,6 +62,8 @@ def command_facts():
             for flag in (*parameter.opts, *parameter.secondary_opts):
                 yield f"command {name} {flag}"
             flag = parameter.opts[0]
+            if parameter.envvar:
+                yield f"command {name} {flag} is read from {parameter.envvar}"
             if not parameter.required:
                 yield f"command {name} {flag} is optional"
             yield from (f"command {name} {flag} {word}" for word in getattr(parameter.type, "choices", ()))

@@ -1,4 +1,7 @@
-"""What has been released stays. Lines are added to fixtures/surface.txt at a release, and never removed."""
+"""fixtures/surface.txt is what `python -m tests.surface` prints for the release at 44b868b.
+
+A line may go only where users gain by it, with the step to upgrade in CHANGELOG.md.
+"""
 
 import inspect
 

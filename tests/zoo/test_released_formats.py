@@ -1,4 +1,7 @@
-"""Files written by earlier releases still open. The fixtures are never regenerated: a new format adds one."""
+"""Files written by earlier releases still open. The fixtures are never regenerated: a new format adds one.
+
+Bundle format 1 and checkpoint format 1 were released at eb588c6, and bundle format 2 at 44b868b.
+"""
 
 import json
 import shutil

@@ -25,7 +25,7 @@ _library.memory_in_use.restype = ctypes.c_size_t
 
 class _Settings(ctypes.Structure):
     _fields_ = tuple(
-        (name, ctypes.c_int64) for name in ("devices", "memory", "compute", "reverse", "capture_ms")
+        (name, ctypes.c_int64) for name in ("devices", "memory", "compute", "reverse", "capture_ms", "error")
     )
 
 
@@ -104,6 +104,7 @@ def configured(**changes):
     compute: whether our own kernels run, which is slow; False.
     reverse: whether a block's threads take their turns from last to first; False.
     capture_ms: how long a capture is held open, to give other threads the chance to intrude; 0.
+    error: the cudaError_t that the GPU's work ends in; 0.
     """
     before = {name: getattr(_settings, name) for name in changes}
     try:

@@ -54,3 +54,31 @@ def test_a_forked_process_is_told_why_it_cannot_use_the_gpu():
 def test_a_gpu_that_is_not_there_is_refused():
     with configured(devices=2), pytest.raises(DeviceError, match="no cuda:900; the last GPU is cuda:1"):
         choose_device("cuda:900")
+
+
+def test_a_gpu_that_onnxruntime_has_no_code_for_is_told_so():
+    with unused_gpu() as name, configured(error=209), pytest.raises(DeviceError, match="B200") as refusal:
+        choose_device(name)
+    assert "driver" not in str(refusal.value)
+
+
+def test_a_fatal_error_is_told_from_others():
+    script = """if True:
+        from ap2serve.backend.devices import choose_device
+        from ap2serve.backend.load_check import made_up_feeds
+        from ap2serve.backend.sessions import Session
+        from tests.cuda_stand_in.serving import unchecked
+        from tests.cuda_stand_in.stand_in import configured
+        from tests.serve.backend.graphs import moment_network
+        with unchecked():
+            session = Session(model := moment_network(16), choose_device("cuda"), native=False)
+        try:
+            session.run({"image": made_up_feeds(model, 2)["image"][:, :1]})
+        except Exception as error:
+            print(type(error).__name__)
+        with configured(error=700):
+            session.run(made_up_feeds(model, 2))
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "InvalidArgument\n"
+    assert "GpuLostError: cuda:0 failed (an illegal memory access" in done.stderr

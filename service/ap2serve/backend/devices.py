@@ -20,6 +20,10 @@ CPU_BATCH_SIZE = 32
 GPU_BATCH_SIZE = 128  # the eighth power of two, and cuDNN's plans are kept for eight shapes
 
 _INSTALL = "`pip install 'ap2serve[cpu]'`, or `pip install 'ap2serve[gpu]'` for an NVIDIA GPU"
+_NO_CODE_FOR_THIS_GPU = (
+    "this build of onnxruntime-gpu has no code for this kind of GPU, as PyPI's has none for B200 and B300; "
+    "build onnxruntime for it"
+)
 
 
 @dataclass(frozen=True)
@@ -129,5 +133,7 @@ def _cuda_obstacle(onnxruntime: ModuleType, index: int, limit: int | None, proce
         start_gpu(onnxruntime, index, limit, processes)
     except Exception as error:  # onnxruntime's errors share no narrower base
         advice = "it needs an NVIDIA GPU and driver, CUDA 13 and cuDNN 9; check `nvidia-smi`"
+        if "no kernel image" in str(error):
+            advice = _NO_CODE_FOR_THIS_GPU
         return f"the CUDA provider failed to start ({advice}): {str(error).strip().rstrip('.')}"
     return None

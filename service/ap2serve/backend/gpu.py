@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import parser
 
-from ap2serve.errors import DeviceError, GpuMemoryError
+from ap2serve.errors import DeviceError, GpuLostError, GpuMemoryError
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 DEFAULT_SHARE = 0.8  # of the GPU's memory; the rest is for CUDA itself, cuDNN and cuBLAS
@@ -33,6 +33,7 @@ _PROBE = """
 # The words of onnxruntime's arena at its limit and with a full GPU, of CUDA, and of cuBLAS and cuDNN.
 _AT_THE_LIMIT = "is smaller than requested bytes"
 _OUT_OF_MEMORY = re.compile(f"{_AT_THE_LIMIT}|Failed to allocate memory|out of memory|_ALLOC(ATION)?_FAILED")
+_CAPTURE_ERRORS = range(900, 909)  # of cudaError_t; they spoil one capture, and nothing else
 _GROW_AS_REQUESTED = 1  # the default doubles, and so reaches the limit with memory that nothing needs
 
 Result = TypeVar("Result")
@@ -45,7 +46,7 @@ def start_gpu(onnxruntime: ModuleType, index: int, limit: int | None, processes:
     """Raises if a convolution cannot run there. The first call that succeeds sets the process's limit."""
     with _starting:
         if index not in _started:
-            total = _total_memory(onnxruntime, index)
+            total = _total_memory(_cuda_runtime(onnxruntime), index)
             _started[index] = Gpu(onnxruntime, index, (limit or int(DEFAULT_SHARE * total)) // processes)
 
 
@@ -107,6 +108,7 @@ class Gpu:
             try:
                 return action()
             except Exception as error:  # onnxruntime's errors differ only in their words
+                self._raise_if_lost()
                 if not _OUT_OF_MEMORY.search(str(error)):
                     raise
                 traceback.clear_frames(error.__traceback__)
@@ -117,6 +119,13 @@ class Gpu:
             f"cuda:{self.index} is out of memory; the models may use {self.limit / 1e6:,.0f} MB of it. Send fewer "
             "images or samples at a time, serve fewer models, or raise AP2_GPU_MEMORY_MB."
         )
+
+    def _raise_if_lost(self) -> None:
+        """After an illegal address and its kind, every call to CUDA fails until the process ends."""
+        cuda = _cuda_runtime(self._onnxruntime)
+        if (status := cuda.cudaDeviceSynchronize()) and status not in _CAPTURE_ERRORS:
+            cause = cuda.cudaGetErrorString(status).decode()
+            raise GpuLostError(f"cuda:{self.index} failed ({cause}). Only a new process can use it again.")
 
     def _call(self, action: Callable[[], Result]) -> Result:
         if not self._thread.is_alive():
@@ -188,11 +197,14 @@ def _settle(future: Future[Result], action: Callable[[], Result]) -> None:
         del future, action  # the error holds this frame too
 
 
-def _total_memory(onnxruntime: ModuleType, index: int) -> int:
+def _cuda_runtime(onnxruntime: ModuleType) -> ctypes.CDLL:
     major = onnxruntime.cuda_version.partition(".")[0]
     cuda = ctypes.CDLL(f"cudart64_{major}.dll" if os.name == "nt" else f"libcudart.so.{major}")
     cuda.cudaGetErrorString.restype = ctypes.c_char_p
+    return cuda
 
+
+def _total_memory(cuda: ctypes.CDLL, index: int) -> int:
     def check(status: int) -> None:
         if status:
             raise DeviceError(cuda.cudaGetErrorString(status).decode())

@@ -11,7 +11,7 @@ from ap2serve.backend.devices import GPU_BATCH_SIZE, Device
 from ap2serve.backend.gpu_setups import gpu_setups, loss_between
 from ap2serve.backend.load_check import LoadCheck, inputs_of
 from ap2serve.backend.ort import Feeds, Runner, Setup
-from ap2serve.errors import DeviceError, GpuMemoryError
+from ap2serve.errors import DeviceError, GpuLostError, GpuMemoryError
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def _first_that_works(setups: list[Setup], model: ModelProto, on_gpu: bool) -> t
     for setup in setups:
         try:
             runner = _checked(setup, check)
-        except GpuMemoryError:  # the slower setups need more memory still
+        except (GpuLostError, GpuMemoryError):  # no other setup would do better
             raise
         except Exception as error:  # whatever is wrong with this setup, the next one may do
             if setup is not setups[-1]:

@@ -125,6 +125,8 @@ int cudaRuntimeGetVersion(int* version) { return give(version, 13000); }
 int cudaDriverGetVersion(int* version) { return give(version, 13000); }
 const char* cudaGetErrorString(int error) {
   if (error == out_of_memory) return "out of memory";
+  if (error == 209) return "no kernel image is available for execution on the device";
+  if (error == 700) return "an illegal memory access was encountered";
   return error == no_device ? "no CUDA-capable device is detected" : "invalid device ordinal";
 }
 const char* cudaGetErrorName(int error) { return cudaGetErrorString(error); }
@@ -176,8 +178,8 @@ int cudaMemsetAsync(void* to, int value, size_t bytes, void* stream) {
 int cudaStreamCreate(void** stream) { return give(stream, malloc(1)); }
 int cudaStreamCreateWithFlags(void** stream, unsigned) { return cudaStreamCreate(stream); }
 int cudaEventCreateWithFlags(void** event, unsigned) { return give<void*>(event, &state); }
-int cudaStreamSynchronize(void* stream) { return noted("synchronise", "stream", stream); }
-int cudaDeviceSynchronize() { return noted("synchronise", "device"); }
+int cudaStreamSynchronize(void* stream) { return noted("synchronise", "stream", stream) + settings.error; }
+int cudaDeviceSynchronize() { return noted("synchronise", "device") + settings.error; }
 int cudaStreamIsCapturing(void* stream, int* status) {
   const auto lock = locked();
   return give(status, int(state.captures.count(stream)));

@@ -10,7 +10,7 @@ namespace stand_in {
 
 // stand_in.py has the same fields, and describes them.
 struct Settings {
-  int64_t devices, memory, compute, reverse, capture_ms;
+  int64_t devices, memory, compute, reverse, capture_ms, error;
 };
 
 extern "C" Settings settings;

@@ -19,12 +19,11 @@ class Job(BaseModel):
 
     @classmethod
     def of(cls, manifest: ImageManifest, options: Options) -> Self:
-        described = manifest.model_dump_json(exclude_defaults=True)
         chosen = options.model_dump(mode="json", exclude={"model", "version"}, exclude_defaults=True)
         return cls(
             model=manifest.name,
             version=manifest.version,
-            fingerprint=hashlib.sha256(described.encode()).hexdigest(),
+            fingerprint=_fingerprint(manifest, manifest.name),
             classes=manifest.classes,
             options={name: value for name, value in chosen.items() if value != []},
         )
@@ -33,9 +32,10 @@ class Job(BaseModel):
     def parsed_options(self) -> Options:
         return parse_options(self.options.items())
 
-    def check_resumed_by(self, other: "Job", where: str) -> None:
-        """A run that names no seed takes this job's."""
-        if other.fingerprint != self.fingerprint:
+    def check_resumed_by(self, manifest: ImageManifest, options: Options, where: str) -> None:
+        """A run that names no seed takes this job's. The model may have been renamed."""
+        other = self.of(manifest, options)
+        if _fingerprint(manifest, self.model) != self.fingerprint:
             same_name = (other.model, other.version) == (self.model, self.version)
             new = "another bundle of that name" if same_name else f"{other.model} version {other.version}"
             raise OptionError(
@@ -49,6 +49,15 @@ class Job(BaseModel):
                 f"{where} was scored with {_flags(self.options, changed)}, and this run has "
                 f"{_flags(wanted, changed)}. Repeat the first options, or choose another --out."
             )
+
+
+def _fingerprint(manifest: ImageManifest, name: str) -> str:
+    """Stored jobs depend on this text, which names no format after the first."""
+    left_out = {"format_version"} if manifest.format_version > 1 else None
+    described = manifest.model_copy(update={"name": name}).model_dump_json(
+        exclude=left_out, exclude_defaults=True
+    )
+    return hashlib.sha256(described.encode()).hexdigest()
 
 
 def _flags(options: dict[str, Any], names: list[str]) -> str:

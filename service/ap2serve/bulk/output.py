@@ -16,7 +16,9 @@ from ap2serve.bulk.inputs import is_remote
 from ap2serve.bulk.job import Job
 from ap2serve.bulk.storage import UNFINISHED, Place
 from ap2serve.errors import DataError
+from ap2serve.inference.options import Options
 from ap2serve.tasks.decisions import ACCEPT, REVIEW
+from ap2serve.tasks.image_task import ImageManifest
 
 JOB = "_job.json"
 # Unreadable files have parts of their own, so that trying them again rewrites little.
@@ -104,7 +106,7 @@ def stored_job(folder: Place) -> Job | None:
 
 
 @contextmanager
-def open_output(out: str, wanted: Job) -> Iterator[Output]:
+def open_output(out: str, manifest: ImageManifest, options: Options) -> Iterator[Output]:
     """Begins or resumes a job, and holds it for this process alone. Nothing that is not ours is written over."""
     folder = folder_for(out)
     if stored_job(folder) is None:
@@ -114,12 +116,9 @@ def open_output(out: str, wanted: Job) -> Iterator[Output]:
         folder.system.create_dir(folder.path)
     with _locked(folder):
         if job := stored_job(folder):
-            job.check_resumed_by(wanted, out)
+            job.check_resumed_by(manifest, options, out)
         else:
-            seed = wanted.parsed_options.seeded().seed
-            job = wanted.model_copy(
-                update={"options": wanted.options | ({} if seed is None else {"seed": seed})}
-            )
+            job = Job.of(manifest, options.seeded())
             with (folder / JOB).writing() as file:
                 file.write(job.model_dump_json(indent=2).encode())
         for child in folder.children():

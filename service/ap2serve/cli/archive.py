@@ -16,7 +16,6 @@ from tqdm import tqdm
 
 from ap2serve.backend.devices import choose_device
 from ap2serve.bulk.backlog import Backlog
-from ap2serve.bulk.job import Job
 from ap2serve.bulk.local import run_locally
 from ap2serve.bulk.output import SCORED, UNREADABLE, Output, open_output
 from ap2serve.bulk.rows import Scorer
@@ -61,7 +60,7 @@ def score_archive(
         else:
             chosen = choose_device(device, threads)
             model = Model(bundle, replace(chosen, threads=1))
-        output = stack.enter_context(open_output(out, Job.of(bundle.manifest, options)))
+        output = stack.enter_context(open_output(out, bundle.manifest, options))
         if not ray and output.ray_checkpoints.exists():
             raise OptionError(f"{out} has a run on Ray that is half done. Finish it with --ray.")
         backlog.resume(output)

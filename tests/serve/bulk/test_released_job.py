@@ -1,0 +1,24 @@
+"""fixtures/archive-v1 is what release 0.2.0 wrote: two pictures and a missing one, and all four in one run."""
+
+import shutil
+from pathlib import Path
+
+import pandas as pd
+
+FIXTURES = Path(__file__).parents[2] / "fixtures"
+OPTIONS = ("--model", FIXTURES / "bundle-v2", "--compare", "mc-3", "--max-error", 0.5)
+
+
+def test_a_released_job_resumes_with_its_seed(ap2):
+    shutil.rmtree("photos")
+    shutil.copytree(FIXTURES / "archive-v1", ".", dirs_exist_ok=True)
+    assert (
+        "has 5 images, 2 of them from an earlier run"
+        in ap2("predict", "photos", *OPTIONS, "--out", "half.csv").stdout
+    )
+    found, wanted = pd.read_csv("half.csv"), pd.read_csv("whole.csv")
+    assert list(found.dropna(subset="error")["name"]) == ["photos/gone.png"]
+    pd.testing.assert_frame_equal(
+        found[:-1].drop(columns="error"), wanted.drop(columns="error"), atol=1e-5, check_dtype=False
+    )
+    assert ap2("select", "half.csv", "--count", 1, "--strategy", "least-confident").stdout == "photos/0.png\n"

@@ -15,12 +15,27 @@ spec:
       env:
         - {name: AP2_PORT, value: "8080"}
         - {name: AP2_MODELS, value: /mnt/models} # where KServe puts storageUri
+        # Where a gateway checks the clients, put {name: AP2_NO_AUTH, value: "1"} in this entry's place.
+        - name: AP2_API_KEY
+          valueFrom:
+            secretKeyRef: {name: ap2serve-keys, key: keys}
       ports:
         - {containerPort: 8080, protocol: TCP}
       readinessProbe:
         httpGet: {path: /v2/health/ready, port: 8080}
         periodSeconds: 5
         timeoutSeconds: 3
+      # The port opens once the models are warm.
+      startupProbe:
+        httpGet: {path: /v2/health/ready, port: 8080}
+        periodSeconds: 2
+        timeoutSeconds: 2
+        failureThreshold: 150
+      livenessProbe:
+        httpGet: {path: /v2/health/live, port: 8080}
+        periodSeconds: 15
+        timeoutSeconds: 10
+        failureThreshold: 4
       resources:
         requests: {cpu: "1", memory: 512Mi}
         limits: {cpu: "1", memory: 3Gi}

@@ -20,7 +20,10 @@ x-server: &server
       target: /models
       read_only: true
   environment:
-    AP2_API_KEY: ${AP2_API_KEY:-}
+    # With no value, a variable is passed on only if it is set. An empty key stops the server.
+    AP2_API_KEY:
+    AP2_NO_AUTH:
+    AP2_MODELS: ${AP2_BUNDLES:+/models} # otherwise the image's built-in model, which needs no key
     AP2_DEFAULT_MODEL: ${AP2_DEFAULT_MODEL:-}
   stop_grace_period: 65s # above --timeout-s
 
@@ -58,7 +61,7 @@ services:
         printf %s "$${AP2_API_KEY%%,*}" > /tmp/scrape-key &&
         exec prometheus --config.file=/etc/prometheus/prometheus.yml --storage.tsdb.path=/prometheus
     environment:
-      AP2_API_KEY: ${AP2_API_KEY:-}
+      AP2_API_KEY:
     ports: ["127.0.0.1:9090:9090"]
     volumes:
       - ./prometheus.yaml:/etc/prometheus/prometheus.yml:ro

@@ -18,8 +18,10 @@ models:
   subPath: ""
 
 # An existing Secret with the entries `keys` (clients' keys, one a line) and `scrape-key` (Prometheus's).
-# Empty: no key is asked for.
+# Your own models need it, or else noAuth.
 apiKeySecret: ""
+# Serves your own models to whoever reaches the Service, with no key.
+noAuth: false
 
 # Flags of `ap2 serve`, without their dashes. The first two fit the memory limit below.
 flags:

@@ -44,7 +44,7 @@ def post(client, images=1, **options):
 
 @each_version
 def test_by_default_a_posted_image_goes_through_the_provider_and_our_kernels(version, caplog):
-    with client_of(models=version) as client:
+    with client_of(models=(version,)) as client:
         (model,) = client.get("/models").json()["models"]
         assert (model["device"], model["kernels"]) == ("cuda", "cuda")
         with recording() as calls:
@@ -157,7 +157,7 @@ def test_reloads_leave_no_memory_behind():
 @each_version
 def test_past_the_limit_one_request_gets_a_503_and_the_next_succeeds(version, caplog):
     before = memory_in_use()
-    with unused_gpu() as name, client_of(models=version, device=name, gpu_memory_mb=25) as client:
+    with unused_gpu() as name, client_of(models=(version,), device=name, gpu_memory_mb=25) as client:
         assert "does not fit in the GPU's memory" in caplog.text
         refused = post(client, method="mc-5000")
         assert_error(refused, 503, "gpu_out_of_memory", name, "25 MB", "AP2_GPU_MEMORY_MB")
@@ -179,7 +179,7 @@ def test_a_model_that_does_not_fit_is_refused_and_the_others_serve(tmp_path):
     before = memory_in_use()
     for name in "abcdefghijkl":
         shutil.copytree(BUNDLE, tmp_path / name)
-    with unused_gpu() as name, client_of(models=tmp_path, device=name, gpu_memory_mb=12) as client:
+    with unused_gpu() as name, client_of(models=(tmp_path,), device=name, gpu_memory_mb=12) as client:
         listing = client.get("/models").json()
         assert "out of memory" in str(listing["refused"])
         assert post(client, model=listing["models"][0]["name"]).status_code == 200

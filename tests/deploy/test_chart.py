@@ -90,6 +90,12 @@ def test_grace_period_covers_the_drain_and_the_deadline():
     assert 130.5 + 2 < spec["terminationGracePeriodSeconds"] < 140
 
 
+def test_own_models_can_be_served_with_no_key_on_request():
+    (container,) = pod_spec(rendered({"models": {"volume": {"emptyDir": {}}}, "noAuth": True}))["containers"]
+    assert "--no-auth" in container["args"]
+    assert "--no-auth" not in pod_spec(rendered({}))["containers"][0]["args"]
+
+
 def test_server_runs_with_the_pods_flags_and_mounts(tmp_path):
     objects = rendered(EVERYTHING | {"flags": {"drain-s": 0, "max-samples": 1_000_000}})
     (container,) = pod_spec(objects)["containers"]
@@ -124,6 +130,8 @@ def test_server_runs_with_the_pods_flags_and_mounts(tmp_path):
         ({"replica": 3}, "'replica'"),
         ({"device": "gpu"}, "cuda"),
         ({"flags": {"port": 80}}, "service.port"),
+        ({"models": {"volume": {"emptyDir": {}}}}, "Set apiKeySecret, or noAuth"),
+        ({"noAuth": True, "apiKeySecret": "keys"}, "one of them"),
         ({"models": {"subPath": "live"}}, "models.volume"),
         ({"autoscaling": {"enabled": True, "queueDepth": 0, "cpuPercent": 0}}, "above 0"),
         ({"monitoring": {"enabled": True, "thresholds": {"Ap2Down": 1}}}, "Ap2Down is not an alert with"),

@@ -45,10 +45,16 @@ def test_profile_has_one_server_which_prometheus_finds(flags, name, target):
 def test_settings_reach_the_containers(tmp_path):
     found = services(AP2_BUNDLES=str(tmp_path), AP2_API_KEY="first,second", AP2_PUBLISH="0.0.0.0:80")
     assert mounted(found["server"], "/models") == tmp_path
+    assert found["server"]["environment"]["AP2_MODELS"] == "/models"
     assert found["server"]["ports"][0]["published"] == "80"
     assert {found[name]["environment"]["AP2_API_KEY"] for name in ("server", "prometheus")} == {
         "first,second"
     }
+
+
+def test_with_no_settings_the_built_in_model_is_served_and_no_empty_key_is_passed_on():
+    variables = services()["server"]["environment"]
+    assert (variables["AP2_MODELS"], variables["AP2_API_KEY"], variables["AP2_NO_AUTH"]) == ("", None, None)
 
 
 @pytest.mark.parametrize(("keys", "first"), [("", ""), ("first,second", "first")])

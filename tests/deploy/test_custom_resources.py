@@ -65,12 +65,13 @@ def test_kserve_container_is_a_restricted_pod(cluster):
 
 def test_kserve_container_answers_under_the_services_name(tmp_path, expected):
     (container,) = RUNTIME["spec"]["containers"]
-    variables = {variable["name"]: variable["value"] for variable in container["env"]}
+    variables = {variable["name"]: variable.get("value") for variable in container["env"]}
+    assert "AP2_API_KEY" in variables
     probe = container["readinessProbe"]["httpGet"]
     assert int(variables["AP2_PORT"]) == probe["port"] == container["ports"][0]["containerPort"]
     copy_bundle(tmp_path / "1")
     request = {"inputs": [{"name": "image", "datatype": "BYTES", "shape": [1], "data": [b64(SAMPLES[0])]}]}
-    with serving(*container["args"][1:], AP2_MODELS=str(tmp_path)) as server:
+    with serving(*container["args"][1:], key="secret", AP2_MODELS=str(tmp_path)) as server:
         assert server.get(probe["path"]).status_code == 200
         reply = server.post(f"/v2/models/{SERVICE['metadata']['name']}/infer", json=request).json()
     outputs = {output["name"]: output["data"] for output in reply["outputs"]}

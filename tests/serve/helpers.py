@@ -144,7 +144,7 @@ def serving(*flags, key=None, threads=1, fault=None, **variables):
     with tempfile.TemporaryDirectory() as folder, (Path(folder) / "log").open("w") as log:
         if fault:
             (Path(folder) / "sitecustomize.py").write_text(textwrap.dedent(fault))
-            environment["PYTHONPATH"] = folder
+            environment["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
         command = [*AP2, "serve", "--port", "0", "--device", "cpu", *map(str, flags)]
         process = subprocess.Popen(command, stderr=log, env=environment)
         try:

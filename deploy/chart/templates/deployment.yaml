@@ -1,11 +1,17 @@
 {{- $gpu := eq .Values.device "cuda" }}
-{{- range $flag, $value := dict "device" "device" "models" "models" "host" "service" "port" "service.port" "api-key" "apiKeySecret" }}
+{{- range $flag, $value := dict "device" "device" "models" "models" "host" "service" "port" "service.port" "api-key" "apiKeySecret" "no-auth" "noAuth" }}
 {{- if hasKey $.Values.flags $flag }}
 {{- fail (printf "The chart sets --%s itself. Use the value %s, not flags.%s." $flag $value $flag) }}
 {{- end }}
 {{- end }}
 {{- if and .Values.models.subPath (not .Values.models.volume) }}
 {{- fail "models.subPath is set, but not models.volume." }}
+{{- end }}
+{{- if and .Values.noAuth .Values.apiKeySecret }}
+{{- fail "noAuth is set together with apiKeySecret. Leave out one of them." }}
+{{- end }}
+{{- if and .Values.models.volume (not .Values.apiKeySecret) (not .Values.noAuth) }}
+{{- fail "Whoever reaches the Service could use the models in models.volume. Set apiKeySecret, or noAuth: true if that is what you want." }}
 {{- end }}
 apiVersion: apps/v1
 kind: Deployment
@@ -44,6 +50,9 @@ spec:
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args:
             - serve
+            {{- if .Values.noAuth }}
+            - --no-auth
+            {{- end }}
             {{- range $flag, $value := .Values.flags }}
             - {{ printf "--%s=%s" $flag (include "ap2serve.text" $value) | quote }}
             {{- end }}

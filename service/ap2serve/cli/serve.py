@@ -43,10 +43,10 @@ class _UnsplitPath(click.Path):
 @click.option(
     "--models",
     type=_UnsplitPath(path_type=Path),
-    multiple=True,  # only to warn of it
+    multiple=True,
     envvar="AP2_MODELS",
     show_envvar=True,
-    help="One bundle, one folder of them, or a zoo name. Default: fashion-mnist.",
+    help="A bundle, a folder of them, or a built-in name. Repeat it for several. Default: fashion-mnist.",
 )
 @_option("--default-model", str, "The model for requests that name none.")
 @_option(
@@ -69,6 +69,13 @@ class _UnsplitPath(click.Path):
     help="Require this key. Repeat it, or separate keys with commas.",
 )
 @_option("--api-key-file", click.Path(path_type=Path), "A file of keys, one a line.")
+@click.option(
+    "--no-auth",
+    is_flag=True,
+    envvar="AP2_NO_AUTH",
+    show_envvar=True,
+    help="Serve your own models to other machines with no key.",
+)
 @click.option(
     "--cors-origin",
     multiple=True,
@@ -96,22 +103,18 @@ class _UnsplitPath(click.Path):
 @_option("--log-level", _choice("debug", "info", "warning", "error"), "info gives a line for each request.")
 @_option("--log-format", _choice("auto", "json", "text"), "auto is text on a terminal and JSON elsewhere.")
 def serve(
-    models: tuple[Path, ...],
-    api_key: tuple[str, ...],
-    api_key_file: Path | None,
-    cors_origin: tuple[str, ...],
-    **settings: Any,
+    api_key: tuple[str, ...], api_key_file: Path | None, cors_origin: tuple[str, ...], **settings: Any
 ) -> None:
-    """Serve one bundle, a folder of bundles, or the built-in fashion-mnist model."""
-    if len(set(models)) > 1:
-        click.echo(
-            f"Only the last --models is served, {str(models[-1])!r}. "
-            "To serve several models, put them or links to them in one folder.",
-            err=True,
-        )
-    settings["models"] = models[-1] if models else None
+    """Serve bundles, folders of bundles, or the built-in fashion-mnist model."""
+    for variable in ("AP2_API_KEY", "AP2_API_KEY_FILE"):
+        if os.environ.get(variable) == "":  # click takes that for no variable at all
+            raise OptionError(
+                f"{variable} is set but empty, as when a secret is missing. Fill it or unset it."
+            )
     settings["max_error"] = parse_options([("max_error", settings["max_error"])]).max_error  # no NaN
     settings["api_keys"] = read_keys(api_key, api_key_file)
+    if settings["api_keys"] and settings["no_auth"]:
+        raise OptionError("--no-auth (AP2_NO_AUTH) is given together with an API key. Leave out one of them.")
     settings["cors_origins"] = tuple(map(_origin, re.findall(r"[^,\s]+", ",".join(cors_origin))))
     settings["root_path"] = _root_path(settings["root_path"])
     # With this set for some other program, prometheus_client would keep our metrics in files.

@@ -1,12 +1,9 @@
 """The routes, put together into one ASGI application."""
 
 import asyncio
-import signal
-import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import version
-from types import FrameType
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -25,7 +22,6 @@ def create_app(settings: Settings, link: Link | None = None) -> Gateway:
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, object]]:
-        _report_draining(service)
         pulse = asyncio.create_task(service.watchdog.watch_event_loop())
         yield {"service": service, "prefix": settings.root_path.encode()}  # for the protocol
         pulse.cancel()
@@ -62,15 +58,3 @@ async def _refuse_route(request: Request, error: HTTPException) -> Response:
     response = noted_error(request.scope, RequestError(message, status=error.status_code, code=code))
     response.headers.update(error.headers or {})
     return response
-
-
-def _report_draining(service: Service) -> None:
-    """Fails `/readyz` from SIGTERM on. uvicorn, which does the draining, has no hook for that moment."""
-    stop = signal.getsignal(signal.SIGTERM)
-    if threading.current_thread() is threading.main_thread() and callable(stop):
-
-        def drain(number: int, frame: FrameType | None) -> None:
-            service.draining = True
-            stop(number, frame)
-
-        signal.signal(signal.SIGTERM, drain)

@@ -10,7 +10,9 @@ import signal
 import socket
 import sys
 import threading
+import time
 from contextlib import suppress
+from dataclasses import replace
 from typing import Literal
 
 import uvicorn
@@ -21,20 +23,25 @@ from ap2serve.images.formats import align_pillow_limit
 from ap2serve.serving.logs import configure_logging, log, logger
 from ap2serve.serving.settings import Settings
 from ap2serve.serving.supervisor import Supervisor
+from ap2serve.serving.watchdog import Watchdog
 from ap2serve.serving.worker import Link
 
 # Longer than load balancers' usual 60 s, so that they close an idle connection first and never race us.
 _KEEP_ALIVE_S = 75
 _ACCEPTS_A_ROUND = 16
 _OPEN_FILES = 65_536
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+UNHEALTHY_S = 30
 
 
 def run_server(settings: Settings) -> None:
-    configure_logging(settings.log_level, settings.log_format)
+    _prepare_process(settings)
     _allow_more_open_files()
     # Bound at once, to report a taken port; it accepts connections only when the models are warm.
     with _bind(settings.host, settings.port) as listener:
-        _announce_keys(settings, listener)
+        is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+        settings = replace(settings, built_in_only=not (is_local or settings.api_keys or settings.no_auth))
+        _announce_keys(settings, is_local)
         if settings.workers == 1:
             server = _start(settings)
             _announce(settings, listener)
@@ -46,19 +53,27 @@ def run_server(settings: Settings) -> None:
 
 
 def _work(settings: Settings, listener: socket.socket, link: Link) -> None:
-    configure_logging(settings.log_level, settings.log_format)
+    _prepare_process(settings)
     link.open(settings.stop_s)
-    with suppress(KeyboardInterrupt):
-        try:
-            server = _start(settings, link)
-        except Exception as error:
-            logger.error("A worker cannot start: %s", error, exc_info=not isinstance(error, Ap2Error))
-            sys.exit(1)
-        _serve(server, listener)
+    try:
+        server = _start(settings, link)
+    except Exception as error:
+        logger.error("A worker cannot start: %s", error, exc_info=not isinstance(error, Ap2Error))
+        sys.exit(1)
+    _serve(server, listener)
+
+
+def _prepare_process(settings: Settings) -> None:
+    configure_logging(settings.log_level, settings.log_format)
+    # No handler raises, since it may run inside a finaliser or a library that swallows exceptions.
+    # Until the models are loaded there is no request to finish.
+    for number in _STOP_SIGNALS:
+        signal.signal(number, lambda *_: os._exit(0))
+    if os.name == "posix":
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
 
 def _start(settings: Settings, link: Link | None = None) -> uvicorn.Server:
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once it has drained
     align_pillow_limit(settings.max_megapixels)
     protocol = _protocol()
     # Collections stall every request. By default they would walk all imported modules, and be set off
@@ -66,8 +81,10 @@ def _start(settings: Settings, link: Link | None = None) -> uvicorn.Server:
     gc.collect()
     gc.freeze()
     gc.set_threshold(50_000)
+    app = create_app(settings, link)
+    service = app.service
     config = uvicorn.Config(
-        create_app(settings, link),
+        app,
         workers=settings.workers,
         http=protocol,
         ws="none",
@@ -80,7 +97,25 @@ def _start(settings: Settings, link: Link | None = None) -> uvicorn.Server:
         timeout_lame_duck=settings.drain_s,
         timeout_graceful_shutdown=int(settings.timeout_s) + 2,
     )
-    return uvicorn.Server(config)
+    server = uvicorn.Server(config)
+    service.is_draining = lambda: server.should_exit
+    for number in _STOP_SIGNALS:  # uvicorn raises the signal again once it has drained
+        signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+    if os.name == "posix":
+        signal.signal(signal.SIGHUP, lambda *_: service.registry.rescan())
+    if link is None:
+        threading.Thread(target=_exit_when_unhealthy, args=(service.watchdog,), daemon=True).start()
+    return server
+
+
+def _exit_when_unhealthy(watchdog: Watchdog) -> None:
+    """Docker and systemd restart a process that exits, but not one whose probes fail."""
+    seconds = 0
+    while seconds < UNHEALTHY_S:
+        time.sleep(1)
+        seconds = seconds + 1 if watchdog.problem() else 0
+    log(logging.ERROR, "the server is unhealthy, so it exits", cause=watchdog.problem())
+    os._exit(1)
 
 
 def _serve(server: uvicorn.Server, listener: socket.socket) -> None:
@@ -131,17 +166,13 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _announce_keys(settings: Settings, listener: socket.socket) -> None:
+def _announce_keys(settings: Settings, is_local: bool) -> None:
     if settings.api_keys:
         log(logging.INFO, "API keys are required", keys=len(set(settings.api_keys)))
     else:
-        is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
         reach = "on this machine" if is_local else f"who can reach {settings.host}"
         risk = f"Anyone {reach} can use the server. Set --api-key to prevent that."
-        log(logging.INFO if is_local else logging.WARNING, "no API key is required", risk=risk)
-    for variable in ("AP2_API_KEY", "AP2_API_KEY_FILE"):
-        if os.environ.get(variable) == "":  # Compose passes an unset variable on like this, so it is no error
-            log(logging.WARNING, "a variable for keys is set, but empty", variable=variable)
+        log(logging.WARNING if settings.built_in_only else logging.INFO, "no API key is required", risk=risk)
 
 
 def _announce(settings: Settings, listener: socket.socket) -> None:

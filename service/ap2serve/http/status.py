@@ -76,7 +76,7 @@ async def healthz(request: Request) -> Status:
 async def readyz(request: Request) -> Status:
     """The models are loaded and warm, and the server is not shutting down."""
     await healthz(request)
-    if service_of(request).draining:
+    if service_of(request).is_draining():
         raise RequestError("The server is shutting down. Use another replica.", status=503, code="draining")
     return Status(status="ready")
 

@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
+from ap2serve.errors import GpuLostError
 from ap2serve.format.graphs import family
 from ap2serve.inference.model import Answers, Model
 from ap2serve.inference.options import Options
@@ -148,6 +149,9 @@ class Batcher:
         try:
             inputs: NDArray[Any] = np.concatenate([job.inputs for job in batch])
             answers = model.answer(inputs, options, cancelled)
+        except GpuLostError as error:
+            self._watchdog.fail(str(error))
+            return [GpuLostError(str(error)) for _ in batch]
         except Exception as error:
             if len(batch) == 1:
                 return [error]

@@ -42,5 +42,5 @@ def _checked(source: str, part: str, words: list[str], advice: str) -> list[str]
             rule = "A key is printable ASCII with no space or comma."
             raise OptionError(f"{part} {number} of {source} is not one key. {rule} {advice}")
     if not any(words):
-        raise OptionError(f"{source} holds no key. Give one, or leave the option out to serve without keys.")
+        raise OptionError(f"{source} holds no key. Give one, or leave the option out.")
     return [word for word in words if word]

@@ -1,13 +1,15 @@
-"""The models in service, kept in step with their folder."""
+"""The models in service, kept in step with their folders."""
 
 import gc
 import logging
 import math
-import threading
 import weakref
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from importlib.resources import files
 from pathlib import Path
+from queue import Empty, SimpleQueue
 
 from ap2serve.backend.devices import Device
 from ap2serve.backend.memory import release_freed_memory
@@ -26,6 +28,7 @@ from ap2serve.text import encodable, quoted
 _Fingerprint = tuple[tuple[str, int, int, int], ...]
 
 _SMALL_ACTIVATION = 65_536
+_BUILT_IN = ("cifar10", "fashion-mnist", "mnist")
 
 
 class UnknownModelError(Ap2Error):
@@ -39,6 +42,7 @@ class UnknownModelError(Ap2Error):
 class _Entry:
     """A version folder as last seen. It has both a model and a refusal if its new files are bad."""
 
+    place: Path  # the --models under which it was found
     fingerprint: _Fingerprint
     model: Model | None
     refusal: str | None = None
@@ -52,9 +56,12 @@ class Registry:
         self, settings: Settings, device: Device, metrics: Metrics, others: Served | None = None
     ) -> None:
         """`others` is what the running workers serve, if this one replaces one of them."""
-        folder, default = settings.models, settings.default_model
+        default = settings.default_model
         # Not resolved: a link that is pointed elsewhere must be followed at the next scan.
-        self._folder = folder if folder and find_bundles(folder) else _named(folder or DEFAULT_MODEL)
+        self._places = [p if find_bundles(p) else _named(p) for p in settings.models] or [
+            _named(DEFAULT_MODEL)
+        ]
+        self._built_in_only = settings.built_in_only
         self._device = device
         self._spare_a_core = settings.threads is None
         self._metrics = metrics
@@ -63,12 +70,21 @@ class Registry:
         self._unloaded: list[weakref.ref[Model]] = []
         self._chosen_default, self._default = default, others.default if others else None
         self._entries: dict[Path, _Entry] = {}
+        self._served: dict[Path, Model] = {}
+        self._orders: SimpleQueue[bool] = SimpleQueue()  # for `watch`: whether to scan again, or to stop
         self.models: dict[str, dict[int, Model]] = {}  # by name, then by ascending version
         self.refused: dict[str, str] = {}  # bundle -> cause
-        self.refresh()
-        if not self.models:
-            raise BundleError(f"No bundle in {self._folder} can be served. {' '.join(self.refused.values())}")
         if others is None:
+            for path in self._found():
+                self._check_access(path)
+        self.refresh()
+        for place in self._places:
+            # A replacement goes on without a place that has emptied, as the others do.
+            if not self.models or not (others or self._served.keys() & find_bundles(place)):
+                raise BundleError(f"No bundle in {place} can be served. {' '.join(self.refused.values())}")
+        if others is None:
+            if clash := next(iter(self._choose_served().values()), None):
+                raise OptionError(clash)
             self._default = self.find(default).name if default else self._default
         elif self.refused and (lacking := others.versions - self.served().versions):
             # Or a request would fail, or get an older version, whenever it came to this worker.
@@ -106,21 +122,32 @@ class Registry:
         model.task.expect(ImageTask)
         return model
 
-    def watch(self, interval_s: float, stop: threading.Event) -> None:
-        while not stop.wait(interval_s):
+    def watch(self, interval_s: float) -> None:
+        """Scans at each interval, unless it is 0, and at each `rescan`, until `close`."""
+        while True:
+            with suppress(Empty):
+                if not self._orders.get(timeout=interval_s or None):
+                    return
             try:
                 self.refresh()
                 self._give_memory_back()
             except Exception:  # a volume that is away for a moment must not end reloading for good
                 logger.exception("The model folder could not be scanned")
 
+    def rescan(self) -> None:
+        """Safe in a signal handler."""
+        self._orders.put(True)
+
+    def close(self) -> None:
+        self._orders.put(False)
+
     def refresh(self) -> None:
-        present, entries = find_bundles(self._folder), {}
-        kept: Counter[str | None] = Counter()
-        for path in reversed(present):  # newest first; a version that does not load takes no place
-            if kept[name := self._name_from_folder(path)] < self._keep_versions:
-                entries[path] = self._checked(path)
-                kept[name] += entries[path].model is not None
+        present, entries = self._found(), {}
+        kept: Counter[tuple[Path, str | None]] = Counter()
+        for path, place in reversed(present.items()):  # newest first; one that does not load is not counted
+            if kept[model := (place, _name_from_folder(path, place))] < self._keep_versions:
+                entries[path] = self._checked(path, place)
+                kept[model] += entries[path].model is not None
         nothing_left = not any(entry.model for entry in entries.values())
         for path, entry in self._entries.items():
             if path in entries or entry.model is None:
@@ -132,15 +159,49 @@ class Registry:
                 log(logging.INFO, "model unloaded", model=entry.model.name, version=entry.model.version)
         before = {entry.model for entry in self._entries.values() if entry.model}
         self._entries = dict(sorted(entries.items()))
-        loaded = sorted((e.model for e in entries.values() if e.model), key=lambda m: (m.name, m.version))
+        clashes = self._choose_served()
+        loaded = sorted(self._served.values(), key=lambda m: (m.name, m.version))
         self.models = {model.name: {m.version: m for m in loaded if m.name == model.name} for model in loaded}
-        self.refused = {self._label(path): e.refusal for path, e in self._entries.items() if e.refusal}
+        causes = {self._label(p, e.place): e.refusal or clashes.get(p) for p, e in self._entries.items()}
+        refused = {bundle: cause for bundle, cause in causes.items() if cause}
+        for bundle, cause in sorted(refused.items() - self.refused.items()):
+            log(logging.ERROR, "bundle refused", bundle=bundle, error=cause)
+        self.refused = refused
         # A lone model stays the default when others join it, so that its clients keep working.
         if not self._chosen_default and self._default not in self.models:
             self._default = next(iter(self.models)) if len(self.models) == 1 else None
-        self._unloaded += map(weakref.ref, before - set(loaded))
+        self._unloaded += map(weakref.ref, before - {entry.model for entry in entries.values()})
         self._metrics.set_models(loaded)
         self._metrics.refused_bundles.set(len(self.refused))
+
+    def _found(self) -> dict[Path, Path]:
+        """Each version folder, with its place."""
+        return {path: place for place in self._places for path in find_bundles(place)}
+
+    def _choose_served(self) -> dict[Path, str]:
+        """A name stays with the folder that had it first. Gives the causes for which others are left out."""
+        served: dict[Path, Model] = {}
+        clashes = {}
+        for path in sorted(self._entries, key=lambda path: path not in self._served):
+            if (model := self._entries[path].model) is None:
+                continue
+            namesakes = (other for other in served if served[other].name == model.name)
+            rivals = (o for o in namesakes if o.parent != path.parent or served[o].version == model.version)
+            if rival := next(rivals, None):
+                advice = "Put both in one folder of models, where each goes by its folder's name."
+                clashes[path] = encodable(f"{rival} and {path} are both named {model.name}. {advice}")
+            else:
+                served[path] = model
+        self._served = served
+        return clashes
+
+    def _check_access(self, path: Path) -> None:
+        built_in = Path(str(files("ap2models"))).resolve()
+        if self._built_in_only and path.resolve().parent not in [built_in / name for name in _BUILT_IN]:
+            raise OptionError(
+                f"{path} is your own model, and anyone who can reach this machine could use it. "
+                "Give --api-key (AP2_API_KEY), or --no-auth (AP2_NO_AUTH=1) if that is what you want."
+            )
 
     def _give_memory_back(self) -> None:
         """A request may hold an unloaded model a little longer, so this waits until it is really gone."""
@@ -150,18 +211,17 @@ class Registry:
         self._unloaded = [model for model in self._unloaded if model() is not None]
         release_freed_memory()
 
-    def _checked(self, path: Path) -> _Entry:
+    def _checked(self, path: Path, place: Path) -> _Entry:
         known, fingerprint = self._entries.get(path), _fingerprint(path)
         if known and known.fingerprint == fingerprint:
             return replace(known, missing=False)
         try:
-            model = self._load(path)
+            model = self._load(path, place)
         except Exception as error:  # whatever is wrong with one bundle, the others must go on
             cause = encodable(
                 str(error) if isinstance(error, Ap2Error) else f"{path} does not load: {error!r}"
             )
-            log(logging.ERROR, "bundle refused", bundle=self._label(path), error=cause)
-            return _Entry(fingerprint, known.model if known else None, cause)
+            return _Entry(place, fingerprint, known.model if known else None, cause)
         log(
             logging.INFO,
             "model loaded",
@@ -172,24 +232,28 @@ class Registry:
         )
         if self._max_error:
             announce_default_max_error(model, self._max_error)
-        return _Entry(fingerprint, model)
+        return _Entry(place, fingerprint, model)
 
-    def _load(self, path: Path) -> Model:
+    def _load(self, path: Path, place: Path) -> Model:
+        self._check_access(path)
         bundle, device = open_bundle(path), self._device
         if bundle.manifest.largest_activation > _SMALL_ACTIVATION:
             # Its nodes are long, so spinning between them saves little, and takes cores from decoding.
             device = replace(device, spins=False)
         elif self._spare_a_core:  # for the event loop, which has as much to do as a small model has
             device = replace(device, threads=max(1, device.threads - 1))
-        return Model(bundle, device, self._name_from_folder(path))
+        return Model(bundle, device, _name_from_folder(path, place))
 
-    def _name_from_folder(self, path: Path) -> str | None:
-        """In a folder of models each goes by its folder's name, so two can never collide."""
-        parts = path.relative_to(self._folder).parts
-        return encodable(parts[0]) if len(parts) == 2 or (parts and not parts[0].isdigit()) else None
+    def _label(self, path: Path, place: Path) -> str:
+        if len(self._places) > 1:
+            return encodable(path.as_posix())
+        return encodable(path.relative_to(place).as_posix() if path != place else path.name)
 
-    def _label(self, path: Path) -> str:
-        return encodable(path.relative_to(self._folder).as_posix() if path != self._folder else path.name)
+
+def _name_from_folder(path: Path, place: Path) -> str | None:
+    """In a folder of models each goes by its folder's name."""
+    parts = path.relative_to(place).parts
+    return encodable(parts[0]) if len(parts) == 2 or (parts and not parts[0].isdigit()) else None
 
 
 def _named(model: str | Path) -> Path:

@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+from collections.abc import Callable
 
 from ap2serve.backend.devices import choose_device, usable_cores
 from ap2serve.serving.decoding import Ration
@@ -42,16 +43,14 @@ class Service:
         self.registry = Registry(settings, device, self.metrics, link.others if link else None)
         self.watchdog = Watchdog(settings.timeout_s)
         self.pipeline = Pipeline(settings, device, self.metrics, self.watchdog)
-        self.draining = False
+        self.is_draining: Callable[[], bool] = lambda: False
         self.held_body_bytes = 0
         self.large_reads = Ration(_LARGE_READS_A_ROUND)
         self._link = link
-        self._stop = threading.Event()
         self._watcher = threading.Thread(
-            target=self.registry.watch, args=(settings.reload_s, self._stop), name="ap2-reload", daemon=True
+            target=self.registry.watch, args=(settings.reload_s,), name="ap2-reload", daemon=True
         )
-        if settings.reload_s:
-            self._watcher.start()
+        self._watcher.start()
         if link:
             link.report = lambda: Report(
                 self.registry.served(), self.metrics.reading(), self.watchdog.problem()
@@ -62,7 +61,6 @@ class Service:
         return exposition((self._link and self._link.all_readings()) or self.metrics.reading())
 
     def close(self) -> None:
-        self._stop.set()
+        self.registry.close()
         self.pipeline.close()
-        if self._watcher.is_alive():
-            self._watcher.join(5)
+        self._watcher.join(5)

@@ -8,7 +8,7 @@ from ap2serve.images import DEFAULT_MAX_MEGAPIXELS
 
 @dataclass(frozen=True)
 class Settings:
-    models: Path | None = None
+    models: tuple[Path, ...] = ()
     default_model: str | None = None
     max_error: float | None = None
     reload_s: float = 2.0
@@ -17,6 +17,8 @@ class Settings:
     host: str = "127.0.0.1"
     port: int = 8000
     api_keys: tuple[str, ...] = field(default=(), repr=False)
+    no_auth: bool = False
+    built_in_only: bool = False  # other machines can connect with no key, and nobody asked for that
     cors_origins: tuple[str, ...] = ()
     root_path: str = ""
 

@@ -1,4 +1,4 @@
-"""Notices work that never ends. A thread cannot be stopped from outside, so only a restart cures it."""
+"""Notices what only a new process cures: a thread that is stuck, or a GPU that is lost."""
 
 import asyncio
 import threading
@@ -14,6 +14,7 @@ class Watchdog:
     def __init__(self, timeout_s: float) -> None:
         self._limit_s = timeout_s + GRACE_S
         self._busy_since: dict[str, float] = {}
+        self._failure: str | None = None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -31,8 +32,12 @@ class Watchdog:
             with self.watching():
                 await asyncio.sleep(1)
 
+    def fail(self, cause: str) -> None:
+        """For good."""
+        self._failure = cause
+
     def problem(self) -> str | None:
         for name, since in self._busy_since.copy().items():
             if (seconds := time.monotonic() - since) > self._limit_s:
                 return f"The thread {name} has been stuck for {seconds:.0f} s."
-        return None
+        return self._failure

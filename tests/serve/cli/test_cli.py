@@ -81,16 +81,15 @@ def test_an_error_is_one_line(ap2, arguments, cause):
 
 
 @pytest.mark.parametrize(
-    ("flags", "served", "warned"),
-    [([], "a:b c", False), (["--models", "x"], "x", False), (["--models", "x", "--models", "y"], "y", True)],
+    ("flags", "served"),
+    [([], ["a:b c"]), (["--models", "x"], ["x"]), (["--models", "x", "--models", "y"], ["x", "y"])],
 )
-def test_a_repeated_models_flag_says_which_one_counts(ap2, monkeypatch, flags, served, warned):
+def test_every_models_flag_counts(ap2, monkeypatch, flags, served):
     started = []
     monkeypatch.setenv("AP2_MODELS", "a:b c")
     monkeypatch.setattr("ap2serve.http.server.run_server", started.append)
-    printed = ap2("serve", *flags).stderr
-    assert str(started[0].models) == served
-    assert (f"Only the last --models is served, {served!r}" in printed) == warned
+    ap2("serve", *flags)
+    assert list(map(str, started[0].models)) == served
 
 
 def test_a_taken_port_is_named():

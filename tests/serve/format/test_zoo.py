@@ -21,7 +21,7 @@ def test_each_is_small_has_a_card_and_is_served_by_name(name):
     folder = resolve(name)
     assert sum(file.stat().st_size for file in folder.iterdir()) <= 10_000_000
     assert "ap2 train --data" in (folder.parent / "README.md").read_text()
-    registry = Registry(Settings(models=Path(name)), choose_device("cpu", 1), Metrics())
+    registry = Registry(Settings(models=(Path(name),)), choose_device("cpu", 1), Metrics())
     assert (registry.default, registry.refused) == (name, {})
     assert (registry.find(name).version, registry.find(name, 1).version) == (2, 1)
 

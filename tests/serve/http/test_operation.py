@@ -4,6 +4,9 @@ import http.client
 import json
 import logging
 import shutil
+import signal
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -108,9 +111,28 @@ def test_reloading_fails_no_request(tmp_path, expected):
         traffic.result()
 
 
-def test_sigterm_drains(expected):
-    with serving("--drain-s", 2) as server:
+def test_sigterm_while_starting_stops_the_server_even_inside_a_finaliser():
+    program = """if True:
+        import signal
+        from ap2serve.http import server
+        from ap2serve.serving import service
+        class Garbage:
+            def __del__(self):
+                signal.raise_signal(signal.SIGTERM)
+        service.choose_device = lambda *_, **__: [bool(Garbage()), 1 / 0]
+        server.run_server(server.Settings(port=0))
+    """
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
+    assert (result.returncode, "Traceback" in result.stderr) == (0, False), result.stderr
+
+
+def test_sighup_scans_the_folder_and_sigterm_drains_and_neither_fails_a_request(tmp_path, expected):
+    copy_bundle(tmp_path / "clothes/1")
+    with serving("--drain-s", 2, "--models", tmp_path, "--reload-s", 0) as server:
         unfinished = server.connect("/predict", f"Content-Length: {len(SAMPLES[0])}")
+        copy_bundle(tmp_path / "clothes/2")
+        server.process.send_signal(signal.SIGHUP)
+        eventually(lambda: server.get("/models").json()["models"][0]["version"] == "2")
         server.process.terminate()
         eventually(lambda: server.get("/readyz").status_code == 503)
         assert_error(server.get("/v2/health/ready"), 503, "draining")

@@ -4,6 +4,7 @@ import hashlib
 import json
 import resource
 import shutil
+import signal
 import socket
 from contextlib import ExitStack
 from pathlib import Path
@@ -64,6 +65,25 @@ def test_failing_metrics_cost_no_thread_and_a_stuck_thread_fails_every_probe(exp
         for probe in PROBES:
             assert_error(server.get(probe), 503, "unhealthy", "ap2-one-pass")
             assert server.client.head(probe).status_code == 503
+
+
+def test_a_lost_gpu_fails_every_probe_and_then_ends_the_process():
+    fault = """
+        from ap2serve.errors import GpuLostError
+        from ap2serve.http import server
+        from ap2serve.inference.model import Model
+        def lost(*_):
+            raise GpuLostError("The GPU is lost.")
+        Model.answer = lost
+        import signal
+        signal.signal(signal.SIGUSR1, lambda *_: setattr(server, "UNHEALTHY_S", 1))
+    """
+    with serving(fault=fault) as server:
+        assert_error(server.post("/predict", content=SAMPLES[0]), 503, "gpu_lost")
+        for probe in PROBES:
+            assert_error(server.get(probe), 503, "unhealthy", "The GPU is lost.")
+        server.process.send_signal(signal.SIGUSR1)
+        assert server.process.wait(60) == 1
 
 
 def test_a_link_can_be_pointed_at_a_bundle_of_another_name(tmp_path):

@@ -1,11 +1,13 @@
-import subprocess
-
 import httpx
 import pytest
+from click.testing import CliRunner
 
+from ap2serve.cli import main
 from ap2serve.errors import OptionError
+from ap2serve.http import server as http_server
 from ap2serve.serving.keys import read_keys
-from tests.serve.helpers import AP2, serving
+from ap2serve.serving.service import Service
+from tests.serve.helpers import serving
 
 KEY = "k7Qw9ZpL2xVb"
 
@@ -48,25 +50,41 @@ def test_a_source_without_a_key_is_refused(tmp_path):
             read_keys(given, file)
 
 
-def test_words_in_the_variable_are_refused_too():
-    result = subprocess.run(
-        [*AP2, "serve", "--port", "0"],
-        env={"AP2_API_KEY": f"Bearer {KEY}"},
-        capture_output=True,
-        text=True,
-        timeout=60,
-    )
-    assert (result.returncode, "Entry 1 of" in result.stderr, KEY in result.stderr) == (1, True, False)
-
-
 def test_an_open_server_says_so(server):
     assert [event["level"] for event in server.events("no API key is required")] == ["info"]
 
 
-def test_an_open_server_beyond_loopback_and_empty_variables_give_warnings(tmp_path):
-    # With no model it ends before it listens, so nothing is ever open to the network.
-    command = [*AP2, "serve", "--port", "0", "--host", "0.0.0.0", "--log-level", "warning"]
-    variables = {"AP2_API_KEY": "", "AP2_API_KEY_FILE": "", "AP2_MODELS": str(tmp_path)}
-    log = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=60).stderr
-    assert "Anyone who can reach 0.0.0.0" in log
-    assert log.count("is set, but empty") == 2
+@pytest.mark.parametrize(
+    ("variables", "cause"),
+    [
+        ({"AP2_API_KEY": ""}, "AP2_API_KEY is set but empty"),
+        ({"AP2_API_KEY_FILE": "", "AP2_NO_AUTH": "1"}, "AP2_API_KEY_FILE is set but empty"),
+        ({"AP2_API_KEY": f"Bearer {KEY}"}, "Entry 1 of"),
+        ({"AP2_API_KEY": KEY, "AP2_NO_AUTH": "1"}, "one of them"),
+    ],
+)
+def test_a_doubtful_variable_stops_the_server(monkeypatch, variables, cause):
+    monkeypatch.setattr(http_server, "run_server", lambda settings: None)
+    result = CliRunner().invoke(main, ["serve"], env=variables)
+    assert (result.exit_code, cause in result.output, KEY in result.output) == (1, True, False)
+
+
+@pytest.mark.parametrize(
+    ("flags", "refused"),
+    [
+        (["--host", "0.0.0.0"], True),
+        (["--host", ""], True),
+        (["--host", "localhost"], False),
+        (["--host", "0.0.0.0", "--no-auth"], False),
+        (["--host", "0.0.0.0", "--api-key", KEY], False),
+    ],
+)
+def test_own_models_go_beyond_loopback_only_with_a_key_or_on_request(monkeypatch, tmp_path, flags, refused):
+    # The bundle is damaged and the socket never listens, so nothing is ever open to the network.
+    (tmp_path / "manifest.json").write_text("{")
+    monkeypatch.setattr(http_server, "_prepare_process", lambda settings: None)
+    monkeypatch.setattr(http_server, "_start", Service)
+    result = CliRunner().invoke(
+        main, ["serve", "--port", "0", "--device=cpu", f"--models={tmp_path}", *flags]
+    )
+    assert ("is your own model" if refused else "is not JSON") in result.output

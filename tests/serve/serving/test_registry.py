@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,7 @@ from ap2serve.inference import model as models
 from ap2serve.serving.metrics import Metrics
 from ap2serve.serving.registry import Registry
 from ap2serve.serving.settings import Settings
-from tests.serve.helpers import copy_bundle
+from tests.serve.helpers import BUNDLE, copy_bundle
 
 
 @pytest.fixture
@@ -20,8 +21,8 @@ def open_registry(tmp_path, monkeypatch):
 
     monkeypatch.setattr(models, "Runtime", runtime)
 
-    def opened(folder=tmp_path, default=None, threads=None, **more):
-        settings = Settings(models=folder, default_model=default, threads=threads, **more)
+    def opened(*places, default=None, threads=None, **more):
+        settings = Settings(models=places or (tmp_path,), default_model=default, threads=threads, **more)
         return Registry(settings, choose_device("cpu", threads or 4), Metrics())
 
     return opened
@@ -44,6 +45,42 @@ def test_names_versions_and_defaults(tmp_path, open_registry):
         open_registry(default="fish")
     assert served(open_registry(tmp_path / "birds")) == {"fashion-mnist": [2, 10]}
     assert served(open_registry(tmp_path / "birds/2")) == {"fashion-mnist": [2]}
+
+
+def test_every_place_is_served_and_watched(tmp_path, open_registry):
+    for path in ("a/birds/1", "b/plants/1", "b/plants/2"):
+        copy_bundle(tmp_path / path)
+    registry = open_registry(tmp_path / "a", tmp_path / "b", Path("mnist"), tmp_path / "a", keep_versions=1)
+    assert served(registry) == {"birds": [1], "mnist": [2], "plants": [2]}
+    copy_bundle(tmp_path / "a/birds/2")
+    registry.refresh()
+    assert served(registry)["birds"] == [2]
+    copy_bundle(tmp_path / "c/fish/1", format_version=99)
+    with pytest.raises(BundleError, match="version 99"):
+        open_registry(tmp_path / "a", tmp_path / "c")
+
+
+def test_a_name_never_passes_to_a_model_from_another_place(tmp_path, open_registry):
+    for path in ("a/birds/1", "b/plants/1"):
+        copy_bundle(tmp_path / path)
+    registry = open_registry(tmp_path / "a", tmp_path / "b")
+    copy_bundle(tmp_path / "a/plants/2")
+    registry.refresh()
+    assert served(registry) == {"birds": [1], "plants": [1]}
+    assert "both named plants" in registry.refused[(tmp_path / "a/plants/2").as_posix()]
+    with pytest.raises(Ap2Error, match="both named plants"):
+        open_registry(tmp_path / "a", tmp_path / "b")
+
+
+def test_an_open_server_takes_only_built_in_models_at_start_and_later(tmp_path, open_registry):
+    (tmp_path / "fashion-mnist").symlink_to(BUNDLE.parent)  # as in the image
+    registry = open_registry(built_in_only=True)
+    copy_bundle(tmp_path / "mnist/1")
+    registry.refresh()
+    assert list(registry.models) == ["fashion-mnist"]
+    assert "--no-auth" in registry.refused["mnist/1"]
+    with pytest.raises(Ap2Error, match="--no-auth"):
+        open_registry(built_in_only=True)
 
 
 def test_a_small_model_leaves_a_core_free_unless_threads_are_given(tmp_path, open_registry):

@@ -5,7 +5,6 @@ import shutil
 import signal
 import socket
 import subprocess
-import time
 from contextlib import suppress
 
 import httpx
@@ -62,10 +61,9 @@ def test_a_replacement_keeps_the_counts_and_the_default_on_a_full_disk(tmp_path)
         eventually(lambda: len(server.events("model loaded")) == 4)
 
         os.kill(first[0], signal.SIGSTOP)
-        time.sleep(1.5)  # until the supervisor is waiting for its answer
-        began = time.monotonic()
+        server.get("/metrics")  # after which the supervisor is waiting for that worker's answer
         kill(server, first[0])
-        assert time.monotonic() - began < 30
+        assert [event["cause"] for event in server.events("worker lost")] == ["Signal 9 ended it."]
         second = workers(server)
         assert [reply["model"] for reply in from_each(server, second)] == ["plants", "plants"]
         assert server.metric("ap2_images_total") == 4

@@ -75,12 +75,10 @@ def test_the_ece_that_chance_gives_is_a_binomial_s_mean_deviation(several, quali
 
 
 def test_time_spent_waiting_for_a_busy_machine_is_no_cost(trained, monkeypatch):
-    run = Runtime.run
-
-    def held_up(runtime, *arguments, **options):
-        time.sleep(0.01)
-        return run(runtime, *arguments, **options)
-
-    monkeypatch.setattr(Runtime, "run", held_up)
+    runs = []
+    monkeypatch.setattr(Runtime, "run", lambda *_, **__: runs.append(None))
+    monkeypatch.setattr(time, "thread_time", lambda: len(runs) / 1000)  # no other clock moves so
     monkeypatch.setattr(findings, "_TURN_S", 0.002)
-    assert findings.processor_seconds(open_bundle(trained[0] / "model/1"), ["ap2"])["ap2"] < 0.01
+    assert findings.processor_seconds(open_bundle(trained[0] / "model/1"), ["ap2"])["ap2"] == pytest.approx(
+        0.001
+    )

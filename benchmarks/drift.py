@@ -29,6 +29,8 @@ from benchmarks.limits import Limits
 
 WINDOW, ALERT_ABOVE = 1000, 0.05
 MOST_MEAN_ERROR = {"fashion-mnist": 2, "cifar10": 5}
+# What the Mahalanobis distance alone reaches on the damaged images.
+MAHALANOBIS_AUROC = {"fashion-mnist": 0.789, "cifar10": 0.655, "mnist": 0.628}
 KNOWN = ("airplane", "automobile", "bird", "cat", "deer", "dog")
 
 
@@ -79,8 +81,8 @@ UNSEEN = {
 limits = Limits()
 
 
-def load(model, version=None):
-    return Runtime(open_bundle(resolve(model, version)), choose_device("cpu", 1))
+def load(model):
+    return Runtime(open_bundle(resolve(model)), choose_device("cpu", 1))
 
 
 def damaged_cases(test, count):
@@ -143,14 +145,11 @@ def on_clean_traffic(runtime, test, clean):
         )
 
 
-def novelty(runtime, first, test, clean, cases):
-    """Against `first`, an earlier version, and between the methods."""
-    before = score(first, test, "ap2").novelty
-    then = np.mean(
-        [auroc(before, score(first, one, "ap2").novelty) for _, one in damaged_cases(test, WINDOW)]
-    )
-    now = np.mean([auroc(clean.novelty, scores.novelty) for scores in cases])
-    limits.check(f"mean AUROC on damaged images {now:.3f}; version 1 has {then:.3f}", now >= then)
+def novelty(runtime, test, clean, cases):
+    """Under damage, and between the methods."""
+    found = np.mean([auroc(clean.novelty, scores.novelty) for scores in cases])
+    least = MAHALANOBIS_AUROC[runtime.manifest.name]
+    limits.check(f"mean AUROC on damaged images {found:.3f}, which must reach {least}", found >= least)
     both = np.stack([score(runtime, test, "ap1").novelty, clean.novelty])
     flags = both > UNFAMILIAR_ABOVE
     print(
@@ -159,15 +158,9 @@ def novelty(runtime, first, test, clean, cases):
     )
     if runtime.manifest.name == "mnist":
         dark = Pixels(255 - test.values, None)
-        for name, model, method in (
-            ("version 1", first, "ap2"),
-            ("ap1", runtime, "ap1"),
-            ("ap2", runtime, "ap2"),
-        ):
-            flagged = np.mean(score(model, dark, method).novelty > UNFAMILIAR_ABOVE)
-            limits.check(
-                f"{name} flags {flagged:.2%} of dark digits on white", flagged >= 0.99 or model is first
-            )
+        for method in ("ap1", "ap2"):
+            flagged = np.mean(score(runtime, dark, method).novelty > UNFAMILIAR_ABOVE)
+            limits.check(f"{method} flags {flagged:.2%} of dark digits on white", flagged >= 0.99)
 
 
 @click.group(help=__doc__, result_callback=lambda _: limits.exit())
@@ -185,7 +178,7 @@ def zoo(model, data):
     clean = score(runtime, test, "ap2")
     cases = under_damage(runtime, test, clean)
     on_clean_traffic(runtime, test, clean)
-    novelty(runtime, load(model, 1), test, clean, cases)
+    novelty(runtime, test, clean, cases)
 
 
 @main.command()

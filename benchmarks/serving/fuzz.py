@@ -37,7 +37,7 @@ def seeds():
     yield b"\0" + json.dumps({"images": [b64(PNG), f"data:;base64,{b64(PNG)}"], **options}).encode()
     part = b'--b\r\nContent-Disposition: form-data; name="%s"%s\r\n\r\n%s\r\n'
     yield b"\0" + part % (b"coverage", b"", b"0.9") + part % (b"file", b'; filename="a"', PNG) + b"--b--\r\n"
-    yield b"\1model=fashion-mnist&version=1&compare=ap1,mc-2&calibration=none&seed=1&top_k=2&input_variance=0.1"
+    yield b"\1model=fashion-mnist&version=2&compare=ap1,mc-2&calibration=none&seed=1&top_k=2&input_variance=0.1"
     yield b'\2multipart/form-data; boundary="b"\n1.5\nid-1'
     image = {"name": "image", "datatype": "BYTES", "shape": [1]}
     floats = {"name": "input", "datatype": "FP32", "shape": [1, 1, 28, 28]}

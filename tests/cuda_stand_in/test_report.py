@@ -33,7 +33,7 @@ def test_our_kernels_alone_give_a_whole_models_numbers(carrier, bundle, computin
 
 @pytest.mark.parametrize(
     ("words", "row"),
-    [(["memory"], "| loading mnist/1 |"), (["targets", "built-in"], "| mc-100 / ap2 at batch 64 |")],
+    [(["memory"], "| loading mnist/2 |"), (["targets", "built-in"], "| mc-100 / ap2 at batch 64 |")],
 )
 def test_the_checks_of_passes_write_their_tables(words, row):
     with unchecked():

@@ -1,13 +1,14 @@
-"""Version 1 of the built-in model, given fits whose answers can be worked out by hand."""
+"""The built-in model, given fits whose answers can be worked out by hand."""
 
 import json
 import math
 import shutil
+from pathlib import Path
 
-from ap2serve.format.bundle import resolve
+from tests.serve.helpers import BUNDLE
 
-RELEASED = resolve("fashion-mnist", 1)
-CLASSES = json.loads((RELEASED / "manifest.json").read_text("utf-8"))["classes"]
+RELEASED = Path(__file__).parents[1] / "fixtures/bundle-v1/1"  # format 1, which has few fits
+CLASSES = json.loads((BUNDLE / "manifest.json").read_text("utf-8"))["classes"]
 LEAST_CONFIDENCE = {0.01: 0.999, 0.05: 0.9, 0.2: 1e-9}  # by max_error
 RULE = {
     "score": "confidence",
@@ -21,7 +22,7 @@ RULE = {
 
 def decisive_bundle(target, **changes):
     """Per class, sets hold the likeliest class, a shirt from a probability of 0.001, and always a bag."""
-    shutil.copytree(RELEASED, target)
+    shutil.copytree(BUNDLE, target)
     manifest = json.loads((target / "manifest.json").read_text("utf-8"))
     others = [index for index, name in enumerate(CLASSES) if name not in ("Shirt", "Bag")]
     labels = others * 19 + [CLASSES.index("Bag")] * 18 + [CLASSES.index("Shirt")] * 19

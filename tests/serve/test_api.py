@@ -8,6 +8,7 @@ from scipy.special import softmax
 from scipy.stats import entropy
 
 from ap2serve import Ap2Error, Predictor, Reply
+from tests.serve.decisive import RELEASED
 from tests.serve.helpers import SAMPLE_FILES, SAMPLES, assert_same_answer, copy_bundle, encoded
 
 
@@ -80,8 +81,8 @@ def test_the_named_seed_repeats_an_answer(predictor):
     )
 
 
-def test_version_1_gives_every_method_the_same_novelty():
-    predictor = Predictor.load("fashion-mnist", version=1, threads=1)
+def test_format_1_gives_every_method_the_same_novelty():
+    predictor = Predictor.load(RELEASED, threads=1)
     replies = [predictor.predict(SAMPLES[0], method=method) for method in ("ap1", "ap2", "mc-5")]
     assert len({reply.predictions[0].novelty for reply in replies}) == 1
 
@@ -108,7 +109,7 @@ def test_a_folder_of_versions(tmp_path):
 
 
 def test_a_pickled_predictor_keeps_its_model_and_limits_in_another_process():
-    predictor = Predictor.load("mnist", version=1, threads=1, max_megapixels=0.01)
+    predictor = Predictor.load("mnist", version=2, threads=1, max_megapixels=0.01)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         assert (
             pool.submit(predictor.predict, SAMPLES[0]).result().predictions

@@ -36,7 +36,7 @@ def errors(*statuses: int) -> dict[int | str, Json]:
 def path_parameters(path: str) -> list[Json]:
     """FastAPI would infer these from a dependency, but that adds 0.1 ms, a tenth of a small request."""
     schemas = {"model": {"type": "string"}, "version": {"type": "integer", "minimum": 1}}
-    examples = {"model": "fashion-mnist", "version": 1}
+    examples = {"model": "fashion-mnist", "version": 2}
     return [
         {"name": name, "in": "path", "required": True, "schema": schemas[name], "example": examples[name]}
         for name in re.findall(r"{(\w+)}", path)

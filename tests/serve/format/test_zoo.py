@@ -23,7 +23,7 @@ def test_each_is_small_has_a_card_and_is_served_by_name(name):
     assert "ap2 train --data" in (folder.parent / "README.md").read_text()
     registry = Registry(Settings(models=(Path(name),)), choose_device("cpu", 1), Metrics())
     assert (registry.default, registry.refused) == (name, {})
-    assert (registry.find(name).version, registry.find(name, 1).version) == (2, 1)
+    assert list(registry.models[name]) == [2]
 
 
 def drawn_digits():
@@ -40,16 +40,9 @@ def test_mnist_reads_drawn_digits():
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_version_2_has_every_fit_and_the_probabilities_of_version_1(name):
-    pictures = list(np.random.default_rng(0).integers(256, size=(3, 28, 28), dtype=np.uint8))
-    old, new = (Predictor.load(name, version=version, threads=1) for version in (1, 2))
+def test_each_has_every_fit(name):
     fits = open_bundle(resolve(name)).manifest.calibration
     assert fits.accuracy_estimate and fits.decisions and fits.conformal_classes and fits.ap1_novelty_quantiles
-    for method in ("ap1", "ap2"):
-        before, after = (one.predict(pictures, method=method).predictions for one in (old, new))
-        np.testing.assert_allclose(
-            [p.probabilities for p in after], [p.probabilities for p in before], atol=1e-4
-        )
 
 
 @pytest.mark.parametrize("method", ["ap1", "ap2"])

@@ -86,7 +86,7 @@ def test_every_probe_takes_head(server):
         "/v2/health/live",
         "/v2/health/ready",
         f"{model}/ready",
-        f"{model}/versions/1/ready",
+        f"{model}/versions/2/ready",
     ):
         head = server.client.head(path)
         assert (head.status_code, head.content) == (200, b"")

@@ -140,7 +140,7 @@ def test_a_full_queue_sheds_work_but_answers_probes(expected):
         routes = {
             "/predict?top_k=1": "/predict",
             "/v2/models/fashion-mnist/infer": "/v2/models/{model}/infer",
-            "/v2/models/fashion-mnist/versions/1/infer": "/v2/models/{model}/versions/{version}/infer",
+            "/v2/models/fashion-mnist/versions/2/infer": "/v2/models/{model}/versions/{version}/infer",
         }
         with server.endless_request():
             wait_for_depth(server, 1)

@@ -72,7 +72,7 @@ def test_metrics_count_what_was_answered(server):
     ]
     sizes, nats = sum(len(a["prediction_set"]) for a in answers), sum(a["entropy"] for a in answers)
     assert changes == pytest.approx([1, 1, 1, 1, 1, 2, 2, 1, sizes, nats])
-    assert server.metric("ap2_model_info", provider="CPUExecutionProvider", version="1") == 1
+    assert server.metric("ap2_model_info", provider="CPUExecutionProvider", version="2") == 1
 
 
 def test_clients_cannot_add_label_values(server):

@@ -28,7 +28,7 @@ def files(*contents):
 def test_health_and_metadata(client):
     assert client.is_server_live()
     assert client.is_server_ready()
-    assert client.is_model_ready(MODEL, "1")
+    assert client.is_model_ready(MODEL, "2")
     assert not client.is_model_ready("birds")
     assert client.get_server_metadata()["extensions"] == ["binary_tensor_data"]
     described = {
@@ -65,7 +65,7 @@ def test_a_preprocessed_tensor(server, client, expected, binary):
         triton.InferRequestedOutput("variances", binary),
         triton.InferRequestedOutput("entropy", not binary),
     ]
-    result = client.infer(MODEL, [tensor], model_version="1", outputs=outputs)
+    result = client.infer(MODEL, [tensor], model_version="2", outputs=outputs)
     for field in ("variances", "entropy"):
         np.testing.assert_allclose(result.as_numpy(field), [each[field] for each in expected], atol=1e-5)
     assert result.as_numpy("label") is None

@@ -8,13 +8,13 @@ import pytest
 from PIL import Image
 
 from ap2serve import Predictor
-from ap2serve.format.bundle import resolve
 from ap2serve.inference.runtime import Runtime
 from ap2serve.tasks import open_bundle
 from ap2serve.tasks.accuracy import AccuracyFit
 from ap2zoo.calibration.accuracy import by_predicted_class, damaged_copies, with_slopes
 from ap2zoo.data import damage
 from ap2zoo.ir.run import Tuning
+from tests.serve.decisive import RELEASED
 from tests.zoo.shapes import bars, class_folders
 
 
@@ -75,7 +75,7 @@ def test_evaluate_estimates_the_accuracy_of_a_folder_without_labels(ap2, trained
     [
         (199, [], "199 are too few"),
         (200, ["--methods", "ap2,mc-10"], "mc-10 cannot be measured"),
-        (200, ["--model", resolve("mnist", 1)], "run `ap2 calibrate`"),
+        (200, ["--model", RELEASED], "run `ap2 calibrate`"),
     ],
 )
 def test_evaluate_says_why_it_cannot_estimate(ap2, trained, tmp_path, count, words, message):

@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 
 from ap2serve import Predictor
 from ap2serve.format.bundle import resolve
-from ap2serve.images import load_pixels
+from ap2serve.images import load_picture
 from ap2serve.images.folders import image_files
 from ap2serve.tasks import open_bundle
 from benchmarks.speed.report import print_hardware, print_header, print_row, verdict
@@ -54,7 +54,7 @@ def effects(predictor, preprocessing, files):
     levels, gaps, changed = [], [], 0
     for file in files:
         both = [file, Image.open(io.BytesIO(file))]  # a PIL image is decoded whole
-        reduced, whole = (load_pixels(source, preprocessing).astype(int) for source in both)
+        reduced, whole = (load_picture(source, preprocessing).pixels.astype(int) for source in both)
         levels.append(np.abs(reduced - whole))
         reduced, whole = predictor.predict(both, method="ap1", calibration="none").predictions
         gaps.append(np.abs(np.subtract(reduced.probabilities, whole.probabilities)).max())

@@ -106,7 +106,7 @@ class Predictor(_Loaded[ImageManifest]):
         ):
             names += batch.names
             with counted_as(batch.indices):
-                parts.append(self._model.answer(batch.pixels, options))
+                parts.append(self._model.answer(batch.pixels, options).reviewed(batch.review_reasons))
         if not parts:
             raise ImageError("There are no images. Pass at least one.", code="no_images")
         return Reply.model_validate(reply_fields(self._model, names, Answers.joined(parts), options))

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from ap2serve import Predictor
-from ap2serve.images import load_pixels
+from ap2serve.images import load_picture
 from ap2serve.tasks import open_bundle
 from tests.serve.helpers import BUNDLE, SAMPLE_FILES, serving
 
@@ -35,7 +35,7 @@ def assert_right(found, count):
 @pytest.mark.parametrize(("package", "ways"), [("kserve", 4), ("mlserver", 3)])
 def test_a_python_client(url, tmp_path, package, ways):
     preprocessing = open_bundle(BUNDLE).manifest.preprocessing
-    np.save(tmp_path / "tensor.npy", preprocessing.normalise(load_pixels(IMAGE, preprocessing)[None]))
+    np.save(tmp_path / "tensor.npy", preprocessing.normalise(load_picture(IMAGE, preprocessing).pixels[None]))
     python = Path(os.environ["CLIENT_ENVIRONMENTS"] + package).absolute() / "bin/python"
     command = [python, HERE / f"with_{package}.py", url, IMAGE, "tensor.npy"]
     assert_right(json.loads(subprocess.check_output(command, cwd=tmp_path, env=VARIABLES, timeout=120)), ways)

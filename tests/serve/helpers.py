@@ -18,6 +18,7 @@ from pathlib import Path
 
 import httpx
 import numpy as np
+from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 from ap2serve.format.bundle import resolve
@@ -35,6 +36,10 @@ def encoded(image, kind="PNG", **settings):
     file = io.BytesIO()
     image.save(file, kind, **settings)
     return file.getvalue()
+
+
+def in_fourteen_bits(path):
+    return encoded(Image.fromarray(np.asarray(Image.open(path)) * np.uint16(64)))
 
 
 def b64(data):

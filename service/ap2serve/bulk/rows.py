@@ -67,7 +67,7 @@ class Scorer:
             with self._turn_to_read():
                 batches = list(read_batches(sources, preprocessing, limit, unreadable, self.batch_size))
         for batch in batches:
-            answers = model.answer(batch.pixels, options)
+            answers = model.answer(batch.pixels, options).reviewed(batch.review_reasons)
             rows += reply_fields(model, batch.names, answers, options)["predictions"]
         return pa.Table.from_pylist(rows, self._schema)
 

@@ -119,7 +119,8 @@ def predict(
         writer = WRITERS[output or "table"](task, options, [*map(encodable, listed)], sys.stdout)
         loaded = Model(bundle, choose_device(device, threads))
         for batch in read_batches(listed, bundle.manifest.preprocessing, max_megapixels, writer.report):
-            writer.write(reply_fields(loaded, batch.names, loaded.answer(batch.pixels, options), options))
+            answers = loaded.answer(batch.pixels, options).reviewed(batch.review_reasons)
+            writer.write(reply_fields(loaded, batch.names, answers, options))
         writer.finish()
         if writer.errors:
             is_table = len(listed) == 1 and str(listed[0]).lower().endswith(".csv")

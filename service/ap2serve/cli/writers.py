@@ -86,6 +86,8 @@ class TableWriter(Writer):
                     f"{novelty} unfamiliar" if estimate["unfamiliar"] else novelty,
                     ", ".join(estimate["prediction_set"] or []),
                 )
+            if estimate["review_reason"] and estimate["method"] == self._options.methods[-1]:
+                print(f"  Check this one. {estimate['review_reason']}", file=self._stream)
 
     def _row(self, texts: list[str], probability: str, entropy: str, novelty: str, members: str) -> None:
         cells = [printable(text).ljust(width) for text, width in zip(texts, self._widths, strict=True)]
@@ -135,7 +137,7 @@ class CsvWriter(Writer):
         self._csv = csv.writer(self._stream, lineterminator="\n")
         self._columns = ["name", "method", *(f for f in (*self._ANSWER, *self._DOUBT) if f in self._fields)]
         headings = [*self._columns, *(["decision"] if self._options.max_error else []), *self._per_class]
-        headings += [f"embedding:{k}" for k in range(self._features)]
+        headings += [f"embedding:{k}" for k in range(self._features)] + ["review_reason"]
         self._csv.writerow([*map(spreadsheet_cell, headings), "error"])
         self._blanks = [""] * (len(headings) - 1)
 
@@ -152,6 +154,7 @@ class CsvWriter(Writer):
                     *self._decision(estimate),
                     *map(_number, per_class),
                     *map(_number, estimate["embedding"] or [None] * self._features),
+                    _cell(estimate.get("review_reason")),
                     "",
                 ]
             )

@@ -4,6 +4,7 @@ import base64
 from pathlib import Path
 
 from fastapi import APIRouter, Request, Response
+from starlette.responses import JSONResponse
 from starlette.staticfiles import StaticFiles
 from starlette.types import Scope
 
@@ -63,7 +64,7 @@ async def about(request: Request) -> dict[str, object]:
 
 @router.post("/page/view")
 async def view(request: Request) -> Response:
-    """What the model sees of a picture, as a PNG. Browsers cannot decode all that the server can."""
+    """What the model sees of a picture, as a PNG in base64. Browsers cannot decode all that the server can."""
     return await Exchange(request).run(_view)
 
 
@@ -86,9 +87,9 @@ async def _view(exchange: Exchange) -> Response:
     decoder, preprocessing = pipeline.decoder, model.manifest.preprocessing
     with pipeline.place():
         small = await decoder.small(uploads, range(1), preprocessing)
-        [pixels] = await decoder.photo(uploads, 0, preprocessing) if small is None else small
+        pixels, reason = small[0] if small else await decoder.photo(uploads, 0, preprocessing)
     content = await pipeline.decoder.run(lambda: as_png(pixels), pixels.nbytes)
-    return Response(content, media_type="image/png")
+    return JSONResponse({"png": base64.b64encode(content).decode(), "review_reason": reason})
 
 
 async def _predict_view(exchange: Exchange) -> Response:

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms, TiffImagePlugin
 
 from ap2serve.images.depth import eight_bits
+from ap2serve.images.doubts import Decoding, check_ink
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -22,22 +23,22 @@ _SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB"))
 _MAX_CACHED_PROFILE_BYTES = 1_000_000
 
 
-def as_shown(
-    image: Image.Image, background: tuple[int, int, int] | None, white_level: int | None, name: str
-) -> Image.Image:
+def as_shown(image: Image.Image, decoding: Decoding) -> Image.Image:
     """An `L` or `RGB` picture. `image` is not changed, and is itself the result if it needs nothing."""
     profile, turn = image.info.get("icc_profile"), _UPRIGHT.get(orientation(image))
-    image = _eight_bits(image, white_level, name)
+    image = _eight_bits(image, decoding)
     alpha = None
     if image.has_transparency_data:
         with_alpha = "LA" if image.mode in ("1", "L", "LA", "La") else "RGBA"
         image = image if image.mode == with_alpha else image.convert(with_alpha)
         alpha = image.getchannel("A")
     image = _srgb(image, profile)
-    if alpha is not None and background is not None:
+    if alpha is not None and (background := decoding.preprocessing.background) is not None:
         canvas = Image.new("RGB", image.size, background)
         canvas.paste(image, mask=alpha)
         image = canvas
+    if alpha is not None:
+        check_ink(image, alpha, decoding)
     return image if turn is None else image.transpose(turn)
 
 
@@ -52,15 +53,17 @@ def orientation(image: Image.Image) -> int:
         return 1
 
 
-def _eight_bits(image: Image.Image, white_level: int | None, name: str) -> Image.Image:
+def _eight_bits(image: Image.Image, decoding: Decoding) -> Image.Image:
     """Pillow scales deep colour as it decodes, but would clip deep grey."""
     if not image.mode.startswith(("I", "F")):
         return image
     values = np.asarray(image)
     tags = getattr(image, "tag_v2", {})
     bits = tags.get(TiffImagePlugin.BITSPERSAMPLE, (8 * values.itemsize,))[0]
-    # HEIC states its depth, and its decoder has stretched the levels already.
-    levels = eight_bits(values, bits, None if image.format == "HEIF" else white_level, name)
+    if image.format == "HEIF":  # it states its depth, and its decoder has stretched the levels already
+        levels = (values >> 8).astype(np.uint8)
+    else:
+        levels = eight_bits(values, bits, decoding.preprocessing.white_level, decoding)
     white_is_zero = tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0
     grey = Image.fromarray(~levels if white_is_zero else levels)
     if "transparency" in image.info:

@@ -1,44 +1,39 @@
 """From levels of more than 8 bits to those of 8."""
 
-import logging
-import math
-import time
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from ap2serve.errors import ImageError
-from ap2serve.text import printable
-
-log = logging.getLogger(__name__)
+from ap2serve.images.doubts import Decoding
 
 _VALUES_AT_A_TIME = 1 << 20
-_DARK = 1 / 4  # of the range, which is all that a camera of 14 bits fills
-_QUIET_S = 60  # after a warning, since a folder or a client tends to send thousands of the same kind
-_warned_at = -math.inf
+_DARK = 1 / 4  # of 16 bits, which is all that a camera of 14 bits fills
+_BLACK = 1 / 16  # of a white level
 
 
-def eight_bits(levels: NDArray[Any], bits: int, white_level: int | None, name: str) -> NDArray[np.uint8]:
+def eight_bits(
+    levels: NDArray[Any], bits: int, white_level: int | None, decoding: Decoding
+) -> NDArray[np.uint8]:
     """`bits` is how many the file has for a level, which may be fewer than the array's type holds."""
-    lowest, highest = levels.min(), levels.max()
+    lowest, highest, name = levels.min(), levels.max(), decoding.name
     if np.isnan(lowest):
         raise ImageError(f"{name} has pixels that are not numbers (NaN). Fill them in.")
     if white_level is not None:
-        if (levels[::8, ::8] > white_level).mean() > 0.5:
-            _warn(f"{name} is mostly above the model's white level, {white_level}, so it looks white.")
+        _check_white_level(levels, highest, white_level, decoding)
         return scaled(levels, white_level)
     advice = "Save it in 8 or 16 bits, or train or export the model with --white-level."
     if levels.dtype.kind == "f":
         if lowest < 0 or highest > 1:
             raise ImageError(f"{name} has floating-point pixels outside 0 to 1. {advice}")
+        _check_white_level(levels, highest, 1, decoding)
         return scaled(levels, 1)
     if levels.dtype.kind != "u" or bits > 16:
         kind = "signed " * (levels.dtype.kind == "i")
         raise ImageError(f"{name} has {kind}{bits}-bit pixels, with no set white. {advice}")
-    if 0 < highest < 2**bits * _DARK:
-        _warn_of_darkness(name, int(highest).bit_length(), bits)
+    if bits == 16 and highest > 0:  # a file that states another depth means it
+        check_sixteen_bits(int(highest), decoding)
     return np.asarray(levels >> (bits - 8), np.uint8)
 
 
@@ -52,23 +47,23 @@ def scaled(levels: NDArray[Any], white: float) -> NDArray[np.uint8]:
     return result
 
 
-def check_high_bytes(image: Image.Image, name: str) -> None:
-    """The warning of `eight_bits`, for 16-bit colour that Pillow has brought to 8 bits itself."""
-    highest = int(np.max(image.getextrema()[:3]))
-    if highest < 256 * _DARK:
-        _warn_of_darkness(name, 8 + highest.bit_length(), 16)
+def check_sixteen_bits(highest: int, decoding: Decoding) -> None:
+    if highest < 2**16 * _DARK:
+        bits = max(highest.bit_length() + highest.bit_length() % 2, 8)  # as cameras have them
+        decoding.review_reason = (
+            f"The picture uses only the lowest {bits} of its 16 bits, so it looks dark to the model. Train or "
+            f"export the model with its camera's white, such as --white-level {2**bits - 1}."
+        )
 
 
-def _warn_of_darkness(name: str, used_bits: int, bits: int) -> None:
-    used_bits += used_bits % 2  # as cameras have them
-    _warn(
-        f"{name} uses only the lowest {used_bits} of its {bits} bits, so it looks dark to the model. If its "
-        f"camera's white is {2**used_bits - 1}, train or export the model with --white-level {2**used_bits - 1}."
-    )
-
-
-def _warn(message: str) -> None:
-    global _warned_at
-    if time.monotonic() - _warned_at >= _QUIET_S:
-        _warned_at = time.monotonic()
-        log.warning("%s", printable(message))
+def _check_white_level(levels: NDArray[Any], highest: float, white: int, decoding: Decoding) -> None:
+    some = levels[::4, ::4]
+    advice = "Scale it to that level, or train or export the model with another --white-level."
+    if 2 * (some > white).sum() > (some > white * _BLACK).sum():
+        decoding.review_reason = (
+            f"The picture is mostly above the white level, {white}, and is clipped. {advice}"
+        )
+    elif 0 < highest < white * _BLACK:
+        decoding.review_reason = (
+            f"The picture is far below the white level, {white}, and looks black. {advice}"
+        )

@@ -3,6 +3,7 @@
 import io
 import os
 from contextlib import closing
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +13,8 @@ from ap2serve.errors import ImageError
 from ap2serve.format.preprocessing import Extent, Preprocessing
 from ap2serve.images import png
 from ap2serve.images.appearance import as_shown
-from ap2serve.images.depth import check_high_bytes
+from ap2serve.images.depth import check_sixteen_bits
+from ap2serve.images.doubts import SEVERAL_FRAMES, Decoding
 from ap2serve.images.formats import DEFAULT_MAX_MEGAPIXELS, Opened, check_size, explained, open_image
 from ap2serve.images.jpeg import reduce_jpeg
 from ap2serve.images.tiff import Tiff
@@ -20,14 +22,19 @@ from ap2serve.images.tiff import Tiff
 ImageSource = str | os.PathLike[str] | bytes | bytearray | Image.Image | NDArray[np.uint8]
 
 
-def load_pixels(
+class Picture(NamedTuple):
+    pixels: NDArray[np.uint8]  # what the model sees, as (channels, height, width)
+    review_reason: str | None  # why that may not be what the file shows
+
+
+def load_picture(
     source: ImageSource,
     preprocessing: Preprocessing,
     *,
     name: str | None = None,
     max_megapixels: float = DEFAULT_MAX_MEGAPIXELS,
-) -> NDArray[np.uint8]:
-    """What the model sees of `source`, as (channels, height, width). Errors call the picture `name`.
+) -> Picture:
+    """Errors call the picture `name`.
 
     An array is (height, width) or (height, width, channels), as `numpy.asarray` gives it for a PIL image.
     """
@@ -45,46 +52,44 @@ def load_pixels(
         return decode(open_image(io.BytesIO(source), name, max_megapixels), preprocessing, name)
     image = source if isinstance(source, Image.Image) else _from_array(source, name)
     check_size(image.size, name, max_megapixels)
-    return _pixels(image, preprocessing, name)
-
-
-def decode(image: Opened, preprocessing: Preprocessing, name: str) -> NDArray[np.uint8]:
-    """Decodes the first frame of a file from `open_image`, and frees it."""
-    with closing(image), explained(name):
-        picture = image.picture(preprocessing.white_level) if isinstance(image, Tiff) else image
-        with closing(picture):
-            return _pixels(picture, preprocessing, name, reduce_jpeg(picture, preprocessing))
-
-
-def _pixels(
-    image: Image.Image, preprocessing: Preprocessing, name: str, extent: Extent | None = None
-) -> NDArray[np.uint8]:
+    decoding = Decoding(name, preprocessing)
     with explained(name):
-        image = _loaded(image, preprocessing.white_level, name)
-        shown = as_shown(image, preprocessing.background, preprocessing.white_level, name)
-        if (
-            preprocessing.resize is None
-            and (len(shown.mode), shown.height, shown.width) == preprocessing.input_shape
-        ):
-            # Nothing to fit, and at this size three needless copies cost as much as the decoding.
-            return (
-                np.frombuffer(shown.tobytes(), np.uint8)
-                .reshape(shown.height, shown.width, -1)
-                .transpose(2, 0, 1)
+        return Picture(_pixels(image, decoding), decoding.review_reason)
+
+
+def decode(image: Opened, preprocessing: Preprocessing, name: str) -> Picture:
+    """Decodes the first frame of a file from `open_image`, and frees it."""
+    decoding = Decoding(name, preprocessing)
+    with closing(image), explained(name):
+        # The further pictures of a JPEG or a HEIC are previews, depth maps and the like.
+        if image.format not in ("MPO", "HEIF") and getattr(image, "is_animated", False):
+            decoding.review_reason = SEVERAL_FRAMES
+        frame = image.picture(decoding) if isinstance(image, Tiff) else image
+        with closing(frame):
+            return Picture(
+                _pixels(frame, decoding, reduce_jpeg(frame, preprocessing)), decoding.review_reason
             )
-        return preprocessing.pixels(shown, extent)
 
 
-def _loaded(image: Image.Image, white_level: int | None, name: str) -> Image.Image:
+def _pixels(image: Image.Image, decoding: Decoding, extent: Extent | None = None) -> NDArray[np.uint8]:
+    shown, preprocessing = as_shown(_loaded(image, decoding), decoding), decoding.preprocessing
+    if preprocessing.resize is None and (len(shown.mode), *shown.size[::-1]) == preprocessing.input_shape:
+        # Nothing to fit, and at this size three needless copies cost as much as the decoding.
+        levels = np.frombuffer(shown.tobytes(), np.uint8)
+        return levels.reshape(shown.height, shown.width, -1).transpose(2, 0, 1)
+    return preprocessing.pixels(shown, extent)
+
+
+def _loaded(image: Image.Image, decoding: Decoding) -> Image.Image:
     """Of 16-bit colour, Pillow keeps only the high bytes."""
     deep_colour = ";16" in _stored_as(image) and len(image.getbands()) > 1 and image.format != "BMP"
-    if deep_colour and white_level and image.format == "PNG":
-        return png.read_deep_colour(image, _stored_as(image), white_level, name)
+    if deep_colour and decoding.preprocessing.white_level and image.format == "PNG":
+        return png.read_deep_colour(image, _stored_as(image), decoding)
     if image.format == "PNG":
         png.rescale_colour_key(image, _stored_as(image))
     image.load()
     if deep_colour and image.mode != "CMYK":
-        check_high_bytes(image, name)
+        check_sixteen_bits(int(np.max(image.getextrema()[:3])) << 8, decoding)
     return image
 
 

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageFile
 
 from ap2serve.images.depth import eight_bits
+from ap2serve.images.doubts import Decoding
 
 # The layouts that make Pillow keep the low bytes instead. Grey with alpha is four bytes, as 8-bit RGBA is.
 _LOW_BYTES = {"RGB;16B": "RGB;16L", "RGBA;16B": "RGBA;16L", "LA;16B": "RGBA"}
@@ -31,7 +32,7 @@ def rescale_colour_key(image: Image.Image, stored_as: str) -> None:
         image.info["transparency"] = key * 255 // white
 
 
-def read_deep_colour(image: Image.Image, stored_as: str, white_level: int, name: str) -> Image.Image:
+def read_deep_colour(image: Image.Image, stored_as: str, decoding: Decoding) -> Image.Image:
     """Decodes a 16-bit file twice, for its high and its low bytes, and scales it by the white level."""
     assert isinstance(image, ImageFile.ImageFile) and image.fp
     again = Image.open(image.fp, formats=["PNG"])
@@ -46,7 +47,7 @@ def read_deep_colour(image: Image.Image, stored_as: str, white_level: int, name:
         levels[..., place] |= np.asarray(image.getchannel(place), np.uint16) << 8
     key = image.info.get("transparency")
     opaque = None if key is None else Image.fromarray((levels != key).any(axis=2))
-    shallow = eight_bits(levels, 16, white_level, name)
+    shallow = eight_bits(levels, 16, decoding.preprocessing.white_level, decoding)
     del levels
     result = Image.fromarray(shallow[..., 0] if grey else shallow)
     result.info = {field: value for field, value in image.info.items() if field != "transparency"}

@@ -12,6 +12,7 @@ from PIL import Image, UnidentifiedImageError
 from tifffile import COMPRESSION, PHOTOMETRIC, PLANARCONFIG, PREDICTOR, SAMPLEFORMAT, TiffFile, TiffPage
 
 from ap2serve.errors import ImageError, LimitError
+from ap2serve.images.doubts import Decoding
 from ap2serve.images.tiff_colour import GREYS, check_colours, in_eight_bits, tag_name, unsupported
 
 _BYTES_A_PIXEL = 4  # that Pillow holds, so that the limit on pixels is also one on memory
@@ -42,10 +43,19 @@ class Tiff:
     def bits(self) -> int:
         return int(np.max(self._page.bitspersample))
 
-    def picture(self, white_level: int | None) -> Image.Image:
+    @property
+    def is_animated(self) -> bool:
+        """Pillow's word for having further pictures. A thumbnail, a mask or a level of a pyramid is none."""
+        try:
+            other = self._tiff.pages[self._channels].aspage()
+        except IndexError:
+            return self._page.imagedepth > 1
+        return not other.is_mask and 2 * other.imagewidth * other.imagelength > self.width * self.height
+
+    def picture(self, decoding: Decoding) -> Image.Image:
         """Either one that Pillow has yet to load, or one of 8 bits."""
         check_colours(self._page, self._channels, self._name)
-        if self._suits_pillow(white_level):
+        if self._suits_pillow(decoding.preprocessing.white_level):
             try:
                 return Image.open(self._file, formats=["TIFF"])
             except UnidentifiedImageError:  # its table lacks this mix of depth, byte order and bands
@@ -56,7 +66,7 @@ class Tiff:
                 f"{_BYTES_A_PIXEL} MB for each of --max-megapixels. Resize it, or raise that.",
                 code="image_too_large",
             )
-        return in_eight_bits(self._samples(), self._page, white_level, self._name)
+        return in_eight_bits(self._samples(), self._page, decoding)
 
     def close(self) -> None:
         self._tiff.close()

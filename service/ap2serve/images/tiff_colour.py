@@ -9,6 +9,7 @@ from tifffile import EXTRASAMPLE, PHOTOMETRIC, TiffPage
 
 from ap2serve.errors import ImageError
 from ap2serve.images.depth import eight_bits, scaled
+from ap2serve.images.doubts import Decoding
 from ap2serve.text import counted
 
 GREYS = (PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK)
@@ -47,9 +48,9 @@ def check_colours(page: TiffPage, channel_pages: int, name: str) -> None:
         )
 
 
-def in_eight_bits(samples: NDArray[Any], page: TiffPage, white_level: int | None, name: str) -> Image.Image:
+def in_eight_bits(samples: NDArray[Any], page: TiffPage, decoding: Decoding) -> Image.Image:
     """`samples` are (height, width, samples). The picture carries the page's profile and orientation."""
-    mode, alpha = _MODES[page.photometric], _alpha(page)
+    mode, alpha, name = _MODES[page.photometric], _alpha(page), decoding.name
     if mode == "L" and samples.shape[2] >= 3:
         mode = "RGB"
     bands = Image.getmodebands(mode)
@@ -58,7 +59,8 @@ def in_eight_bits(samples: NDArray[Any], page: TiffPage, white_level: int | None
     if mode == "P":
         mode, colours = "RGB", _from_palette(samples[..., 0], page, name)
     else:
-        colours = _levels(samples[..., :bands], page, white_level if mode in ("L", "RGB") else None, name)
+        white_level = decoding.preprocessing.white_level if mode in ("L", "RGB") else None
+        colours = _levels(samples[..., :bands], page, white_level, decoding)
     if page.photometric == PHOTOMETRIC.MINISWHITE:
         colours = ~colours
     size = samples.shape[1], samples.shape[0]
@@ -81,13 +83,15 @@ def _alpha(page: TiffPage) -> int | None:
     return next((place - len(kinds) for place, kind in enumerate(kinds) if kind in _ALPHAS), None)
 
 
-def _levels(samples: NDArray[Any], page: TiffPage, white_level: int | None, name: str) -> NDArray[np.uint8]:
+def _levels(
+    samples: NDArray[Any], page: TiffPage, white_level: int | None, decoding: Decoding
+) -> NDArray[np.uint8]:
     bits, unsigned = page.bitspersample, samples.dtype.kind in "ub"
     if not unsigned and page.photometric in (PHOTOMETRIC.CIELAB, PHOTOMETRIC.YCBCR, PHOTOMETRIC.SEPARATED):
-        raise unsupported(name, f"signed or floating-point {tag_name(page.photometric)} colours")
+        raise unsupported(decoding.name, f"signed or floating-point {tag_name(page.photometric)} colours")
     if unsigned and bits <= 8:
         return samples if bits == 8 else scaled(samples, 2**bits - 1)
-    return eight_bits(samples, bits, white_level, name)
+    return eight_bits(samples, bits, white_level, decoding)
 
 
 def _from_palette(indices: NDArray[Any], page: TiffPage, name: str) -> NDArray[np.uint8]:

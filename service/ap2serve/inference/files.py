@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ap2serve.errors import Ap2Error
 from ap2serve.format.preprocessing import Preprocessing
-from ap2serve.images import DEFAULT_MAX_MEGAPIXELS, ImageSource, load_pixels
+from ap2serve.images import DEFAULT_MAX_MEGAPIXELS, ImageSource, load_picture
 from ap2serve.text import encodable
 
 BATCH_SIZE = 32
@@ -20,6 +20,7 @@ class Batch(NamedTuple):
     indices: tuple[int, ...]  # each picture's place among the sources
     names: tuple[str, ...]
     pixels: NDArray[np.uint8]
+    review_reasons: tuple[str | None, ...]  # for each picture whose reading is doubtful, a sentence
 
 
 class Deferred(NamedTuple):
@@ -38,16 +39,13 @@ def read_batches(
 ) -> Iterator[Batch]:
     """`unreadable` gets the name and the error of each bad picture, and the loop goes on. Without it, it raises."""
 
-    def pictures() -> Iterator[tuple[int, str, NDArray[np.uint8]]]:
+    def pictures() -> Iterator[tuple[int, str, NDArray[np.uint8], str | None]]:
         for index, source in enumerate(sources):
             name = _name(source, index)
             try:
-                picture = source.fetch() if isinstance(source, Deferred) else source
-                yield (
-                    index,
-                    name,
-                    load_pixels(picture, preprocessing, name=name, max_megapixels=max_megapixels),
-                )
+                content = source.fetch() if isinstance(source, Deferred) else source
+                picture = load_picture(content, preprocessing, name=name, max_megapixels=max_megapixels)
+                yield index, name, *picture
             except Ap2Error as error:
                 error.index = index
                 if unreadable is None:
@@ -56,8 +54,8 @@ def read_batches(
 
     readable = pictures()
     while batch := list(islice(readable, batch_size)):
-        indices, names, pixels = zip(*batch, strict=True)
-        yield Batch(indices, names, np.stack(pixels))
+        indices, names, pixels, reasons = zip(*batch, strict=True)
+        yield Batch(indices, names, np.stack(pixels), reasons)
 
 
 def _name(source: ImageSource | Deferred, index: int) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ap2serve.backend.devices import Device
@@ -25,6 +26,18 @@ class Answers:
 
     def rows(self, start: int, stop: int) -> "Answers":
         columns = {m: {f: rows[start:stop] for f, rows in c.items()} for m, c in self.columns.items()}
+        return Answers(columns, self.timings_ms)
+
+    def reviewed(self, reasons: Sequence[str | None]) -> "Answers":
+        """An input that has a reason for a review is accepted by no method. It keeps a reason that it had."""
+        if not any(reasons):
+            return self
+        columns = {method: dict(fields) for method, fields in self.columns.items()}
+        for fields in columns.values():
+            given = [old or new for old, new in zip(fields["review_reason"], reasons, strict=True)]
+            fields["review_reason"] = np.array(given, object)
+            if "decision" in fields:
+                fields["decision"] = np.where(list(map(bool, given)), "review", fields["decision"])
         return Answers(columns, self.timings_ms)
 
     @staticmethod

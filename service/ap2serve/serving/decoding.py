@@ -11,17 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
 from ap2serve.errors import Ap2Error
 from ap2serve.format.preprocessing import Preprocessing
 from ap2serve.images.formats import open_image, pixels_held
-from ap2serve.images.loading import decode
+from ap2serve.images.loading import Picture, decode
 from ap2serve.serving.watchdog import Watchdog
 
 T = TypeVar("T")
-Pixels = NDArray[np.uint8]
 
 # A thumbnail decodes in less time than it takes to hand it to a thread and back.
 _INLINE_BYTES = 8192
@@ -74,17 +70,17 @@ class Decoder:
 
     async def small(
         self, uploads: Sequence[Upload], span: range, preprocessing: Preprocessing
-    ) -> Pixels | None:
-        """The stacked pixels of the small pictures with which `span` begins. None if the first is a photo."""
-        done: list[Pixels] = []
+    ) -> list[Picture]:
+        """The small pictures with which `span` begins. There are none if the first is a photo."""
+        done: list[Picture] = []
 
         def take_turn(max_pixels: float, turn_s: float) -> bool:
             """False if it stopped at a larger picture."""
             end = time.perf_counter() + turn_s
             for index in span[len(done) :]:
-                if (pixels := self._decode(uploads, index, preprocessing, max_pixels)) is None:
+                if (picture := self._decode(uploads, index, preprocessing, max_pixels)) is None:
                     return False
-                done.append(pixels)
+                done.append(picture)
                 if time.perf_counter() >= end:
                     break
             return True
@@ -95,17 +91,17 @@ class Decoder:
             take_turn(_INLINE_PIXELS, 0)
         while len(done) < len(span) and await self._on(self._small, take_turn, _SMALL_PIXELS, _TURN_S):
             pass
-        if not done:
-            return None
-        return done[0][None] if len(done) == 1 else np.stack(done)
+        return done
 
-    async def photo(self, uploads: Sequence[Upload], index: int, preprocessing: Preprocessing) -> Pixels:
-        """One picture of any size, as a stack of one."""
-        pixels = await self._on(self._ordinary, self._decode, uploads, index, preprocessing, _ORDINARY_PIXELS)
-        if pixels is None:
-            pixels = await self._on(self._large, self._decode, uploads, index, preprocessing, math.inf)
-        assert pixels is not None
-        return pixels[None]
+    async def photo(self, uploads: Sequence[Upload], index: int, preprocessing: Preprocessing) -> Picture:
+        """One picture of any size."""
+        picture = await self._on(
+            self._ordinary, self._decode, uploads, index, preprocessing, _ORDINARY_PIXELS
+        )
+        if picture is None:
+            picture = await self._on(self._large, self._decode, uploads, index, preprocessing, math.inf)
+        assert picture is not None
+        return picture
 
     async def run(self, work: Callable[[], T], size_bytes: int) -> T:
         """Parses or writes a body: on the event loop if it is small, otherwise on a thread."""
@@ -126,7 +122,7 @@ class Decoder:
 
     def _decode(
         self, uploads: Sequence[Upload], index: int, preprocessing: Preprocessing, max_pixels: float
-    ) -> Pixels | None:
+    ) -> Picture | None:
         name, data = uploads[index]
         try:
             image = open_image(io.BytesIO(data), name, self._max_megapixels)

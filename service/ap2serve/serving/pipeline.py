@@ -73,29 +73,31 @@ class Pipeline:
         batcher = self._sampling if options.samples else self._one_pass
         samples_limit = max(1, _SAMPLES_A_TURN // options.samples) if options.samples else len(images)
         parts, decode_s, done, photo = [], 0.0, 0, False
+        reasons: list[str | None] = []
         with self.place(sampling=options.samples > 0), self._forecast.following(deadline):
             # A batch at a time, so that a request holds few decoded images and lets others in between.
             while left := len(images) - done:
                 self._forecast.enter(deadline, (model, options.methods, photo), left)
                 step = min(left, batcher.batch_limit(model), samples_limit)
                 began = time.perf_counter()
-                inputs: Inputs | None
+                inputs: Inputs
                 if isinstance(images, np.ndarray):
                     inputs = images[done : done + step]
                 else:
                     preprocessing = preprocessing or model.task.expect(ImageTask).manifest.preprocessing
-                    inputs = await self.decoder.small(images, range(done, done + step), preprocessing)
-                    photo = inputs is None
+                    pictures = await self.decoder.small(images, range(done, done + step), preprocessing)
+                    photo = not pictures
                     self._forecast.enter(deadline, (model, options.methods, photo), left)
-                    if inputs is None:
-                        inputs = await self.decoder.photo(images, done, preprocessing)
+                    pictures = pictures or [await self.decoder.photo(images, done, preprocessing)]
+                    inputs = np.array([picture.pixels for picture in pictures])
+                    reasons += [picture.review_reason for picture in pictures]
                 decode_s += time.perf_counter() - began
                 with counted_as(range(done, len(images))):
                     parts.append(await batcher.submit(model, options, inputs, photo=photo))
                 done += len(inputs)
                 self._forecast.advance(deadline, len(inputs))
         self._metrics.decode_seconds(model.name).observe(decode_s)
-        return Answers.joined(parts)
+        return Answers.joined(parts).reviewed(reasons)
 
     @contextmanager
     def place(self, *, sampling: bool = False) -> Iterator[None]:

@@ -73,8 +73,7 @@ class Classification(ImageTask, name="classification"):
 
     def tensors(self, columns: Columns) -> dict[str, NDArray[Any] | list[str]]:
         labels = [self.manifest.classes[k] for k in columns["class_index"].tolist()]
-        texts = {"decision": columns["decision"].tolist()} if "decision" in columns else {}
-        return {"label": labels, **super().tensors(columns), **texts}
+        return {"label": labels, **super().tensors(columns)}
 
     def sets(self, probabilities: Floats, method: str, options: Options) -> NDArray[np.bool_] | None:
         """Which classes are in each image's set, or None where the promise was not fitted."""

@@ -114,7 +114,11 @@ class ImageTask(Task[ImageManifest, Scores]):
         """Each image's fields of an `Estimate`, as plain values."""
 
     def tensors(self, columns: Columns) -> dict[str, NDArray[Any] | list[str]]:
-        return {field: values for field, values in columns.items() if field != RANKING}
+        return {
+            field: [text or "" for text in values.tolist()] if values.dtype.kind in "OU" else values
+            for field, values in columns.items()
+            if field != RANKING
+        }
 
     def outcomes(self, probabilities: Floats) -> Floats:
         """The probabilities of all that an entropy or a divergence sums over."""

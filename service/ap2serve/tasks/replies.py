@@ -38,6 +38,10 @@ class Estimate(BaseModel):
     decision: Literal["accept", "review"] | None = Field(
         None, description="At most `max_error` of the accepted images are wrong. Null without that option."
     )
+    review_reason: str | None = Field(
+        None,
+        description="Why a person should check this image whatever its numbers say. It is never accepted.",
+    )
     embedding: list[float] | None = Field(
         None, description="The last hidden features, with the noise off. Null without that option."
     )

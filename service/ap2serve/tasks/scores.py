@@ -11,6 +11,7 @@ UNFAMILIAR_ABOVE = 0.99
 
 # The columns that every image task has, with their datatypes.
 PER_IMAGE = {"entropy": "FP32", "mutual_information": "FP32", "novelty": "FP32", "unfamiliar": "BOOL"}
+PER_IMAGE |= {"review_reason": "BYTES"}
 PER_CLASS = dict.fromkeys(("probabilities", "variances", "logit_means", "logit_variances"), "FP32")
 RANKING = "ranking"  # a column that is no field: the classes, likeliest first, to put names in order
 
@@ -66,6 +67,7 @@ def score_columns(scores: Scores, top_k: int | None) -> Columns:
         "mutual_information": scores.mutual_information,
         "novelty": novelty,
         "unfamiliar": None if novelty is None else novelty > UNFAMILIAR_ABOVE,
+        "review_reason": np.full(len(ranking), None),
         RANKING: ranking,
     }
     return {field: values for field, values in columns.items() if values is not None}

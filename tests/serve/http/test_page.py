@@ -15,7 +15,7 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from ap2serve.format.bundle import resolve
-from tests.serve.helpers import BUNDLE, SAMPLE_FILES, SAMPLES, copy_bundle, encoded, serving
+from tests.serve.helpers import BUNDLE, SAMPLE_FILES, SAMPLES, copy_bundle, encoded, in_fourteen_bits, serving
 from tests.serve.houses import HOUSES
 from tests.serve.http.browser import DESKTOP, PHONE, Tab, percent
 
@@ -412,6 +412,30 @@ def test_a_thousand_classes_with_long_and_repeated_names(visit, server):
     expect(tab["#shown"]).to_have_text("The likeliest 5 of 11.")
     tab["#more"].click()
     expect(tab["#classes th"]).to_have_text([name for name in names if name.startswith("crane (51")])
+
+
+def test_nothing_is_promised_for_a_picture_that_is_turned_or_doubtfully_read(visit, guarded):
+    tab = visit(guarded).settle().give_key("secret").settle().pick(TROUSER).settle()
+    expect(tab["#decision"]).to_have_text("Accept this answer")
+    tab["#rotation"].evaluate("slider => { slider.value = slider.step || 1; sliders.oninput(); }")
+    expect(tab.settle()["#decision"]).to_have_text("No decision under rotation")
+    expect(tab["#set p"]).to_contain_text("not fitted for rotation")
+    expect(tab["#rates"]).to_be_hidden()
+
+    tab.upload("scan.png", in_fourteen_bits(SAMPLE_FILES[TROUSER])).settle()
+    expect(tab["#decision"]).to_have_text("Have a person check this")
+    expect(tab["#reason"]).to_contain_text("lowest 14 of its 16 bits")
+    expect(tab["#set .value"]).to_have_text("Not available")
+
+
+def test_a_server_that_hangs_is_named(visit, server, expected):
+    tab = visit(server).settle()
+    tab.page.evaluate("() => { window.timers = []; window.setTimeout = (call) => timers.push(call); }")
+    tab.pick(TROUSER).awaited("page/view")
+    tab.page.evaluate("timers.forEach((call) => call())")
+    expect(tab["#error"]).to_contain_text("The server does not answer")
+    tab["#retry"].click()
+    tab.expect_answer(expected[TROUSER])
 
 
 def test_an_upload_from_the_docs(visit, server, expected):

@@ -7,7 +7,7 @@ import png
 from PIL import Image
 
 from ap2serve.format.preprocessing import Preprocessing
-from ap2serve.images import load_pixels
+from ap2serve.images import load_picture
 
 BACKGROUND = (10, 200, 90)
 ROWS, COLUMNS = np.mgrid[:24, :32]
@@ -16,11 +16,15 @@ PICTURE = Image.fromarray(CLEAN)
 GREY = np.asarray(PICTURE.convert("L"))
 
 
-def seen(source, height=24, width=32, background=BACKGROUND, **keywords):
+def read(source, height=24, width=32, background=BACKGROUND, **keywords):
     preprocessing = Preprocessing(
         input_shape=(3, height, width), mean=(0, 0, 0), std=(1, 1, 1), background=background, **keywords
     )
-    return load_pixels(source, preprocessing, name="photo").transpose(1, 2, 0).astype(int)
+    return load_picture(source, preprocessing, name="photo")
+
+
+def seen(source, *size, **keywords):
+    return read(source, *size, **keywords).pixels.transpose(1, 2, 0).astype(int)
 
 
 def over_background(colours, alpha):

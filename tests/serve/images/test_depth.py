@@ -1,20 +1,22 @@
 import io
-import math
 
 import numpy as np
 import pytest
 import tifffile
 
-from ap2serve.images import depth
 from tests.serve.helpers import encoded
-from tests.serve.images.pictures import CLEAN, COLUMNS, GREY, PICTURE, over_background, seen, written_png
+from tests.serve.images.pictures import (
+    CLEAN,
+    COLUMNS,
+    GREY,
+    PICTURE,
+    over_background,
+    read,
+    seen,
+    written_png,
+)
 
 LEFT = COLUMNS < 16
-
-
-@pytest.fixture(autouse=True)
-def no_recent_warning(monkeypatch):
-    monkeypatch.setattr(depth, "_warned_at", -math.inf)
 
 
 def twelve_bits(levels):
@@ -31,14 +33,15 @@ def written(kind, levels):
 
 @pytest.mark.parametrize("kind", ["png", "tiff", "lzw"])
 @pytest.mark.parametrize("picture", [GREY, CLEAN], ids=["grey", "colour"])
-def test_twelve_bits_in_sixteen_are_scaled_by_the_white_level_or_warned_of(caplog, kind, picture):
+def test_twelve_bits_in_sixteen_are_scaled_by_the_white_level_or_doubted(kind, picture):
     data = written(kind, twelve_bits(picture))
     assert (seen(data, white_level=4095) == np.atleast_3d(picture)).all()
     assert (seen(written(kind, picture * np.uint16(257))) == np.atleast_3d(picture)).all()
-    assert not caplog.messages
-    assert seen(data).max() == seen(data).max() < 16
-    [message] = caplog.messages
-    assert message.startswith("photo uses only the lowest") and "--white-level" in message
+    assert read(data, white_level=4095).review_reason is None
+    assert read(written(kind, picture * np.uint16(257))).review_reason is None
+    assert "--white-level 4095" in read(data).review_reason
+    assert "--white-level 16383" in read(written(kind, 4 * twelve_bits(picture))).review_reason
+    assert "far below" in read(data, white_level=65535).review_reason
 
 
 @pytest.mark.parametrize("picture", [GREY[..., None], CLEAN], ids=["grey", "colour"])
@@ -59,6 +62,12 @@ def test_eight_bits_are_left_alone():
     assert (seen(encoded(PICTURE), white_level=4095) == CLEAN).all()
 
 
-def test_levels_above_the_white_level_are_white_and_warned_of(caplog):
-    assert (seen(written("png", GREY * np.uint16(257)), white_level=4095) == 255).all()
-    assert "mostly above the model's white level" in caplog.text
+def test_levels_above_the_white_level_are_white_and_doubted():
+    on_black = written("png", GREY * (COLUMNS < 8) * np.uint16(257))
+    assert (seen(on_black, white_level=4095)[:, :8] == 255).all()
+    assert "mostly above the white level" in read(on_black, white_level=4095).review_reason
+
+
+def test_floats_that_stay_near_zero_are_doubted():
+    assert read(written("tiff", (GREY / 255).astype(np.float32))).review_reason is None
+    assert "far below" in read(written("tiff", (GREY / 65535).astype(np.float32))).review_reason

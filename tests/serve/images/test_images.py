@@ -11,7 +11,7 @@ from PIL import Image, ImageCms
 
 from ap2serve.errors import Ap2Error, ImageError, LimitError
 from ap2serve.format.preprocessing import Preprocessing
-from ap2serve.images import load_pixels
+from ap2serve.images import load_picture
 from tests.serve.helpers import encoded
 from tests.serve.images.pictures import CLEAN, COLUMNS, GREY, PICTURE, over_background, seen, written_png
 
@@ -178,7 +178,9 @@ FILES = [encoded(PICTURE, kind) for kind in ("PNG", "JPEG", "WEBP", "BMP", "GIF"
 def test_damage_gives_pixels_or_our_error(data, place, damage):
     preprocessing = Preprocessing(input_shape=(1, 8, 8), mean=(0,), std=(1,))
     try:
-        pixels = load_pixels(data[:place] + damage + data[place + 4 :], preprocessing, max_megapixels=1)
+        pixels = load_picture(
+            data[:place] + damage + data[place + 4 :], preprocessing, max_megapixels=1
+        ).pixels
     except Ap2Error as error:
         assert str(error).startswith("The image ")
     else:

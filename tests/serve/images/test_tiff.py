@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from ap2serve.errors import Ap2Error, ImageError, LimitError
 from ap2serve.format.preprocessing import Preprocessing
-from ap2serve.images import load_pixels, tiff
+from ap2serve.images import load_picture, tiff
 from ap2serve.images.folders import image_files
 from tests.serve.helpers import encoded
 from tests.serve.images.pictures import CLEAN, COLUMNS, PICTURE, over_background, seen
@@ -199,7 +199,9 @@ FILES = [
 def test_damage_gives_pixels_or_our_error(data, place, damage):
     preprocessing = Preprocessing(input_shape=(1, 8, 8), mean=(0,), std=(1,))
     try:
-        pixels = load_pixels(data[:place] + damage + data[place + 2 :], preprocessing, max_megapixels=1)
+        pixels = load_picture(
+            data[:place] + damage + data[place + 2 :], preprocessing, max_megapixels=1
+        ).pixels
     except Ap2Error as error:
         assert str(error).startswith("The image ")
     else:

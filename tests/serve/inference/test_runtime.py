@@ -9,7 +9,7 @@ from scipy import special, stats
 from ap2serve.backend.devices import choose_device
 from ap2serve.backend.sessions import Session
 from ap2serve.format.bundle import resolve
-from ap2serve.images import load_pixels
+from ap2serve.images import load_picture
 from ap2serve.inference import sampling
 from ap2serve.inference.runtime import Runtime
 from ap2serve.inference.sampling import Cancelled
@@ -20,7 +20,7 @@ from ap2serve.tasks.scores import Scores
 BUNDLE = open_bundle(resolve("fashion-mnist"))
 PREPROCESSING = BUNDLE.manifest.preprocessing
 INPUTS = PREPROCESSING.normalise(
-    np.stack([load_pixels(png, PREPROCESSING) for png in BUNDLE.samples().values()])
+    np.stack([load_picture(png, PREPROCESSING).pixels for png in BUNDLE.samples().values()])
 )
 
 
@@ -88,7 +88,7 @@ def test_the_tally_equals_the_statistics_of_all_samples():
 
 
 def test_blank_inverted_and_noise_images_are_unfamiliar(runtime):
-    shirt = load_pixels(BUNDLE.samples()["sample-0.png"], PREPROCESSING)
+    shirt = load_picture(BUNDLE.samples()["sample-0.png"], PREPROCESSING).pixels
     noise = np.random.default_rng(0).integers(256, size=shirt.shape, dtype=np.uint8)
     strange = np.stack([0 * shirt, 0 * shirt + 128, 0 * shirt + 255, 255 - shirt, noise])
     assert runtime.run(PREPROCESSING.normalise(strange), "ap2").novelty.min() > 0.99

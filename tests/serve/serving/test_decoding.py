@@ -30,9 +30,9 @@ def test_large_pictures_decode_one_at_a_time_and_let_small_ones_pass(monkeypatch
             asyncio.create_task(decoder.photo([decoding.Upload("", large)], 0, preprocessing))
             for _ in range(6)
         ]
-        assert (await decoder.photo([decoding.Upload("", small)], 0, preprocessing) == 20).all()
+        assert (await decoder.photo([decoding.Upload("", small)], 0, preprocessing)).pixels.min() == 20
         small_done.set()
-        assert all((pixels == 200).all() for pixels in await asyncio.gather(*slow))
+        assert all((pixels == 200).all() for pixels, _ in await asyncio.gather(*slow))
         decoder.close()
 
     monkeypatch.setattr(decoding, "_ORDINARY_PIXELS", 1000)

@@ -35,12 +35,12 @@ export function showMeasures(model, answer) {
   }
 }
 
-function showSet({ classes, sets_per_class }, { main, shown, options }) {
+function showSet({ classes, sets_per_class }, { main, shown, options, unpromised }) {
   const members = main.prediction_set;
   byId("per-class-choice").hidden = !members || !sets_per_class.includes(main.method);
   if (!members) {
-    const why = options.input_variance
-      ? "Short lists are not fitted for pixel noise."
+    const why = unpromised
+      ? `Short lists are not fitted for ${unpromised}.`
       : "Running “ap2 calibrate” on at least 50 labelled images adds a list of the classes that may be right.";
     return show("set", "Not available", why);
   }

@@ -1,6 +1,7 @@
 // The chosen model: what it knows, its samples, and what it can be asked.
 
 import { byId, chips, counted, element } from "./elements.js";
+import { fromBase64 } from "./picture.js";
 import { fetchJson } from "./server.js";
 
 const RATES = [0.005, 0.01, 0.02, 0.05, 0.1, 0.2];
@@ -14,7 +15,7 @@ export async function loadModel(info, signal) {
   const samples = Object.entries(encoded)
     .sort(([a], [b]) => a.localeCompare(b, "en", { numeric: true }))
     .map(([name, text]) => ({
-      file: new File([Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0))], name),
+      file: new File([fromBase64(text)], name),
       url: `data:image/png;base64,${text}`,
     }));
   return { ...info, ...about, query, samples, multilabel: info.task === "multilabel" };

@@ -92,14 +92,20 @@ async function predict(model, view, signal) {
 
   const method = methodFor(model, variance);
   const ask = (picture, options) => fetchJson("page/predict", { ...model.query, ...options }, signal, picture);
+  // Every promise is about pictures as they come, and as they were meant to be read.
+  const unpromised = variance ? "pixel noise" : degrees ? "rotation" : view.reviewReason && "a doubtful reading";
+  const asked = unpromised ? {} : promises(model, method);
   // AP1 and novelty take no account of input_variance, so they are given the noisy picture itself.
   const [reply, plain] = await Promise.all([
-    ask(clean, noisy ? { input_variance: variance } : { method, compare: "ap1", ...promises(model, method) }),
+    ask(clean, noisy ? { input_variance: variance } : { method, compare: "ap1", ...asked }),
     noisy && ask(noisy, { method: "ap1" }),
   ]);
   const [main] = reply.predictions;
   const columns = [column(reply, method)];
   const answer = { main, shown: (plain ?? reply).predictions[0], options: reply.options, columns };
+  Object.assign(answer, { unpromised, reviewReason: view.reviewReason });
+  // The server gives a set unasked, and a decision too if it has a --max-error.
+  if (unpromised) main.decision = main.prediction_set = null;
   const samples = Math.min(SAMPLES, model.max_samples);
   const sampling = method === "ap2" && samples > 1 && { method: `mc-${samples}` };
   if (method === "ap2") columns.push(column(plain ?? reply, "ap1"));
@@ -135,7 +141,9 @@ function showView({ file, bitmap }, degrees, variance) {
   byId("noise-value").textContent = byId("noise").ariaValueText = variance ? `variance ${variance}` : "none";
   const caption = variance
     ? " with one draw of the noise. AP1 and novelty judge this draw; AP2 and sampling average over all draws."
-    : ` as the model sees it, at ${bitmap.width}×${bitmap.height} pixels.`;
+    : degrees
+      ? ` turned by ${degrees}°, at ${bitmap.width}×${bitmap.height} pixels.`
+      : ` as the model sees it, at ${bitmap.width}×${bitmap.height} pixels.`;
   byId("caption").replaceChildren(named(file.name), caption);
   byId("seen").hidden = byId("seen").inert = false;
 }

@@ -1,7 +1,8 @@
 // The model's view of a picture: fetching it, and drawing it rotated and with noise.
 
-import { Failure, fetchBlob } from "./server.js";
+import { Failure, fetchJson } from "./server.js";
 
+export const fromBase64 = (text) => Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0));
 const megabytes = (bytes) => `${Number((bytes / 1e6).toFixed(2))} MB`;
 
 export async function loadView(model, file, signal) {
@@ -15,10 +16,11 @@ export async function loadView(model, file, signal) {
   });
   const form = new FormData();
   form.append("file", new Blob([content]), file.name);
-  const png = await fetchBlob("page/view", model.query, signal, form);
+  const reply = await fetchJson("page/view", model.query, signal, form);
+  const png = new Blob([fromBase64(reply.png)]);
   const bitmap = await createImageBitmap(png);
   signal.throwIfAborted();
-  return { file, png, bitmap };
+  return { file, png, bitmap, reviewReason: reply.review_reason };
 }
 
 // Gives the picture as PNG files: `clean` before the noise, and `noisy` as it is shown, if there is any.

@@ -3,6 +3,10 @@
 // Several servers can share a host, each under its own path.
 const STORED_KEY = `ap2serve key ${location.pathname}`;
 
+// The server's own deadline is 60 s by default, and its message says more than ours. An upload gets longer.
+const PATIENCE_MS = 65_000;
+const SLOWEST_BYTES_A_MS = 50;
+
 export class Failure extends Error {
   constructor(message, { needsKey = false, mayPass = false } = {}) {
     super(message);
@@ -28,18 +32,25 @@ export function useKey(given) {
   stored((storage) => (key ? storage.setItem(STORED_KEY, key) : storage.removeItem(STORED_KEY)));
 }
 
-function unreachable() {
-  throw new Failure("The server cannot be reached. Check that it is running, and that you are connected.", { mayPass: true });
+function unreachable(error) {
+  const message =
+    error.name === "TimeoutError"
+      ? "The server does not answer. It may be stuck or overloaded."
+      : "The server cannot be reached. Check that it is running, and that you are connected.";
+  throw new Failure(message, { mayPass: true });
 }
 
 const parsed = async (blob) => JSON.parse(await blob.text());
 
 // A request with a body is a POST.
-export async function fetchBlob(path, query, signal, body) {
+async function fetchBlob(path, query, signal, body) {
   // No server has such a key, and fetch would throw at it.
   if (/[^!-~]/.test(key)) throw new Failure("That is not an API key.", { needsKey: true });
   const headers = key ? { Authorization: `Bearer ${key}` } : {};
-  const request = { method: body ? "POST" : "GET", headers, body, signal };
+  const bytes = (body instanceof FormData ? body.get("file") : body)?.size ?? 0;
+  const late = new AbortController();
+  setTimeout(() => late.abort(new DOMException("", "TimeoutError")), PATIENCE_MS + bytes / SLOWEST_BYTES_A_MS);
+  const request = { method: body ? "POST" : "GET", headers, body, signal: AbortSignal.any([signal, late.signal]) };
   const response = await fetch(`${path}?${new URLSearchParams(query)}`, request).catch(unreachable);
   const content = await response.blob().catch(unreachable);
   if (response.ok) return content;

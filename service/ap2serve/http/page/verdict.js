@@ -15,7 +15,8 @@ export function showVerdict(model, answer) {
   byId("undecided").textContent = answer.main.decision ? "" : whyUndecided(model, answer);
 }
 
-function judge(model, { main, shown, options }) {
+function judge(model, { main, shown, options, unpromised, reviewReason }) {
+  if (reviewReason) return { tone: "review", title: "Have a person check this", reason: reviewReason };
   if (shown.unfamiliar) {
     return {
       tone: "unfamiliar",
@@ -37,8 +38,9 @@ function judge(model, { main, shown, options }) {
       reason: `The model is not sure enough here. To keep mistakes within ${rate(options.max_error)}, it accepts only its surer answers.`,
     };
   }
-  if (options.input_variance && Object.keys(model.lowest_max_error).length) {
-    return { tone: "neutral", title: "No decision under noise", reason: "This is the model's best guess, averaged over all draws of the noise." };
+  if (unpromised) {
+    const averaged = options.input_variance ? ", averaged over all draws of the noise" : "";
+    return { tone: "neutral", title: `No decision under ${unpromised}`, reason: `This is the model's best guess at the altered picture${averaged}.` };
   }
   if (model.multilabel) {
     const unsure = main.probabilities.filter((p) => Math.max(p, 1 - p) < CONFIDENT_FROM).length;
@@ -69,10 +71,10 @@ function labels(main) {
   return [found, element("span", { id: "confidence" }, `more than 50% likely, ${source(main)}`)];
 }
 
-function whyUndecided(model, { main, options }) {
+function whyUndecided(model, { main, unpromised }) {
   const lowest = model.lowest_max_error[main.method];
   if (model.multilabel) return "Each label is judged by itself. A multi-label model gives no decision to accept or review.";
-  if (options.input_variance) return "No error rate can be promised under pixel noise.";
+  if (unpromised) return `No error rate can be promised under ${unpromised}.`;
   if (lowest === undefined) {
     return "This model cannot promise an error rate, so it gives no decision to accept or review. Running “ap2 calibrate” on labelled images adds that.";
   }

@@ -1,0 +1,49 @@
+"""Files that can be decoded, but of which the model may see something else than their owner does."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from ap2serve.format.preprocessing import Preprocessing
+
+SEVERAL_FRAMES = (
+    "The file has several frames or pages, and the model saw only the first. Save each by itself."
+)
+
+_SAMPLED_SIDE = 256
+_INVISIBLE, _FAINT = 16, 64  # differences from the background, in levels of 255
+_CUT_OUT_FROM = 0.1  # the transparent share of a picture, beyond rounded corners and the like
+
+
+@dataclass(slots=True)
+class Decoding:
+    """One picture on its way to pixels. A step that has to guess leaves the reason for a review here."""
+
+    name: str
+    preprocessing: Preprocessing
+    review_reason: str | None = None
+
+
+def check_ink(shown: Image.Image, alpha: Image.Image, decoding: Decoding) -> None:
+    """Doubts a picture whose opaque part looks like what the model sees in place of its transparent part."""
+    size = min(shown.width, _SAMPLED_SIDE), min(shown.height, _SAMPLED_SIDE)
+    opacity = np.asarray(alpha.resize(size, Image.Resampling.NEAREST))
+    if not (clear := opacity < 128).any():
+        return
+    background = decoding.preprocessing.background
+    mode = "L" if decoding.preprocessing.input_shape[0] == 1 else "RGB"
+    colours = np.atleast_3d(shown.resize(size, Image.Resampling.NEAREST).convert(mode)).astype(np.int16)
+    ink = opacity >= opacity.max() / 2
+    if background is not None:
+        behind = np.asarray(Image.new("RGB", (1, 1), background).convert(mode)).ravel()
+    elif ink.all():
+        return
+    else:
+        behind = np.median(colours[~ink], axis=0)
+    half, nearly_all = np.quantile(np.abs(colours[ink] - behind).max(1), (0.5, 0.99))
+    if nearly_all < _FAINT or (half < _INVISIBLE and clear.mean() >= _CUT_OUT_FROM):
+        decoding.review_reason = (
+            "The picture vanishes into the colour that the model sees behind its transparency. "
+            "Save it on a background on which it shows."
+        )

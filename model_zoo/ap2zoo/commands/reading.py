@@ -32,6 +32,21 @@ _OPTIONS = (
         help="The label file's column that names each image's item, such as a patient.  [default: group]",
     ),
     click.option("--group-pattern", metavar="REGEX", help="The same from the path, by the first capture."),
+    click.option(
+        "--folders",
+        type=click.Choice(["classes", "batches"]),
+        help="Whether folders name classes, or say nothing about their images.  [default: stop if in doubt]",
+    ),
+    click.option(
+        "--spellings",
+        type=click.Choice(["merge", "keep"]),
+        help="Whether labels such as Co and CO are one class.  [default: stop if in doubt]",
+    ),
+    click.option(
+        "--total-rows",
+        type=click.Choice(["drop", "keep"]),
+        help="For a table's row that may be a total of the others.  [default: stop if in doubt]",
+    ),
 )
 
 

@@ -1,11 +1,8 @@
-"""The official archives of CIFAR-10, binary or Python, packed or unpacked."""
+"""The official archives of CIFAR-10, binary or Python, once unpacked."""
 
 import io
 import pickle
 import re
-import tarfile
-import zlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +29,9 @@ def find_cifar(folder: Path) -> Path | None:
 def read_cifar(source: Path) -> tuple[Images, Images]:
     """The training and the test images."""
     try:
-        batches = {name: _records(source, name, content) for name, content in _batch_files(source)}
-    except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
+        files = [file for file in source.iterdir() if _BATCH_NAME.fullmatch(file.name)]
+        batches = {file.name: _records(source, file.name, file.read_bytes()) for file in files}
+    except OSError as error:
         raise DataError(f"{source} cannot be read: {error}") from error
 
     def images(prefix: str) -> Images:
@@ -45,19 +43,6 @@ def read_cifar(source: Path) -> tuple[Images, Images]:
         return Images(list(pictures), [CLASSES[label] for label in records[:, 0]])
 
     return images("data_batch"), images("test_batch")
-
-
-def _batch_files(source: Path) -> Iterator[tuple[str, bytes]]:
-    if source.is_dir():
-        yield from (
-            (file.name, file.read_bytes()) for file in source.iterdir() if _BATCH_NAME.fullmatch(file.name)
-        )
-        return
-    with tarfile.open(source) as members:
-        for member in members:
-            name = Path(member.name).name
-            if _BATCH_NAME.fullmatch(name) and (content := members.extractfile(member)):
-                yield name, content.read()
 
 
 def _records(source: Path, name: str, content: bytes) -> NDArray[np.uint8]:

@@ -25,6 +25,8 @@ class ImageFinder:
         if not self.folder.is_dir():
             raise DataError(f"There is no image folder {self.folder}.")
         self._label_file = label_file
+        beside_images = folder is None and self.folder.name == "annotations"  # as in COCO's layout
+        self._searched = self.folder.parent if beside_images else self.folder
         # Ids often start again from 1 in each split, so train.csv never finds its images in test/.
         self._split = split_mentioned(label_file.stem)
 
@@ -47,7 +49,7 @@ class ImageFinder:
         return next((path for path in paths if os.path.isfile(path)), None)  # noqa: PTH113 (never raises)
 
     def _search(self, cell: str) -> Path | None:
-        files = [self.folder.joinpath(*parts) for parts in self._matches(cell)]
+        files = [self._searched.joinpath(*parts) for parts in self._matches(cell)]
         if len(files) > 1 and len({file.resolve() for file in files}) > 1:
             raise DataError(
                 f"{self._label_file}: {cell!r} could be {files[0]} or {files[1]}. "
@@ -73,8 +75,8 @@ class ImageFinder:
     def _by_name(self) -> dict[str, list[tuple[str, ...]]]:
         """Each image's path within the folder, under its name, its name as uploaded, and its id."""
         index = defaultdict(list)
-        for folder, children, names in os.walk(self.folder, followlinks=True):
-            parts = Path(folder).relative_to(self.folder).parts
+        for folder, children, names in os.walk(self._searched, followlinks=True):
+            parts = Path(folder).relative_to(self._searched).parts
             children[:] = [
                 child for child in sorted(children) if len(parts) < _DEPTH and self._may_hold(child)
             ]

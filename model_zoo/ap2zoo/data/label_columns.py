@@ -90,12 +90,9 @@ def find_columns(
     else:
         image = _image_column(header, data[:_ROWS_LOOKED_AT], is_image, by_path, path)
     splits = (i for i, key in enumerate(_keys(header)) if key in _SPLITS)
-    split = next((i for i in splits if all(split_named(row.cell(i)) for row in data)), None)
+    split = next((i for i in splits if any(split_named(row.cell(i)) for row in data)), None)
     labels = [_named(name, header, data, path) for name in named]
-    try:
-        group = _named(options.group_column, header, data, path) if options.group_column else None
-    except UnclearLabels as error:  # which a folder could do without
-        raise DataError(str(error)) from None
+    group = _named(options.group_column, header, data, path) if options.group_column else None
     labels = labels or _label_columns(header, data, {image, split, group}, path, guess)
     if group is None:
         group = next((i for i, key in enumerate(_keys(header)) if key == "group" and i not in labels), None)

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from ap2serve.errors import DataError
 from ap2serve.internal import DELIMITERS, Row, csv_rows, quoted, read_text
-from ap2zoo.data import label_json
+from ap2zoo.data import label_records
 from ap2zoo.data.class_matching import listed
 from ap2zoo.data.finding import ImageFinder
 from ap2zoo.data.label_columns import Columns, NoLabels, find_columns, flag, names_image
-from ap2zoo.data.label_names import Names, names_in, tidied
+from ap2zoo.data.label_names import Names, names_in, refuse_joined, tidied
 from ap2zoo.data.options import DataOptions
 from ap2zoo.data.splits import Split, split_named
 
@@ -30,8 +30,8 @@ def read_label_file(
 ) -> list[Entry]:
     """Each image once. Unless `multilabel`, each has exactly one label. The images are not opened here."""
     text, finder = read_text(path, options.encoding), ImageFinder(path, options.image_folder)
-    if path.suffix.lower() in label_json.SUFFIXES:
-        rows = label_json.json_rows(text, path, finder.is_path)
+    if path.suffix.lower() in label_records.SUFFIXES:
+        rows = label_records.record_rows(text, path, finder.is_path)
     else:
         rows = csv_rows(text, _delimiter(text, path, finder), path)
     columns = find_columns(rows, path, finder, options, guess)
@@ -43,7 +43,9 @@ def read_label_file(
     log.info("%s: images from the column %r, labels from %s", path, columns.heading(columns.image), headings)
     if left_out := len(columns.rows) - len(labelled):
         log.warning("%s: left out %d of %d rows for having no label.", path, left_out, len(columns.rows))
-    rows, labels = [row for row, _ in labelled], tidied([names for _, names in labelled], path)
+    rows, labels = [row for row, _ in labelled], tidied([names for _, names in labelled])
+    if options.label_separator is None and len(columns.labels) == 1 and max(map(len, labels)) == 1:
+        refuse_joined({name for names in labels for name in names}, path, multilabel)
     if not multilabel:
         reader.check_one_label(rows, labels)
     return reader.once_each(rows, _files([row.cell(columns.image) for row in rows], finder, path), labels)
@@ -77,7 +79,7 @@ def _files(cells: list[str], finder: ImageFinder, path: Path) -> list[Path]:
 class _RowReader:
     def __init__(self, path: Path, columns: Columns, separator: str | None, multilabel: bool) -> None:
         self._path, self._columns, self._separator, self._multilabel = path, columns, separator, multilabel
-        self._unit = "record" if path.suffix.lower() == ".json" else "line"
+        self._unit = "record" if path.suffix.lower() in (".json", ".xml") else "line"
         # Label Studio's, which has a row for each annotation, and perhaps for tasks that have none.
         self._annotation, self._cancelled = columns.headed("annotationid"), columns.headed("wascancelled")
         self._has_boxes = columns.labels == [columns.headed("predictionstring")]  # Kaggle's ImageNet
@@ -110,6 +112,9 @@ class _RowReader:
         entries: dict[Path, tuple[Row, Entry]] = {}
         for row, file, names in zip(rows, files, labels, strict=True):
             split = None if self._columns.split is None else split_named(row.cell(self._columns.split))
+            if self._columns.split is not None and not split:
+                cell = quoted(row.cell(self._columns.split))
+                raise self._fault(row, f": {cell} is no split. Write train, validation or test.")
             group = None if self._columns.group is None else row.cell(self._columns.group) or None
             first, entry = entries.setdefault(file, (row, Entry(file, names, split, group)))
             both = f"{self._path}, {self._unit}s {first.line} and {row.line}: {file.name}"

@@ -1,13 +1,16 @@
-"""The class names in a label file's cells."""
+"""The class names in a label file's cells, and the spellings that mean one class."""
 
 import ast
 import json
 import logging
 import unicodedata
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
+
+from ap2serve.errors import DataError
+from ap2zoo.data.class_matching import is_slip, spelling_key
 
 log = logging.getLogger(__name__)
 
@@ -37,29 +40,40 @@ def _structure(cell: str) -> Any:
     return cell  # a name such as [other]
 
 
-def tidied(labels: Sequence[Names], path: Path) -> list[Names]:
-    """Each image's names once, in their usual spelling. Lists of 0 and 1 become the numbers of their classes."""
+def tidied(labels: Sequence[Names]) -> list[Names]:
+    """Each image's names once. Lists of 0 and 1 become the numbers of their classes."""
     lengths, found = {len(names) for names in labels}, {name for names in labels for name in names}
     if len(lengths) == 1 and lengths.pop() > 1 and found <= {"0", "1", "0.0", "1.0"}:
         return [tuple(str(i) for i, flag in enumerate(flags) if float(flag)) for flags in labels]
-    spelling = _usual_spellings([name for names in labels for name in names], path)
+    return [tuple(dict.fromkeys(names)) for names in labels]
+
+
+def refuse_joined(names: Collection[str], path: Path, multilabel: bool) -> None:
+    """A name may be several if its parts are labels too, or, where several are expected, if they recur."""
     for separator in "|;, ":
-        joined = (name for name in spelling if separator in name)
-        if name := next((n for n in joined if {part.strip() for part in n.split(separator)} <= found), None):
-            advice = f"If it is several, give --task multilabel --label-separator {separator!r}."
-            log.warning("%s: reading %r as one label. %s", path, name, advice)
-            break
-    return [tuple(dict.fromkeys(spelling[name] for name in names)) for names in labels]
+        parts = {name: {part.strip() for part in name.split(separator)} for name in sorted(names)}
+        uses = Counter(part for own in parts.values() for part in own)
+        for name, own in parts.items():
+            recur = multilabel and any(uses[part] > 1 for part in own)
+            if len(own) > 1 and (recur or own <= parts.keys()):
+                raise DataError(
+                    f"{path}: {name!r} could be one label or several. For several, give --label-separator "
+                    f"{separator!r}, with the task multilabel. For one, give --label-separator ''."
+                )
 
 
-def _usual_spellings(labels: list[str], path: Path) -> dict[str, str]:
-    """A stray `Cat` or `cat.` among many `cat` would otherwise become a class of its own."""
-    usual: dict[str, str] = {}
-    spelling = {}
-    for label, _ in Counter(labels).most_common():
-        # Single letters keep their case: in handwriting, A and a are two classes.
-        key = unicodedata.normalize("NFKC", label).casefold().rstrip(".") if len(label) > 1 else label
-        spelling[label] = usual.setdefault(key, label)
-        if spelling[label] != label:
-            log.warning("%s: reading the label %r as %r.", path, label, usual[key])
-    return spelling
+def usual_spellings(splits: Sequence[Counter[str]], choice: str | None) -> dict[str, str]:
+    """For each label, the name of its class. A slip, or another split's spelling, is no class of its own."""
+    counts, alike = sum(splits, Counter[str]()), defaultdict(list)
+    for name, _ in counts.most_common():
+        alike[name if choice == "keep" else spelling_key(name)].append(name)
+    for usual, *others in alike.values():
+        for name in others:
+            side_by_side = any(name in split and usual in split for split in splits)
+            if side_by_side and not choice and not is_slip(name, counts[name], counts[usual]):
+                raise DataError(
+                    f"The labels {usual!r} ({counts[usual]}) and {name!r} ({counts[name]}) could be one class or "
+                    "two. Give --spellings merge or --spellings keep."
+                )
+            log.info("Reading the label %r as %r.", name, usual)
+    return {name: names[0] for names in alike.values() for name in names}

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ap2serve.errors import DataError
 from ap2serve.internal import EXTENSIONS, image_files, is_stray
+from ap2zoo.data.class_matching import listed
 from ap2zoo.data.label_columns import NoLabels, UnclearLabels
 from ap2zoo.data.label_files import Entry, read_label_file
 from ap2zoo.data.options import DataOptions
@@ -18,14 +19,20 @@ log = logging.getLogger(__name__)
 Labelled = dict[Split | None, list[Entry]]  # under None where there are no splits
 Unlabelled = dict[Split | None, list[Path]]
 
-_LABEL_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl")
+_LABEL_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".xml")
 # Other names may hold a model's predictions, or a competition's placeholders, so they must be asked for.
-_LABEL_NAMES = re.compile(r"metadata|label|classes|annotation|ground.?truth|^project-\d+-at-", re.IGNORECASE)
+_LABEL_NAMES = re.compile(
+    r"metadata|label|classes|annotation|instances|ground.?truth|^project-\d+-at-", re.IGNORECASE
+)
 _GUESSES = re.compile(r"submission|pred|score|result", re.IGNORECASE)
-_CONTAINERS = ("data", "dataset", "image", "images", "img", "imgs")
-# Large sets come in numbered folders, such as images_001 or HAM10000_images_part_1.
-_BATCH = re.compile(r"(?<![a-z])(image|img)s?[ _-]?(part[ _-]?)?\d+$", re.IGNORECASE)
-_MOST_BESIDE_SPLITS = 10  # among more folders, `train` and `test` are two words of a vocabulary
+_CONTAINERS = "data|dataset|images?|imgs?|photos|pictures"
+_BATCH = re.compile(  # images_001, HAM10000_images_part_1, a day, or a camera's 100CANON
+    r"(.*[\W_])?(images?|imgs?|photos?|batch|part|chunk|shard|fold|split|set|session|run|day)[ _-]?\d+"
+    r"|\d{4}[-_]\d\d[-_]\d\d|(?-i:\d{3}[A-Z_]{5})",
+    re.IGNORECASE,
+)
+_NO_CLASS = re.compile(rf"{_CONTAINERS}|masks|thumbnails|unlabell?ed|unsorted", re.IGNORECASE)
+_MOST_BESIDE_SPLITS = 10  # among more folders, `train` and `test` may be two words of a vocabulary
 
 
 def by_split(entries: list[Entry], default: Split | None = None) -> Labelled:
@@ -38,55 +45,60 @@ def by_split(entries: list[Entry], default: Split | None = None) -> Labelled:
 class FolderReader:
     def __init__(self, options: DataOptions, multilabel: bool) -> None:
         self._options, self._multilabel = options, multilabel
+        self.used_label_file = False
 
-    def read(self, folder: Path) -> tuple[Labelled, Unlabelled]:
-        if splits := _split_folders(folder):
+    def read(self, folder: Path, *, listed_above: bool = False) -> tuple[Labelled, Unlabelled]:
+        said = self._options.folders
+        if splits := _split_folders(folder, flat=said != "classes"):
             return self._read_splits(folder, splits)
         inner = _wrapped(folder)
         if inner and not _label_files(folder):
-            return self.read(inner)
+            return self.read(inner, listed_above=listed_above)
         files = image_files(folder)
-        tops = {file.relative_to(folder).parts[0] if file.parent != folder else None for file in files}
-        has_classes = len(tops) > 1 and None not in tops
-        only_batches = all(top and _BATCH.search(top) for top in tops)
-        needed = not has_classes or only_batches or bool(self._options.label_column)
-        if listed := self._read_label_files(folder, {}, set(), needed=needed):
-            return _named_as_folders(listed, folder) if has_classes else listed, {}
+        tops = sorted({_top(file, folder) for file in files if file.parent != folder})
+        loose = next((file for file in files if file.parent == folder), None)
+        doubtful = [] if said else _doubtful_classes(tops)
+        has_classes = len(tops) > 1 and not loose and not doubtful and said != "batches"
+        if said != "classes" and (found := self._read_label_files(folder, {}, set(), guess=not has_classes)):
+            return _named_as_folders(found, folder) if has_classes else found, {}
         if inner:
-            return self.read(inner)
+            return self.read(inner, listed_above=listed_above)
         if not files:
-            raise DataError(f"{folder} holds no images.")
-        if tops == {None}:
+            raise DataError(
+                f"{folder} holds no images. If they are packed, give the archive or Parquet file."
+            )
+        if not tops or said == "batches" or (doubtful and listed_above):
             return {}, {None: files}
-        if loose := next((file for file in files if file.parent == folder), None):
+        if loose:
             raise DataError(f"{loose} is in no class folder. Move it into one, or out of {folder}.")
-        if len(doubtful := sorted(top for top in tops if top and split_named(top))) > 1:
-            advice = "If they are splits, give each its class folders or a metadata.csv."
-            log.warning("%s: reading %s as classes. %s", folder, " and ".join(doubtful), advice)
+        if doubtful:
+            raise DataError(
+                f"{folder}: {listed(doubtful)} could be splits or batches, and no classes. Give --folders classes "
+                "if each folder is a class, or --folders batches if none is. Otherwise move those that are none."
+            )
         return {None: [Entry(file, (_class_of(file, folder),)) for file in files]}, {}
 
     def _read_splits(self, folder: Path, splits: dict[Path, Split]) -> tuple[Labelled, Unlabelled]:
         labelled: Labelled = {}
         unlabelled: Unlabelled = {}
         for child, split in splits.items():
-            entries, files = self.read(child)
+            entries, files = self.read(child, listed_above=bool(_label_files(folder)))
             for own, part in entries.items():
                 labelled.setdefault(own if split == "train" and own else split, []).extend(part)
             for others in files.values():
                 unlabelled.setdefault(split, []).extend(others)
         if unlabelled:
-            needed = "train" not in labelled
-            labelled = self._read_label_files(folder, splits, set(labelled), needed=needed) | labelled
+            labelled = self._read_label_files(folder, splits, set(labelled), guess=not labelled) | labelled
         used = {_top(entry.file, folder) for part in labelled.values() for entry in part}
         for other in _children(folder):
-            if other not in splits and other not in used:
+            if other not in splits and other not in used and other.name != "annotations":
                 log.warning("%s is not used: it is not one of the train, validation and test folders.", other)
         return labelled, {split: files for split, files in unlabelled.items() if split not in labelled}
 
     def _read_label_files(
-        self, folder: Path, splits: dict[Path, Split], done: set[Split | None], *, needed: bool
+        self, folder: Path, splits: dict[Path, Split], done: set[Split | None], *, guess: bool
     ) -> Labelled:
-        """A file named for a split comes first. Where folders give labels too, an unclear file is left out."""
+        """A file named for a split comes first. A competition's list of test images often has no labels."""
         labelled: Labelled = {}
         origins: dict[Split | None, Path] = {}
         for path in sorted(_label_files(folder), key=lambda path: not split_mentioned(path.stem)):
@@ -98,26 +110,27 @@ class FolderReader:
                 continue
             entries = [
                 entry._replace(split=entry.split or named or splits.get(_top(entry.file, folder)))
-                for entry in self._entries(path, needed and (named != "test" or not labelled), guess=needed)
+                for entry in self._entries(path, guess, optional=named == "test" and bool(labelled or done))
             ]
             for split, part in by_split(entries).items():
                 if labelled.setdefault(split, part) != part:
                     raise DataError(
                         f"{origins[split]} and {path} both hold labels. Give one of them as --data."
                     )
-                origins[split] = path
+                origins[split], self.used_label_file = path, True
         return labelled
 
-    def _entries(self, path: Path, needed: bool, *, guess: bool) -> list[Entry]:
+    def _entries(self, path: Path, guess: bool, *, optional: bool) -> list[Entry]:
         try:
             return read_label_file(path, self._options, multilabel=self._multilabel, guess=guess)
         except UnclearLabels as error:
-            if needed:
-                raise
+            if not optional:
+                advice = "" if guess else " If the folders are the classes, give --folders classes."
+                raise DataError(f"{error}{advice}") from error
             log.warning("Not used: %s", error)
         except NoLabels as error:
             if path.suffix != ".txt":  # which is more often a list of the classes
-                cause = error if needed else f"{path} has no labelled images."
+                cause = error if guess else f"{path} has no labelled images."
                 log.warning("Not used: %s", cause)
         return []
 
@@ -137,6 +150,8 @@ def _label_files(folder: Path) -> list[Path]:
     """Training's first. A file that shares an image's name is that image's own notes."""
     entries = _entries_of(folder)
     images = {path.stem for path in entries if path.suffix.lower() in EXTENSIONS}
+    if (folder / "annotations").is_dir():  # COCO's
+        entries += [path for path in _entries_of(folder / "annotations") if path.suffix == ".json"]
     texts = [path for path in entries if path.suffix.lower() in _LABEL_SUFFIXES and path.stem not in images]
     named = [path for path in texts if _LABEL_NAMES.search(path.stem) or split_mentioned(path.stem)]
     files = [path for path in named if not _GUESSES.search(path.stem) and path.is_file()]
@@ -144,39 +159,58 @@ def _label_files(folder: Path) -> list[Path]:
 
 
 def _wrapped(folder: Path) -> Path | None:
-    """The only folder inside, where it is packaging and no class: `seg_train/seg_train`, `test/images`."""
+    """The only folder inside, where it is packaging and no class: `test/images`, or one around class folders."""
     children = _children(folder)
     if len(children) != 1 or any(path.suffix.lower() in EXTENSIONS for path in _entries_of(folder)):
         return None
     [inner] = children
     if inner.resolve() in (folder.resolve(), *folder.resolve().parents):
         return None
-    packaging = inner.name.lower() in (folder.name.lower(), *_CONTAINERS)
-    return inner if packaging or _label_files(inner) or _split_folders(inner) else None
+    packaging = inner.name.lower() == folder.name.lower() or re.fullmatch(_CONTAINERS, inner.name.lower())
+    deeper = _wrapped(inner)
+    has_parts = len(_children(inner)) > 1 or (deeper and _has_parts(deeper))
+    return inner if packaging or has_parts or _label_files(inner) or _split_folders(inner) else None
 
 
-def _split_folders(folder: Path) -> dict[Path, Split]:
-    """Empty if the folders are classes, as `train` may be among vehicles, and `test tube` among things."""
-    children = _children(folder)
+def _has_parts(folder: Path) -> bool:
+    return bool(_children(folder) or _label_files(folder))
+
+
+def _split_folders(folder: Path, *, flat: bool = True) -> dict[Path, Split]:
+    """Empty if the folders may be classes. With `flat`, `train` and `test` are splits even without any labels."""
+    if not any(split_mentioned(child.name) for child in _children(folder)):
+        return {}
+    children = [child for child in _children(folder) if _holds_images(child, folder)]
     mentioned = {child: split for child in children if (split := split_mentioned(child.name))}
-    named = {child: split for child, split in mentioned.items() if split_named(child.name)}
-    kinds = set(mentioned.values())
-    nothing_else = len(mentioned) == len(children) and (len(kinds) > 1 or len(children) == 1)
-    mostly = len(kinds) > 1 and 2 * len(mentioned) >= len(children)
-    weighty = mostly or "train" in named.values()
-    has_parts = weighty and any(_children(path) or _label_files(path) for path in mentioned)
-    listed = {split_mentioned(path.stem) for path in _label_files(folder)} if weighty else set()
-    is_listed = "train" in listed or (listed and len(kinds) > 1)
-    paired = len(children) - len(mentioned) <= _MOST_BESIDE_SPLITS and differ_in_split(
-        c.name for c in mentioned
-    )
-    if not (nothing_else or has_parts or is_listed or paired or (mostly and "validation" in named.values())):
+    others, several = len(children) - len(mentioned), len(set(mentioned.values())) > 1
+    paired = others <= _MOST_BESIDE_SPLITS and differ_in_split(child.name for child in mentioned)
+    lists = {split_mentioned(path.stem) for path in _label_files(folder)}
+    has_labels = lists or any(map(_has_parts, mentioned))
+    alone = not others and (several or len(children) == 1)
+    weighty = alone or paired or (several and others <= len(mentioned))
+    named = {split_named(child.name) for child in mentioned}
+    if not ((weighty and has_labels) or (alone and flat) or "train" in lists & named):
         return {}
     # Beside train/, a train_masks/ is something else.
-    chosen = {
-        child: split for child, split in mentioned.items() if child in named or split not in named.values()
+    return {
+        child: split for child, split in mentioned.items() if split_named(child.name) or split not in named
     }
-    return {child: split for child, split in chosen.items() if _holds_images(child, folder)}
+
+
+def _doubtful_classes(folders: list[Path]) -> list[str]:
+    """The names that are as likely to be splits or batches. `train` may be a vehicle, and `valid` a ticket."""
+    batches = [folder for folder in folders if _BATCH.fullmatch(folder.name)]
+    paired = differ_in_split(folder.name for folder in folders)
+    return [
+        folder.name
+        for folder in folders
+        if _NO_CLASS.fullmatch(folder.name)
+        or (len(batches) > 1 and folder in batches)
+        or (paired and split_mentioned(folder.name))
+        or (
+            split_named(folder.name) and (folder.name.lower() not in ("train", "valid") or _has_parts(folder))
+        )
+    ]
 
 
 def _holds_images(child: Path, folder: Path) -> bool:
@@ -195,13 +229,13 @@ def _class_of(file: Path, folder: Path) -> str:
     return unicodedata.normalize("NFC", _top(file, folder).name)
 
 
-def _named_as_folders(listed: Labelled, folder: Path) -> Labelled:
+def _named_as_folders(found: Labelled, folder: Path) -> Labelled:
     """Where a list only numbers the class folders, their names are kept."""
-    pairs = {(entry.labels, _class_of(entry.file, folder)) for part in listed.values() for entry in part}
+    pairs = {(entry.labels, _class_of(entry.file, folder)) for part in found.values() for entry in part}
     numbered = all(len(labels) == 1 and labels[0].isdigit() for labels, _ in pairs)
     if not numbered or not len(pairs) == len(dict(pairs)) == len(set(dict(pairs).values())):
-        return listed
+        return found
     return {
         split: [entry._replace(labels=(_class_of(entry.file, folder),)) for entry in part]
-        for split, part in listed.items()
+        for split, part in found.items()
     }

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,3 +20,6 @@ class DataOptions:
     encoding: str | None = None
     group_column: str | None = None
     group_pattern: str | None = None
+    folders: Literal["classes", "batches"] | None = None
+    spellings: Literal["merge", "keep"] | None = None
+    total_rows: Literal["drop", "keep"] | None = None

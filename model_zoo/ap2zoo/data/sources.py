@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,8 +14,10 @@ from ap2zoo.data.data_set import DataSet
 from ap2zoo.data.idx import find_idx, read_idx
 from ap2zoo.data.images import Images
 from ap2zoo.data.label_files import Entry, read_label_file
+from ap2zoo.data.label_names import usual_spellings
 from ap2zoo.data.layouts import FolderReader, Labelled, Unlabelled, by_split
 from ap2zoo.data.options import DataOptions
+from ap2zoo.data.packed import unpacked
 from ap2zoo.data.published import PUBLISHED, fetch
 
 log = logging.getLogger(__name__)
@@ -24,14 +27,19 @@ _NO_OPTIONS = DataOptions()
 
 
 def open_data(source: str | Path, options: DataOptions = _NO_OPTIONS, *, multilabel: bool = False) -> DataSet:
-    """A published name, a label file or a folder, as docs/data.md lists them.
+    """A published name, a label file, a folder or an archive, as docs/data.md lists them.
 
     With `multilabel`, each image's label is a tuple of names. Without it, an image with several is an error.
     """
     groups.check_options(options)
     path = Path(source).expanduser()
+    if not path.exists():
+        if str(source) not in PUBLISHED:
+            raise DataError(f"{source} is no file or folder, and none of {', '.join(PUBLISHED)}.")
+        path = fetch(str(source))
+    path = unpacked(path, options)
     folder = Path(options.image_folder or (path.parent if path.is_file() else path)).expanduser()
-    data = groups.with_groups(_open(source, options, multilabel), folder, options)
+    data = groups.with_groups(_open(path, options, multilabel), folder, options)
     if multilabel:
         data = _with_label_sets(data)
     parts = {
@@ -44,43 +52,48 @@ def open_data(source: str | Path, options: DataOptions = _NO_OPTIONS, *, multila
     return data
 
 
-def _open(source: str | Path, options: DataOptions, multilabel: bool) -> DataSet:
-    path = Path(source).expanduser()
-    published = PUBLISHED.get(path.name)
-    if str(source) in PUBLISHED and not path.exists():
-        path = fetch(str(source))
+def _open(path: Path, options: DataOptions, multilabel: bool) -> DataSet:
     if path.is_file():
-        if path.name.endswith((".tar.gz", ".tgz", ".tar")):
-            return _open_cifar(path)
-        return _assembled(by_split(read_label_file(path, options, multilabel=multilabel)), {})
-    if not path.is_dir():
-        raise DataError(f"{source} is no file or folder, and none of {', '.join(PUBLISHED)}.")
-    if archive := cifar.find_cifar(path):
-        return _open_cifar(archive)
-    classes = published.classes if published else None
+        return _assembled(by_split(read_label_file(path, options, multilabel=multilabel)), {}, options)
+    if found := cifar.find_cifar(path):
+        if found != path:
+            return _open(unpacked(found, options), options, multilabel)
+        training, testing = cifar.read_cifar(path)
+        return DataSet(training, cifar.CLASSES, test=testing, main_is_training=True)
+    classes = PUBLISHED[path.name].classes if path.name in PUBLISHED else None
     if train := _idx_split(path, "train", classes):
         test = _idx_split(path, "t10k", classes)
         return DataSet(train, classes or _classes(train), test=test, main_is_training=True)
-    return _assembled(*FolderReader(options, multilabel).read(path))
+    reader = FolderReader(options, multilabel)
+    labelled, unlabelled = reader.read(path)
+    if options.label_column and not reader.used_label_file:
+        raise DataError(
+            f"--label-column is for a label file, and none was read in {path}. Give that file as --data."
+        )
+    return _assembled(labelled, unlabelled, options)
 
 
-def _assembled(labelled: Labelled, unlabelled: Unlabelled) -> DataSet:
+def _assembled(labelled: Labelled, unlabelled: Unlabelled, options: DataOptions) -> DataSet:
     if None in labelled:  # what no split claims is for training
         claimed = {entry.file for split, part in labelled.items() if split for entry in part}
-        labelled[None] = [entry for entry in labelled[None] if entry.file not in claimed]
+        unclaimed = [entry for entry in labelled.pop(None) if entry.file not in claimed]
+        labelled.setdefault("train" if "train" in labelled else None, []).extend(unclaimed)
     parts = {split: Images(files, None) for split, files in unlabelled.items()}
     if labelled:  # competitions hand out their test images without labels
         for split, images in parts.items():
             held = counted(len(images), "image has", "images have")
             log.warning("The %s split is not used, because its %s no labels.", split, held)
-        parts = {split: _images(part) for split, part in labelled.items()}
+        counts = [Counter(name for entry in part for name in entry.labels) for part in labelled.values()]
+        spelling = usual_spellings(counts, options.spellings)
+        parts = {split: _images(part, spelling) for split, part in labelled.items()}
     main, validation, test = parts.get("train", parts.get(None)), parts.get("validation"), parts.get("test")
     classes = _classes(main) if main else _classes(validation, test)
     return DataSet(main or Images([], None), classes, validation, test, main_is_training=set(parts) != {None})
 
 
-def _images(entries: list[Entry]) -> Images:
-    labels = [entry.labels[0] if len(entry.labels) == 1 else entry.labels for entry in entries]
+def _images(entries: list[Entry], spelling: dict[str, str]) -> Images:
+    sets = [tuple(dict.fromkeys(spelling[name] for name in entry.labels)) for entry in entries]
+    labels = [names[0] if len(names) == 1 else names for names in sets]
     declared = [entry.group for entry in entries]
     return Images([entry.file for entry in entries], labels, declared if any(declared) else None)
 
@@ -93,16 +106,9 @@ def _with_label_sets(data: DataSet) -> DataSet:
 
     main = converted(data.main)
     validation, test = (converted(images) if images else None for images in (data.validation, data.test))
-    if main.labels and all(len(labels) <= 1 for labels in main.labels):
-        log.warning("No image has more than one label. If a cell holds several, give --label-separator.")
     found = _classes(main, validation, test)
     classes = data.classes if set(found) <= set(data.classes) else found
     return replace(data, main=main, validation=validation, test=test, classes=classes)
-
-
-def _open_cifar(archive: Path) -> DataSet:
-    train, test = cifar.read_cifar(archive)
-    return DataSet(train, cifar.CLASSES, test=test, main_is_training=True)
 
 
 def _idx_split(folder: Path, split: str, classes: Sequence[str] | None) -> Images | None:

@@ -15,7 +15,6 @@ from ap2serve.errors import DataError, OptionError, first_problem
 from ap2serve.internal import SEED_LIMIT, Floats, counted, relative_error
 from ap2serve.tables.cells import read_rows
 from ap2serve.tables.columns import Column
-from ap2serve.tables.table import Table
 from ap2zoo.data.class_matching import listed
 from ap2zoo.data.options import DataOptions
 from ap2zoo.errors import ModelError
@@ -56,7 +55,7 @@ def export_regression(
 
     The model takes (row − mean) / std and gives (target − target_mean) / target_std, in the order of `inputs` and
     `targets`. `calibration_data` was not trained on: a CSV's path, or columns by name, as in a dict or a data frame.
-    Of `data_options`, a table uses `encoding`.
+    Of `data_options`, a table uses `encoding` and `total_rows`.
     """
     columns = Columns(
         _columns("inputs", inputs, mean, std), _columns("targets", targets, target_mean, target_std)
@@ -67,7 +66,7 @@ def export_regression(
         raise OptionError("seed must be a whole number from 0 to below 2⁵³.")
     folder = Path(out).expanduser()
     with printing(err=False):
-        rows = _rows(calibration_data, columns, (data_options or DataOptions()).encoding)
+        rows = _rows(calibration_data, columns, data_options or DataOptions())
         columns = Columns(
             _with_truths(columns.inputs, rows.inputs), _with_truths(columns.targets, rows.targets)
         )
@@ -114,10 +113,9 @@ def _columns(role: str, names: Sequence[str], mean: _Levels, std: _Levels) -> li
         raise OptionError(f"Give the {role} one mean and std, or one for each ({len(names)}).") from error
 
 
-def _rows(data: Any, columns: Columns, encoding: str | None) -> Rows:
-    both = [*columns.targets, *columns.inputs]
+def _rows(data: Any, columns: Columns, options: DataOptions) -> Rows:
     if isinstance(data, str | Path):
-        return labelled_rows(Table(Path(data), [column.name for column in both], encoding), *columns)
+        return labelled_rows(data, columns, options)
     if not hasattr(data, "keys"):
         raise DataError(
             "calibration_data must be a CSV's path, or columns by name, as in a dict or data frame."

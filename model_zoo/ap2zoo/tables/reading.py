@@ -4,6 +4,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -12,9 +13,10 @@ from ap2serve.internal import Floats, counted, quoted
 from ap2serve.tables.cells import TRUTHS, Fault, is_empty
 from ap2serve.tables.columns import Column, category_key
 from ap2serve.tables.numerals import is_number
-from ap2serve.tables.table import Table
-from ap2zoo.data.class_matching import listed
-from ap2zoo.tables.rows import Rows
+from ap2serve.tables.table import Reading, Table
+from ap2zoo.data.class_matching import is_slip, listed
+from ap2zoo.data.options import DataOptions
+from ap2zoo.tables.rows import Columns, Rows
 
 log = logging.getLogger(__name__)
 
@@ -24,20 +26,39 @@ _MAX_VALUES = 250_000_000  # in the network's inputs for all rows, which is 1 GB
 _FEW = 12  # so many values like 1st or 36 months are categories; more are quantities or dates
 _SAMPLED = 2000
 _QUANTITY = re.compile(r"(?:[A-Z]{3} |R\$|\W{1,3})?\d.*|[^\W\d]{3,9}\.?[ -]\d\d?,? \d{4}")
+_IDENTIFIER = re.compile(
+    r"(.*[\W_])?(id|no|nr|number|index|row|#)\.?|(?-i:.*[a-z]I[dD])|unnamed: 0", re.IGNORECASE
+)
 _ADVICE = (
     "Correct the cells, or remove their rows. To leave a column out, name it in --ignore. "
     "If its values are categories, name it in --category."
 )
 
 
-def labelled_rows(table: Table, inputs: Sequence[Column], targets: Sequence[Column]) -> Rows:
-    reading = table.read(inputs, targets)
-    table.refuse(reading.faults)
-    return Rows.of(np.delete(reading.codes, reading.totals, 0), len(inputs))
+def labelled_rows(path: str | Path, columns: Columns, options: DataOptions) -> Rows:
+    table = Table(
+        Path(path), [column.name for column in (*columns.targets, *columns.inputs)], options.encoding
+    )
+    codes, faults = _without_totals(table, table.read(*columns), options.total_rows)
+    table.refuse(faults)
+    return Rows.of(codes, len(columns.inputs))
+
+
+def _without_totals(table: Table, reading: Reading, choice: str | None) -> tuple[Floats, list[Fault]]:
+    doubtful = [] if choice == "keep" else reading.doubtful
+    faults = [fault for fault in reading.faults if fault.row not in doubtful]
+    if not choice:
+        problem = "this may be a total of other rows. Give --total-rows drop or --total-rows keep"
+        faults += [Fault(row, None, problem) for row in doubtful]
+    return np.delete(reading.codes, reading.totals + doubtful, 0), faults
 
 
 def training_rows(
-    table: Table, targets: Sequence[str], ignored: Sequence[str], categories: Sequence[str]
+    table: Table,
+    targets: Sequence[str],
+    ignored: Sequence[str],
+    categories: Sequence[str],
+    total_rows: str | None = None,
 ) -> tuple[list[Column], list[Column], Rows]:
     """The inputs, which are all other columns, the targets, and their rows. Scales are not fitted yet."""
     targets = list(dict.fromkeys(map(table.name, targets)))
@@ -48,13 +69,12 @@ def training_rows(
         raise DataError(f"--category is for inputs, but {listed(sorted(unused))} is a target or ignored.")
     outputs = [_numbers(name, table.cells(name)) for name in targets]
     kinds = [_kind(name, table.cells(name), name in forced) for name in names]
-    reading = table.read(kinds, outputs)
-    kept = np.delete(np.arange(len(table.rows)), reading.totals)
-    codes = reading.codes[kept]
-    inputs, faults = [], table.name_faults([*ignored, *categories]) + reading.faults
+    codes, faults = _without_totals(table, table.read(kinds, outputs), total_rows)
+    inputs, faults = [], table.name_faults([*ignored, *categories]) + faults
     for kind, values in zip(kinds, codes.T, strict=False):
         inputs.append(column := _as_used(kind, values))
-        if table.cells(kind.name) and (problem := _unfit(column, values, kind.name in forced, faults)):
+        cells = table.cells(kind.name)
+        if cells and (problem := _unfit(column, cells, values, kind.name in forced, faults)):
             faults.append(Fault(None, kind.name, problem))
     table.refuse(faults, _ADVICE)
     if (width := sum(column.width for column in inputs)) * len(codes) > _MAX_VALUES:
@@ -75,14 +95,15 @@ def _kind(name: str, cells: Sequence[str], forced: bool) -> Column:
     quantities = set(filter(_QUANTITY.fullmatch, sample))
     if not forced and (2 * plain >= len(sample) or len(quantities) > _FEW):
         return _numbers(name, filled).model_copy(update={"may_be_empty": True})
-    spellings: dict[str, list[str]] = {}
-    for cell, _ in Counter(filter(None, cells)).most_common():
-        spellings.setdefault(category_key(cell), []).append(cell)
-    if several := next((found for found in spellings.values() if len(found) > 1), None):
-        log.warning(
-            "The column %s has spellings that count as one, such as %s.", quoted(name), listed(several)
-        )
-    return Column(name=name, categories=tuple(found[0] for found in spellings.values()), may_be_empty=True)
+    return Column(name=name, categories=tuple(found[0][0] for found in _spellings(cells)), may_be_empty=True)
+
+
+def _spellings(cells: Sequence[str]) -> list[list[tuple[str, int]]]:
+    """Those of each category with their counts, the commonest first."""
+    spellings: dict[str, list[tuple[str, int]]] = {}
+    for cell, count in Counter(" ".join(cell.split()) for cell in cells if cell).most_common():
+        spellings.setdefault(category_key(cell), []).append((cell, count))
+    return list(spellings.values())
 
 
 def _numbers(name: str, cells: Collection[str]) -> Column:
@@ -109,7 +130,9 @@ def _as_used(kind: Column, codes: Floats) -> Column:
     )
 
 
-def _unfit(column: Column, codes: Floats, forced: bool, faults: list[Fault]) -> str | None:
+def _unfit(
+    column: Column, cells: Sequence[str], codes: Floats, forced: bool, faults: list[Fault]
+) -> str | None:
     filled, count = np.count_nonzero(~np.isnan(codes)), len(column.categories)
     if not filled and not any(fault.column == column.name for fault in faults):
         return "every cell is empty. Name it in --ignore"
@@ -120,6 +143,19 @@ def _unfit(column: Column, codes: Floats, forced: bool, faults: list[Fault]) -> 
             f"{count} of its {filled} texts differ, such as {quoted(column.categories[0])}, so it looks like an "
             "identifier. Name it in --ignore, or in --category if it is none"
         )
+    for (usual, most), *others in _spellings(cells) if count and not forced else ():
+        if common := [cell for cell, times in others if not is_slip(cell, times, most)]:
+            return (
+                f"{quoted(usual)} and {quoted(common[0])} could be one category or two. "
+                "For one, name the column in --category. For two, rename one of them"
+            )
+    if (
+        not count
+        and _IDENTIFIER.fullmatch(column.name)
+        and len(set(codes)) == filled > _FEW
+        and not (codes % 1).any()
+    ):
+        return "it numbers the rows, so it looks like an identifier. Name it in --ignore, or rename it if it is none"
     return None
 
 

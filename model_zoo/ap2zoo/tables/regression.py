@@ -30,7 +30,6 @@ from ap2serve.internal import (
 )
 from ap2serve.tables.columns import made_up_codes
 from ap2serve.tables.regression import Noise, Normal, RegressionCalibration, RegressionManifest
-from ap2serve.tables.table import Table
 from ap2zoo.data.options import DataOptions
 from ap2zoo.errors import ModelError
 from ap2zoo.evaluation import tables
@@ -51,6 +50,7 @@ log = logging.getLogger(__name__)
 FEWEST_HELD_OUT, MOST_HELD_OUT = 20, 1000  # 19 rows are the fewest that support a coverage of 0.95
 
 _METHODS = ("ap1", "ap2", "mc-100")  # those that get intervals
+_READING = ("encoding", "total_rows")
 _MATCHED_ROWS, _MATCHED_SAMPLES = 256, 100
 _BATCH = 4096
 _TINY = 1e-12
@@ -70,9 +70,9 @@ _Runtime = Runtime[RegressionManifest, Normal]
 class Regression(Task, name="regression"):
     checked_inputs = 8
     only_options: ClassVar[Mapping[str, Collection[str]]] = {
-        "train": ("target", "ignore", "category", "hidden", "dropout", "effort", "seed", "encoding"),
-        "calibrate": ("seed", "encoding"),
-        "evaluate": ("methods", "coverage", "form", "device", "encoding"),
+        "train": ("target", "ignore", "category", "hidden", "dropout", "effort", "seed", *_READING),
+        "calibrate": ("seed", *_READING),
+        "evaluate": ("methods", "coverage", "form", "device", *_READING),
     }
 
     columns: Columns
@@ -122,7 +122,8 @@ class Regression(Task, name="regression"):
         settings: Settings,
     ) -> Path:
         manifest = bundle.manifest
-        rows, columns = _rows_for(manifest, data, reading), Columns(manifest.inputs, manifest.targets)
+        columns = Columns(manifest.inputs, manifest.targets)
+        rows = labelled_rows(data, columns, reading)
         check_writable(out)
         network, provenance = read_network(bundle), recalibrated(manifest)
         return write_bundle(calibrated_bundle(out, network, columns, rows, settings.seed, provenance), out)
@@ -133,7 +134,8 @@ class Regression(Task, name="regression"):
             raise OptionError(
                 "The HTML report is for classifiers. For a regression, use --format table or json."
             )
-        manifest, rows = runtime.manifest, _rows_for(runtime.manifest, data, reading)
+        manifest = runtime.manifest
+        rows = labelled_rows(data, Columns(manifest.inputs, manifest.targets), reading)
         found = {
             str(v): quality(runtime, rows, *v, request.coverage if v.is_conformal(runtime) else None)
             for v in request.variants or map(Variant, _METHODS)
@@ -241,11 +243,6 @@ def quality(
         target.name: {measure: float(values[index]) for measure, values in measures.items()}
         for index, target in enumerate(runtime.manifest.targets)
     }
-
-
-def _rows_for(manifest: RegressionManifest, data: str, reading: DataOptions) -> Rows:
-    names = [column.name for column in (*manifest.targets, *manifest.inputs)]
-    return labelled_rows(Table(Path(data), names, reading.encoding), manifest.inputs, manifest.targets)
 
 
 def _finite(values: Tensor) -> Floats:

@@ -67,7 +67,7 @@ def train_table(
     if not 0 < rates[0] < 1:
         raise OptionError("--dropout must be above 0 and below 1.")
     widths, table = _widths(hidden), Table(Path(data), target, reading.encoding)
-    inputs, targets, rows = training_rows(table, target, ignore, category)
+    inputs, targets, rows = training_rows(table, target, ignore, category, reading.total_rows)
     check_writable(out)
     bundle = train_bundle(out, inputs, targets, rows, hidden=widths, rates=rates, effort=effort, seed=seed)
     return write_bundle(bundle, out)

@@ -28,6 +28,7 @@ class Reading(NamedTuple):
     codes: NDArray[np.float64]  # (rows, columns), for every row of the table
     faults: list[Fault]
     totals: list[int]  # rows that sum up others. Their cells have no faults
+    doubtful: list[int]  # rows that may be totals too, and are read like any other
     notation: Notation
 
 
@@ -89,7 +90,7 @@ class Table:
         # A total's label stands in the first columns, or in one of text.
         places = {0, 1} | {index for c in inputs if c.categories for index in self._matches(c.name)}
         numbers = codes[:, [not column.categories for column in columns]]
-        totals = total_rows([self._cells(index) for index in places], numbers, len(targets))
+        totals, doubtful = total_rows([self._cells(index) for index in places], numbers, len(targets))
         for row in totals:
             log.warning("%s, %s is a total of other rows, so it is left out.", self.path, self.place(row))
         long = [index for index, row in enumerate(self.rows) if any(row.cells[width:])]
@@ -100,7 +101,7 @@ class Table:
             *(Fault(row, None, f"{shifted}, or a column with no name") for row in long),
             *(fault for fault in faults if fault.row not in passed_over),
         ]
-        return Reading(codes, faults, totals, notation)
+        return Reading(codes, faults, totals, doubtful, notation)
 
     def place(self, row: int) -> str:
         return f"line {self.rows[row].line}"

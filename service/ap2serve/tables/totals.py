@@ -22,34 +22,38 @@ _FEWEST_ROWS = 10  # among fewer, a label or a sum alone can be chance
 _ROUNDING = 1e-4
 
 
-def total_rows(cells: Sequence[Sequence[str]], numbers: _Floats, targets: int) -> list[int]:
-    """`cells` are columns of text. `numbers` is (rows, columns), with the targets last and NaN where there is none.
+def total_rows(cells: Sequence[Sequence[str]], numbers: _Floats, targets: int) -> tuple[list[int], list[int]]:
+    """The totals, and the rows at the table's head or foot that have only a total's label or only one sum.
 
-    A total shows by its label together with a sum. At the table's head or foot, either is enough.
+    `cells` are columns of text. `numbers` is (rows, columns), with the targets last and NaN where there is none.
     """
     count, values = len(numbers), np.nan_to_num(numbers)
     edges = {0, *range(count - _FOOT, count)} if count > _FEWEST_ROWS else set()
-    # A label that also stands within the table is a category.
-    found = {row for rows in _labelled(cells, _TOTAL) if rows <= edges for row in rows}
     labelled, averages = (set[int]().union(*_labelled(cells, label)) for label in (_SUBTOTAL, _AVERAGE))
-    not_categories = {row for rows in _labelled(cells, _AVERAGE) if rows <= edges for row in rows}
+    # A label that also stands within the table is a category.
+    doubtful = {
+        r for label in (_TOTAL, _AVERAGE) for rows in _labelled(cells, label) if rows <= edges for r in rows
+    }
+    found: list[int] = []
     start, above = 0, np.cumsum(values, 0) - values
     for row in sorted(labelled):
         hopeful = (_close(above[row] - above[start], values[row]) & (values[row] != 0)).any()
-        if row in found or (hopeful and _sums_up(values[row], values[start:row]).any()):
-            found.add(row)
+        if hopeful and _sums_up(values[row], values[start:row]).any():
+            found.append(row)
             start = row + 1
-    for row in sorted(edges - found):
+    for row in sorted(edges.difference(found)):
         others = np.arange(count) < row if row else np.arange(count) > 0
-        others[list(found)] = False
+        others[[*found, *doubtful]] = False
         sums, filled = _sums_up(values[row], values[others]), np.count_nonzero(values[row])
-        if row in averages and others.any():
-            near = np.abs(values[row] - values[others].mean(0)) < 0.05 * values[others].std(0)
-            sums = sums | (near & (row in not_categories or 2 * near.sum() > filled))
-        named = row in labelled or row in not_categories
-        if 2 * sums.sum() > filled or sums[len(sums) - targets :].any() or (named and sums.any()):
-            found.add(row)
-    return sorted(found)
+        near = np.abs(values[row] - values[others].mean(0)) < 0.1 * values[others].std(0)
+        is_average = row in averages & doubtful and 2 * near.sum() > filled
+        named = row in labelled or not any(column[row] for column in cells)
+        mostly = 2 * sums.sum() > filled
+        if is_average or (named and sums.any()) or (mostly and sums.sum() > 1):
+            found.append(row)
+        elif mostly or sums[len(sums) - targets :].any():
+            doubtful.add(row)
+    return sorted(found), sorted(doubtful.difference(found))
 
 
 def _labelled(cells: Sequence[Sequence[str]], label: re.Pattern[str]) -> Iterator[set[int]]:

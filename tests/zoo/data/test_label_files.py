@@ -23,7 +23,6 @@ SAVED_AS = {
     "spaces and backslashes": CLEAN.replace("/", "\\").replace("g,", "g , ").encode(),
     "more columns": ',Class,File name\n0,cat,img/a.png\n1,"Käse, alt",img/b.JPG\n2,cat,img/c.jpg\n'.encode(),
     "header repeated": CLEAN.replace("img/c", "path,label\nimg/c").encode(),
-    "another spelling": CLEAN.replace("c.jpg,cat", "c.jpg,CAT.").encode(),
 }
 
 
@@ -61,6 +60,7 @@ def test_numbers_and_single_letters_stay_as_typed(tmp_path):
         (b"path,cat,dog\na.png,1,0\nb.png,0,1\nc.png,0,x\n", "line 4: the column 'dog' has 'x'"),
         (b"path,kind,size\na.png,cat,9\n", "'kind' and 'size'.*--label-column"),
         (b"path,label,split\na.png,cat,train\na.png,cat,test\n", "both the train and the test"),
+        (b"path,label,split\na.png,cat,train\nb.png,cat,holdout\n", "line 3: 'holdout' is no split"),
         (b'path,label\na.png,"[{""x"": 1}]"\n', "no class name"),
         (b"annotation_id,choice,image\n1,cat,a.png\n2,dog,a.png\n", "Keep one annotation"),
     ],
@@ -85,6 +85,22 @@ def task(image, *annotations):
     }
 
 
+def coco(*categories, **more):
+    """Image 0 has the first category, and image 1 the second."""
+    return json.dumps(
+        {
+            "categories": [{"id": 7, "name": "dog"}, {"id": 9, "name": "cat"}],
+            "images": [
+                {"id": i + 5, "file_name": name} for i, name in enumerate(["0.jpg", "1.png", "2.jpg"])
+            ],
+            "annotations": [{"image_id": i + 5, "category_id": c, **more} for i, c in enumerate(categories)],
+        }
+    )
+
+
+CVAT = """<?xml version="1.0" encoding="utf-8"?><annotations><version>1.1</version>
+<image id="0" name="0.jpg" subset="default"><tag label="cat"/><box label="ear"/></image>
+<image id="1" name="1.png" subset="default"><tag label="dog"/></image><image id="2" name="2.jpg"/></annotations>"""
 STUDIO_HEADER = '"annotation_id","annotator","choice","created_at","id","image","lead_time","updated_at"\n'
 ONE_EACH = {
     "kaggle.csv": "id,breed\n0,cat\n1,dog\n",
@@ -97,6 +113,8 @@ ONE_EACH = {
     "isic.csv": "image,cat,dog\n0,1.0,0.0\n1,0.0,1.0\n",
     "metadata.jsonl": '{"file_name": "photos/0.jpg", "label": "cat", "text": "a"}\n\n'
     '{"label": ["dog"], "file_name": "photos/1.png"}\n',
+    "coco.json": coco(9, 7),
+    "cvat.xml": CVAT,
     "mapping.json": '{"0.jpg": "cat", "1.png": "dog"}',
     "studio.csv": STUDIO_HEADER + '1,"1","cat","2024",1,"/data/upload/3/0a1b2c3d-0.jpg",1.5,"2024"\n'
     '2,"1","dog","2024",2,"/data/local-files/?d=my%20pets/1.png",1.5,"2024"\n"","","","",3,"s3://b/2.jpg","",""\n',
@@ -114,6 +132,19 @@ ONE_EACH = {
 def test_what_the_common_sources_export(tmp_path, name):
     touch(tmp_path, "photos/0.jpg", "photos/1.png", "photos/2.jpg")
     assert read(tmp_path, ONE_EACH[name], name) == [("photos/0.jpg", "cat"), ("photos/1.png", "dog")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("boxes.json", coco(9, 7, bbox=[0, 0, 5, 5]), "'2.jpg' has no label"),
+        ("damaged.json", coco(8), "COCO"),
+        ("boxes.xml", CVAT.replace("<tag", "<box"), "CVAT's, and has no tags"),
+    ],
+)
+def test_boxes_do_not_pass_for_the_labels_of_all_images(tmp_path, name, content, cause):
+    with pytest.raises(DataError, match=cause):
+        read(tmp_path, content, name)
 
 
 SEVERAL = {
@@ -146,10 +177,13 @@ def test_several_labels_need_the_multilabel_task(tmp_path, name):
         read(tmp_path, SEVERAL[name], name)
 
 
-def test_joined_labels_are_split_only_when_asked(tmp_path, caplog):
+def test_joined_labels_are_split_or_kept_only_when_asked(tmp_path):
+    with pytest.raises(DataError, match=r"--label-separator '\|'"):
+        read(tmp_path, "path,tags\na.jpg,haze|road\nb.jpg,haze|sea\n", multilabel=True)
     content = "path,tags\na.jpg,haze road\nb.jpg,haze\nc.jpg,road\n"
-    assert read(tmp_path, content)[0] == ("a.jpg", "haze road")
-    assert "--label-separator ' '" in caplog.text
+    with pytest.raises(DataError, match="--label-separator ' '"):
+        read(tmp_path, content)
+    assert read(tmp_path, content, label_separator="")[0] == ("a.jpg", "haze road")
     assert read(tmp_path, content, multilabel=True, label_separator=" ")[0] == ("a.jpg", "haze+road")
 
 

@@ -1,3 +1,4 @@
+import json
 import logging
 
 import numpy as np
@@ -33,6 +34,22 @@ LAYOUTS = {
         "seg_pred/seg_pred/5"
     },
     "wrapped": {"": "pets/TrainSet/cat/1 pets/TrainSet/dog/2 pets/Test set/cat/3 pets/Test set/dog/4"},
+    "coco": {
+        f"annotations/instances_{split}2017.json": json.dumps(
+            {
+                "categories": [{"id": 1, "name": "cat"}, {"id": 2, "name": "dog"}],
+                "images": [{"id": i, "file_name": f"{first + i}.png"} for i in (0, 1)],
+                "annotations": [{"image_id": i, "category_id": i + 1} for i in (0, 1)],
+            }
+        )
+        for split, first in (("train", 1), ("test", 3))
+    }
+    | {"": "train2017/1 train2017/2 test2017/3 test2017/4"},
+    "spelt otherwise in the test split": {"": "train/cat/1 train/dog/2 test/Cat/3 test/DOG/4"},
+    "batches within splits": {
+        "labels.csv": "id,label\n1,cat\n2,dog\n3,cat\n4,dog",
+        "": "train/batch_1/1 train/batch_2/2 test/batch_1/3 test/batch_2/4",
+    },
     "kaggle": {
         "train.csv": "id,breed\n1,cat\n2,dog",
         "test.csv": "id,breed\n3,cat\n4,dog",
@@ -90,10 +107,6 @@ def test_each_layout_gives_the_same_splits_and_classes(tmp_path, caplog, name):
     [
         {"": "train/1 test/2"},
         {"": "train/train/1 test1/test1/2"},
-        {"": "train/1 val/2 other/3"},
-        {"": "train/1 test/2 other/3"},
-        {"": "train/1 test1/2 extra/3 masks/4 more/5"},
-        {"": "seg_train/1 seg_test/2 seg_pred/3"},
         {"": "train/1 test/2", "train/metadata.csv": "file_name,text\n1.png,A cat asleep"},
         {"": "1 2", "scores.csv": "name,label\n1.png,cat\n2.png,dog"},
     ],
@@ -119,17 +132,81 @@ def test_a_test_split_without_labels_is_left_out(tmp_path, caplog, test_labels):
         ["freight_train", "toy_train"],
         ["test_negative", "test_positive"],
         ["car", "test_tube", "train"],
-        [*"abcdefghijk", "test", "train"],
+        ["invalid", "valid"],
+        ["grade_1", "grade_2"],
     ],
 )
 def test_classes_may_mention_a_split(tmp_path, classes):
     assert open_data(build(tmp_path, {"": " ".join(f"{name}/1" for name in classes)})).classes == classes
 
 
-def test_an_unclear_label_file_beside_folders_is_named(tmp_path, caplog):
-    build(tmp_path, {"": "part_1/1 part_2/2", "metadata.csv": "image_id,dx,age\n1,mel,70\n2,nv,30"})
-    open_data(tmp_path)
-    assert "'dx' and 'age' could each be the label. Give --label-column" in caplog.text
+@pytest.mark.parametrize(
+    "folders",
+    [
+        "other train val",
+        "seg_pred seg_test seg_train",
+        "a b c d e f g h i j k test train",
+        "cat dog test",
+        "batch_1 batch_2",
+        "images_001 images_002",
+        "2024-05-01 2024-05-02",
+        "100CANON 101CANON",
+        "images masks",
+        "cat dog unlabeled",
+        "bus car train/steam",
+    ],
+)
+def test_folders_that_may_be_no_classes_need_the_option(tmp_path, folders):
+    build(tmp_path, {"": " ".join(f"{name}/1" for name in folders.split())})
+    with pytest.raises(DataError, match="--folders classes"):
+        open_data(tmp_path)
+    assert (
+        open_data(tmp_path, DataOptions(folders="classes")).classes == folders.replace("/steam", "").split()
+    )
+    assert open_data(tmp_path, DataOptions(folders="batches")).main.labels is None
+
+
+@pytest.mark.parametrize("around", ["flower_photos", "download/flowers-v2"])
+def test_folders_around_the_classes_are_looked_into(tmp_path, around):
+    build(tmp_path, {"": f"{around}/cat/1 {around}/dog/2", f"{around}/LICENSE.txt": "Free"})
+    assert open_data(tmp_path).main.labels == ["cat", "dog"]
+
+
+def labels_file(folder, labels):
+    (folder / "labels.csv").write_text("".join(f"{i}.png,{label}\n" for i, label in enumerate(labels)))
+    return folder / "labels.csv"
+
+
+@pytest.mark.parametrize("labels", [["Co"] * 9 + ["CO"], ["a", "a", "A"], ["turkey"] * 4 + ["Turkey"] * 3])
+def test_spellings_that_may_be_two_classes_need_the_option(tmp_path, labels):
+    folders = build(tmp_path / "folders", {"": " ".join(f"{label}/{i}" for i, label in enumerate(labels))})
+    for source in (labels_file(tmp_path, labels), folders):
+        with pytest.raises(DataError, match="--spellings merge or --spellings keep"):
+            open_data(source)
+        assert open_data(source, DataOptions(spellings="merge")).classes == [labels[0]]
+        assert set(open_data(source, DataOptions(spellings="keep")).classes) == set(labels)
+
+
+def test_a_slip_is_read_as_the_usual_spelling(tmp_path):
+    assert open_data(labels_file(tmp_path, ["CAT.", *["cat"] * 5])).main.labels == ["cat"] * 6
+
+
+def test_a_part_of_the_data_keeps_the_numbering_of_the_whole(tmp_path):
+    build(tmp_path, {"": "1/1 2/2 3/3"})
+    assert held(open_data(tmp_path).main.take(np.array([0, 1])), ["a", "b", "c"]) == {1: 0, 2: 1}
+
+
+def test_a_label_column_needs_a_label_file(tmp_path):
+    build(tmp_path, {"": "arm/1 leg/2", "study.csv": "image_id,dx\n1,mel\n2,nv"})
+    with pytest.raises(DataError, match="Give that file as --data"):
+        open_data(tmp_path, DataOptions(label_column="dx"))
+
+
+def test_an_unclear_label_file_beside_folders_needs_an_option(tmp_path):
+    build(tmp_path, {"": "arm/1 leg/2", "metadata.csv": "image_id,dx,age\n1,mel,70\n2,nv,30"})
+    with pytest.raises(DataError, match=r"'dx' and 'age'.*--label-column.*--folders classes"):
+        open_data(tmp_path)
+    assert open_data(tmp_path, DataOptions(folders="classes")).classes == ["arm", "leg"]
     assert open_data(tmp_path, DataOptions(label_column="dx")).classes == ["mel", "nv"]
 
 

@@ -8,9 +8,9 @@ from ap2serve.tables.table import Table
 from ap2zoo.tables.reading import training_rows
 
 
-def training(tmp_path, text, encoding="utf-8", ignored=(), categories=()):
+def training(tmp_path, text, encoding="utf-8", ignored=(), categories=(), total_rows=None):
     (path := tmp_path / "table.csv").write_text(text, encoding, newline="")
-    return training_rows(Table(path, ["sale price"]), ["sale price"], ignored, categories)
+    return training_rows(Table(path, ["sale price"]), ["sale price"], ignored, categories, total_rows)
 
 
 def table_of(**columns):
@@ -63,7 +63,7 @@ def test_a_doubtful_table_is_refused_with_its_place(tmp_path, text, words):
 
 def test_text_truths_and_gaps_are_read(tmp_path):
     text = table_of(
-        side=["west", "East", "", "East ", "EAST"],
+        side=["west", "East", "", "East ", "East"],
         lift=["TRUE", "false", 1, 0, "True"],
         age=[3, "NA", 5, "", "?"],
     )
@@ -139,3 +139,29 @@ def test_totals_are_named_and_leave_no_trace(tmp_path, caplog, rows, lines):
     inputs, _, found = training(tmp_path, "\n".join(["side,state,area,sale price", *rows]))
     assert (inputs, found.inputs.tolist(), len(found)) == (clean[0], clean[2].inputs.tolist(), 20)
     assert [int(line) for line in re.findall(r"line (\d+) is a total", caplog.text)] == lines
+
+
+@pytest.mark.parametrize("last", ["Total,Good,51,104", "Mean,Good,56,118", "N,Good,51,2190"])
+def test_a_label_or_a_sum_alone_drops_no_row(tmp_path, last):
+    text = "\n".join(["side,state,area,sale price", *BODY, last])
+    with pytest.raises(DataError, match=r"line 22: .*--total-rows"):
+        training(tmp_path, text)
+    assert [len(training(tmp_path, text, total_rows=choice)[2]) for choice in ("drop", "keep")] == [20, 21]
+
+
+def test_only_a_slip_joins_another_category_unasked(tmp_path):
+    assert training(tmp_path, table_of(a=[*["east"] * 5, "EAST", "west"]))[0][0].categories == (
+        "east",
+        "west",
+    )
+    text = table_of(a=["Co", "Co", "CO", "Ni"])
+    with pytest.raises(DataError, match="'Co' and 'CO' could be one category or two"):
+        training(tmp_path, text)
+    assert training(tmp_path, text, categories=["a"])[0][0].categories == ("Co", "Ni")
+
+
+@pytest.mark.parametrize("name", ["Id", "house_id", "PassengerId", "Unnamed: 0"])
+def test_row_numbers_are_no_input(tmp_path, name):
+    with pytest.raises(DataError, match="looks like an identifier"):
+        training(tmp_path, table_of(**{name: range(20)}))
+    assert len(training(tmp_path, table_of(paid=range(20)))[2]) == 20

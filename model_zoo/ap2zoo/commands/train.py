@@ -170,7 +170,7 @@ def train(
     """Train with analytic dropout, calibrate and export. After a kill, the same command resumes.
 
     With --target it trains a regression, which takes only --ignore, --category, --hidden, --encoding, --dropout,
-    --effort, --seed and --threads, and does not resume.
+    --total-rows, --effort, --seed and --threads, and does not resume.
     """
     if target or given_flags().keys() & {"ignore", "category", "hidden"}:
         if target:

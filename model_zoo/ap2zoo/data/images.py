@@ -5,7 +5,7 @@ import math
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -57,6 +57,7 @@ class Images:
     sources: Sequence[Path | NDArray[np.uint8]]
     labels: Sequence[str | tuple[str, ...]] | None
     groups: Sequence[str | None] | None = None  # the item that the user declared for each, such as a patient
+    vocabulary: Collection[str] = ()  # the whole data set's labels, which show how it numbers its classes
 
     def __len__(self) -> int:
         return len(self.sources)
@@ -64,7 +65,7 @@ class Images:
     def take(self, indices: NDArray[np.int64]) -> "Images":
         labels = None if self.labels is None else [self.labels[index] for index in indices]
         groups = None if self.groups is None else [self.groups[index] for index in indices]
-        return Images([self.sources[index] for index in indices], labels, groups)
+        return Images([self.sources[index] for index in indices], labels, groups, self.vocabulary)
 
     def label_sets(self) -> list[tuple[str, ...]]:
         return [(label,) if isinstance(label, str) else label for label in self.labels or ()]
@@ -91,7 +92,7 @@ class Images:
 
     def _encoded(self, classes: Sequence[str]) -> NDArray[Any]:
         sets = self.label_sets()
-        indices = class_indices([name for names in sets for name in names], classes)
+        indices = class_indices([name for names in sets for name in names], classes, self.vocabulary)
         if all(isinstance(label, str) for label in self.labels or ()):
             return indices
         matrix = np.zeros((len(self), len(classes)), bool)

@@ -40,8 +40,7 @@ def open_data(source: str | Path, options: DataOptions = _NO_OPTIONS, *, multila
     path = unpacked(path, options)
     folder = Path(options.image_folder or (path.parent if path.is_file() else path)).expanduser()
     data = groups.with_groups(_open(path, options, multilabel), folder, options)
-    if multilabel:
-        data = _with_label_sets(data)
+    data = _with_vocabulary(data, multilabel)
     parts = {
         "train" if data.main_is_training else "all": data.main,
         "validation": data.validation,
@@ -83,7 +82,8 @@ def _assembled(labelled: Labelled, unlabelled: Unlabelled, options: DataOptions)
         for split, images in parts.items():
             held = counted(len(images), "image has", "images have")
             log.warning("The %s split is not used, because its %s no labels.", split, held)
-        counts = [Counter(name for entry in part for name in entry.labels) for part in labelled.values()]
+        in_order = (labelled.get(split, ()) for split in (None, "train", "validation", "test"))
+        counts = [Counter(name for entry in part for name in entry.labels) for part in in_order]
         spelling = usual_spellings(counts, options.spellings)
         parts = {split: _images(part, spelling) for split, part in labelled.items()}
     main, validation, test = parts.get("train", parts.get(None)), parts.get("validation"), parts.get("test")
@@ -98,17 +98,17 @@ def _images(entries: list[Entry], spelling: dict[str, str]) -> Images:
     return Images([entry.file for entry in entries], labels, declared if any(declared) else None)
 
 
-def _with_label_sets(data: DataSet) -> DataSet:
-    """The classes are those of all splits, since a rare one may be missing from any."""
+def _with_vocabulary(data: DataSet, multilabel: bool) -> DataSet:
+    """With several labels, the classes are those of all splits, since a rare one may be missing from any."""
+    found = _classes(data.main, data.validation, data.test)
 
-    def converted(images: Images) -> Images:
-        return images if images.labels is None else replace(images, labels=images.label_sets())
+    def told(images: Images) -> Images:
+        labels = images.label_sets() if multilabel and images.labels else images.labels
+        return replace(images, labels=labels, vocabulary=found)
 
-    main = converted(data.main)
-    validation, test = (converted(images) if images else None for images in (data.validation, data.test))
-    found = _classes(main, validation, test)
-    classes = data.classes if set(found) <= set(data.classes) else found
-    return replace(data, main=main, validation=validation, test=test, classes=classes)
+    validation, test = (told(images) if images else None for images in (data.validation, data.test))
+    classes = found if multilabel and not set(found) <= set(data.classes) else data.classes
+    return replace(data, main=told(data.main), validation=validation, test=test, classes=classes)
 
 
 def _idx_split(folder: Path, split: str, classes: Sequence[str] | None) -> Images | None:

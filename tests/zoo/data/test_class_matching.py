@@ -83,7 +83,7 @@ def test_a_doubtful_match_is_refused(labels, classes, cause):
 
 def test_imagenet_s_ids_need_its_classes_in_its_own_order():
     ids = ["n01440764", *(f"n0200{i:04}" for i in range(998)), "n15075141"]
-    classes = ["tench, Tinca tinca", *(f"thing {i}" for i in range(998)), "toilet tissue"]
+    classes = ["tench, Tinca tinca", *(f"animal {i}" for i in range(998)), "toilet tissue"]
     assert class_indices(ids[5:2:-1], classes, ids).tolist() == [5, 4, 3]
     with pytest.raises(DataError, match=r"(?s)does not know.*ap2 train.*without labels"):
         class_indices(ids, sorted(classes))

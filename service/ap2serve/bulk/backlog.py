@@ -4,7 +4,7 @@ import os
 import sqlite3
 from collections.abc import Iterable, Iterator
 
-from ap2serve.bulk.inputs import absolute
+from ap2serve.bulk.inputs import absolute, is_absolute
 from ap2serve.bulk.output import SCORED, Output
 from ap2serve.bulk.rows import File
 from ap2serve.text import encodable
@@ -32,6 +32,7 @@ class Backlog:
 
     def resume(self, output: Output) -> None:
         """Drops what is scored. A file that was unreadable gets another try: it may have been mended."""
+        output.check_working_folder(has_relative_names=any(not is_absolute(path) for _, path in self))
         for rows in output.batches(["name"], SCORED):
             keys = [(identity(name),) for name in rows["name"].to_pylist()]
             self._database.executemany("DELETE FROM files WHERE key = ?", keys)
@@ -41,6 +42,6 @@ class Backlog:
         self._database.close()
 
 
-def identity(path: str) -> str:
+def identity(path: str, folder: str = "") -> str:
     """Files are told apart by absolute path, so `photos`, `./photos/` and `$PWD/photos` are the same job."""
-    return encodable(absolute(path))
+    return encodable(absolute(path if is_absolute(path) else os.path.join(folder, path)))  # noqa: PTH118

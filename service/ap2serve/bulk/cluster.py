@@ -46,6 +46,7 @@ class _Setup:
 
     bundle: Any  # a reference
     options: Options
+    schema: pa.Schema
     device: str
     threads: int
     max_megapixels: float
@@ -72,7 +73,7 @@ class _Actor:
             )
         align_pillow_limit(setup.max_megapixels)
         model = Model(ray.get(setup.bundle), choose_device(setup.device, threads=1))
-        return Scorer(model, setup.options, setup.max_megapixels)
+        return Scorer(model, setup.options, setup.schema, setup.max_megapixels)
 
 
 class _Files(Datasource):  # type: ignore[misc]
@@ -155,6 +156,7 @@ def run_on_ray(
     setup = _Setup(
         ray.put(whole),
         output.job.parsed_options,
+        output.schema,
         "cuda" if on_gpus else "cpu",
         threads,
         max_megapixels,

@@ -10,13 +10,25 @@ import click
 
 from ap2serve.errors import DataError
 from ap2serve.images.folders import walk_images
+from ap2serve.images.formats import EXTENSIONS
 from ap2serve.text_files import codec_name
+
+# Pictures that cannot be read are listed too, so that each gets a row that says so.
+_UNREAD = (
+    "jp2 j2k j2c jpf jpx jxl jxr wdp pbm pgm ppm pnm pfm tga pcx ico psd xcf svg exr hdr dds qoi sgi ras "
+    "dcm dicom fits fit svs ndpi czi nd2 dng cr2 cr3 crw nef nrw arw orf raf rw2 pef srw raw"
+)
+PICTURES = EXTENSIONS | {f".{suffix}" for suffix in _UNREAD.split()}
 
 _ADDRESS = re.compile(r"[A-Za-z][\w+.-]+://")
 
 
 def is_remote(path: str) -> bool:
     return bool(_ADDRESS.match(path))
+
+
+def is_absolute(path: str) -> bool:
+    return is_remote(path) or os.path.isabs(path)  # noqa: PTH117
 
 
 def absolute(path: str) -> str:
@@ -29,7 +41,7 @@ def input_files(paths: Iterable[str], listed: Iterable[str], *, remote: bool) ->
     for path, is_listed in chain(((path, False) for path in paths), ((path, True) for path in listed)):
         if not is_remote(path):
             is_folder = os.path.isdir(path)  # noqa: PTH112  (`is_dir` raises on a name that is too long)
-            yield from map(str, walk_images(Path(path)) if is_folder else [Path(path)])
+            yield from map(str, walk_images(Path(path), PICTURES) if is_folder else [Path(path)])
         elif not remote:
             raise DataError(f"{path} is an address, and those are read only with --out.")
         elif is_listed and not path.endswith("/"):

@@ -1,5 +1,7 @@
 """A job's folder of Parquet parts. A part appears whole or not at all, so the parts alone say what is done."""
 
+import os
+import re
 import sys
 import time
 from collections import Counter
@@ -14,15 +16,18 @@ from pydantic import ValidationError
 
 from ap2serve.bulk.inputs import is_remote
 from ap2serve.bulk.job import Job
-from ap2serve.bulk.storage import UNFINISHED, Place
+from ap2serve.bulk.rows import row_schema
+from ap2serve.bulk.storage import Place
 from ap2serve.errors import DataError
+from ap2serve.format.staging import is_draft
 from ap2serve.inference.options import Options
 from ap2serve.tasks.decisions import ACCEPT, REVIEW
 from ap2serve.tasks.image_task import ImageManifest
 
-JOB = "_job.json"
+JOB, _WORKING_FOLDER = "_job.json", "_working-folder"
 # Unreadable files have parts of their own, so that trying them again rewrites little.
 SCORED, UNREADABLE = "part-", "unreadable-"
+_PART = re.compile(rf"({SCORED}|{UNREADABLE})[0-9a-f_-]+\.parquet")
 _ROWS_AT_ONCE = 1024
 
 
@@ -31,8 +36,17 @@ class Output:
         self.folder, self.job = folder, job
         self.ray_rows, self.ray_checkpoints = folder / "_ray-rows", folder / "_ray-checkpoints"
 
+    @property
+    def schema(self) -> pa.Schema:
+        """A job keeps the columns that it began with, whatever a later release adds to a prediction."""
+        for part in self.parts():
+            with _opened(part) as file:
+                return file.schema_arrow
+        return row_schema(self.job.parsed_options)
+
     def parts(self, kinds: str | tuple[str, ...] = (SCORED, UNREADABLE)) -> list[Place]:
-        return [child for child in self.folder.children() if child.name.startswith(kinds)]
+        names = (name for name, size in self.folder.sizes().items() if size and _PART.fullmatch(name))
+        return [self.folder / name for name in names if name.startswith(kinds)]
 
     def batches(
         self, columns: list[str] | None = None, kinds: str | tuple[str, ...] = (SCORED, UNREADABLE)
@@ -53,19 +67,29 @@ class Output:
         """Makes parts of what Ray has written, once it has `finished`. After a kill, the next call goes on."""
         mark = self.folder / "_ray-finished"
         if finished:
-            with mark.writing():
-                pass
+            mark.write([])
         if not mark.exists():
             return
-        for file in self.ray_rows.children():
-            label = file.name.removesuffix(".parquet")
-            errors = read_part(file, ["error"])["error"]
-            if errors.null_count == len(errors):
-                file.system.move(file.path, (self.folder / f"{SCORED}{label}.parquet").path)
-            else:
-                self.add(read_part(file), label)
+        for name in self.ray_rows.sizes():
+            self.add(read_part(self.ray_rows / name), name.removesuffix(".parquet"))
         for place in (self.ray_rows, self.ray_checkpoints, mark):
             place.delete()
+
+    def working_folder(self) -> str:
+        """What the rows' names are relative to. Empty if none is."""
+        note = self.folder / _WORKING_FOLDER
+        return os.fsdecode(note.read()) if note.exists() else ""
+
+    def check_working_folder(self, *, has_relative_names: bool) -> None:
+        """Relative names mean other files in another folder, so the first run that has any notes its own."""
+        note, here, there = self.folder / _WORKING_FOLDER, str(Path.cwd()), self.working_folder()
+        if there and there != here:
+            raise DataError(
+                f"The names in {self.folder} are relative to {there}. Run this there, or choose "
+                f"another --out. If that folder has moved here, delete {note}."
+            )
+        if has_relative_names and not there:
+            note.write([os.fsencode(here)])
 
     def forget_unreadable(self, is_retried: Callable[[str], bool]) -> None:
         for part in self.parts(UNREADABLE):
@@ -119,11 +143,11 @@ def open_output(out: str, manifest: ImageManifest, options: Options) -> Iterator
             job.check_resumed_by(manifest, options, out)
         else:
             job = Job.of(manifest, options.seeded())
-            with (folder / JOB).writing() as file:
-                file.write(job.model_dump_json(indent=2).encode())
-        for child in folder.children():
-            if child.name.startswith(UNFINISHED):
-                child.delete()
+            (folder / JOB).write([job.model_dump_json(indent=2).encode()])
+        for name, size in folder.sizes().items():
+            # Azure shows an empty object while it is uploaded, which a kill leaves behind.
+            if is_draft(name) or (size == 0 and _PART.fullmatch(name)):
+                (folder / name).delete()
         output = Output(folder, job)
         output.collect()
         yield output
@@ -139,12 +163,12 @@ def write_rows(rows: pa.Table, file: pa.NativeFile) -> None:
 
 
 def _visible(folder: Place) -> bool:
-    return any(not child.name.startswith(".") for child in folder.children())
+    return any(not name.startswith(".") for name in folder.sizes())
 
 
 def _write(rows: pa.Table, part: Place) -> None:
-    with part.writing() as file:
-        write_rows(rows, file)
+    write_rows(rows, file := pa.BufferOutputStream())
+    part.write([file.getvalue().to_pybytes()])
 
 
 @contextmanager

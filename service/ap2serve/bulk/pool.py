@@ -19,7 +19,9 @@ class Pool:
         if (job := stored_job(folder)) is None:
             raise DataError(f"{scores} is no output of `ap2 predict --out`: there is no {folder}/_job.json.")
         self.job, self._output, self._where = job, Output(folder, job), scores
-        self._excluded = set(map(identity, excluded))
+        self._folder = self._output.working_folder()
+        # A list may come from `ap2 select`, whose names are the rows', or have been made in this folder.
+        self._excluded = {identity(path, folder) for path in excluded for folder in ("", self._folder)}
 
     def choose(self, strategy: str, count: int, seed: int) -> Indices:
         """Places among the scored rows."""
@@ -34,7 +36,11 @@ class Pool:
             multilabel = not rows["labels"].null_count
             doubts.append(selection.doubts(_matrix(rows["probabilities"]), strategy, multilabel=multilabel))
             names = rows["name"].to_pylist()
-            offered.append(np.array([not self._excluded or identity(n) not in self._excluded for n in names]))
+            offered.append(
+                np.array(
+                    [not self._excluded or identity(n, self._folder) not in self._excluded for n in names]
+                )
+            )
         if not doubts:
             raise DataError(f"{self._where} has no scored images yet. Let `ap2 predict` finish.")
         places = np.flatnonzero(np.concatenate(offered))

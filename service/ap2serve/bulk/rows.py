@@ -47,9 +47,9 @@ def _arrow_type(annotation: Any) -> pa.DataType:
 class Scorer:
     """Gives one row for each file. Safe to share between threads."""
 
-    def __init__(self, model: Model, options: Options, max_megapixels: float) -> None:
+    def __init__(self, model: Model, options: Options, schema: pa.Schema, max_megapixels: float) -> None:
         self._model, self._options, self._max_megapixels = model, options, max_megapixels
-        self._schema = row_schema(options)
+        self._schema = schema
         tiny = math.prod(model.task.input_shape) <= _TINY_VALUES
         self.batch_size = max(model.runtime.device.batch_size, _TINY_BATCH * tiny)
         self._reading = threading.Lock()

@@ -1,8 +1,9 @@
 """Files and folders on a disk or in object storage, through pyarrow's file systems."""
 
 import os
-import uuid
-from collections.abc import Iterator
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -11,12 +12,15 @@ from pathlib import Path, PurePosixPath
 import pyarrow as pa
 from pyarrow.fs import FileInfo, FileSelector, FileSystem, FileType, LocalFileSystem
 
-from ap2serve.bulk.inputs import absolute, is_remote
+from ap2serve.bulk.inputs import PICTURES, absolute, is_remote
 from ap2serve.errors import DataError, ImageError
+from ap2serve.format.staging import draft_name
 from ap2serve.images.folders import is_stray
-from ap2serve.images.formats import EXTENSIONS
 
-UNFINISHED = ".unfinished-"  # Parquet's readers pass over names that begin with a dot or an underscore
+# These show an object's content only once it is whole. They cannot rename: S3 copies, up to 5 GB, and most of
+# Azure's accounts refuse.
+_OBJECT_STORES = ("s3", "gcs", "abfs")
+_CHUNK_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -49,9 +53,10 @@ class Place:
     def is_folder(self) -> bool:
         return bool(self.system.get_file_info(self.path).type == FileType.Directory)
 
-    def children(self) -> list["Place"]:
+    def sizes(self) -> dict[str, int | None]:
+        """Of what this folder holds, in the order of the names. A folder has none."""
         found = self.system.get_file_info(FileSelector(self.path, allow_not_found=True))
-        return [self / name for name in sorted(entry.base_name for entry in found)]
+        return dict(sorted((entry.base_name, entry.size) for entry in found))
 
     def images(self) -> Iterator[str]:
         """Itself, or the objects under it that are named like pictures."""
@@ -61,12 +66,11 @@ class Place:
         entries: list[FileInfo] = self.system.get_file_info(FileSelector(self.path, recursive=True))
         for key in sorted(entry.path[len(self.path) :].lstrip("/") for entry in entries if entry.is_file):
             hidden = any(is_stray(Path(step)) for step in key.split("/"))
-            if PurePosixPath(key).suffix.lower() in EXTENSIONS and not hidden:
+            if PurePosixPath(key).suffix.lower() in PICTURES and not hidden:
                 yield (self / key).address
 
     def read(self) -> bytes:
-        with self.system.open_input_stream(self.path, compression=None) as file:
-            return bytes(file.read())
+        return b"".join(self.chunks())
 
     def read_image(self) -> bytes:
         """Only a fault of this one object is the picture's. A store that is down must stop the job."""
@@ -79,21 +83,38 @@ class Place:
                 raise ImageError(f"{self} cannot be read: access is denied.") from error
             raise
 
-    @contextmanager
-    def writing(self, drafts: "Place | None" = None) -> Iterator[pa.NativeFile]:
-        """The file appears whole or not at all. Until then it lies in `drafts`, or else in its own folder."""
-        folder = drafts.path if drafts else self.path.rpartition("/")[0]
-        draft = f"{folder}/{UNFINISHED}{uuid.uuid4().hex}"
-        try:
-            with self.system.open_output_stream(draft, compression=None) as file:
-                yield file
+    def chunks(self) -> Iterator[bytes]:
+        with self.system.open_input_stream(self.path, compression=None) as file:
+            yield from iter(lambda: file.read(_CHUNK_BYTES), b"")
+
+    def write(self, chunks: Iterable[bytes], drafts: "Place | None" = None) -> None:
+        """The file appears whole or not at all. On a disk it lies in `drafts` until then, or else beside it."""
+        if self.system.type_name in _OBJECT_STORES:
+            with tempfile.TemporaryFile() as whole:  # since a stream that fails halfway is stored as it is
+                whole.writelines(chunks)
+                whole.seek(0)
+                with self._stream(self.path) as upload:
+                    shutil.copyfileobj(whole, upload, _CHUNK_BYTES)
+            return
+        draft = f"{drafts.path if drafts else self.path.rpartition('/')[0]}/{draft_name()}"
+        with self._stream(draft) as file:
+            file.writelines(chunks)
+            file.close()
             if not is_remote(self.address):
                 with Path(draft).open("r+b") as written:
                     os.fsync(written.fileno())
             self.system.move(draft, self.path)
+
+    @contextmanager
+    def _stream(self, path: str) -> Iterator[pa.NativeFile]:
+        """If anything fails, what it has written is deleted."""
+        file = self.system.open_output_stream(path, compression=None)
+        try:
+            with file:
+                yield file
         except BaseException:
             with suppress(OSError):
-                self.system.delete_file(draft)
+                self.system.delete_file(path)
             raise
 
     def delete(self) -> None:
@@ -108,7 +129,8 @@ class Place:
         scheme, _, rest = self.address.partition("://")
         bucket, _, key = rest.partition("/")
         system, root = _file_system(f"{scheme}://{bucket}/")
-        return system, f"{root.rstrip('/')}/{key}".rstrip("/")
+        # Azure's root is empty where the container comes after the account.
+        return system, (f"{root.rstrip('/')}/{key}" if root else key).rstrip("/")
 
 
 @cache

@@ -1,6 +1,5 @@
 """`ap2 predict --out`."""
 
-import io
 import json
 import sys
 import time
@@ -8,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import PurePosixPath
 
@@ -16,12 +16,13 @@ from tqdm import tqdm
 
 from ap2serve.backend.devices import choose_device
 from ap2serve.bulk.backlog import Backlog
+from ap2serve.bulk.export import Export
 from ap2serve.bulk.local import run_locally
-from ap2serve.bulk.output import SCORED, UNREADABLE, Output, open_output
+from ap2serve.bulk.output import UNREADABLE, Output, open_output
 from ap2serve.bulk.rows import Scorer
 from ap2serve.bulk.storage import Place
 from ap2serve.cli import FULL_DISK, needing_extra
-from ap2serve.cli.writers import CsvWriter
+from ap2serve.cli.columns import csv_lines
 from ap2serve.errors import DataError, OptionError
 from ap2serve.format.bundle import Bundle
 from ap2serve.inference.model import Model
@@ -29,6 +30,7 @@ from ap2serve.inference.options import Options
 from ap2serve.inference.task import TASKS
 from ap2serve.tasks.image_task import ImageManifest
 from ap2serve.text import printable
+from ap2serve.writers import csv_text
 
 _KINDS = (".parquet", ".csv", ".jsonl", ".ndjson")
 _ERRORS_SHOWN = 5
@@ -63,10 +65,13 @@ def score_archive(
         output = stack.enter_context(open_output(out, bundle.manifest, options))
         if not ray and output.ray_checkpoints.exists():
             raise OptionError(f"{out} has a run on Ray that is half done. Finish it with --ray.")
+        export = Export(Place(out), output, partial(_text, output, kind, bundle.manifest))
+        if kind != ".parquet":
+            export.check_replaceable()
         backlog.resume(output)
         earlier = named - len(backlog)
         if not ray:
-            scorer = Scorer(model, output.job.parsed_options, max_megapixels)
+            scorer = Scorer(model, output.job.parsed_options, output.schema, max_megapixels)
             every_s = 0.2 if sys.stderr.isatty() else 30  # a log needs few lines
             with tqdm(
                 total=named, initial=earlier, unit=" images", mininterval=every_s, maxinterval=60
@@ -75,7 +80,7 @@ def score_archive(
         elif earlier < named:
             run_on_ray(backlog, output, bundle, device, threads, max_megapixels)
         if kind != ".parquet":
-            _export(output, Place(out), kind, bundle.manifest)
+            export.write()
         counts = output.counts()
         _summarise(output, out, bundle.manifest, counts, earlier, time.monotonic() - began)
     if counts["unreadable"] == counts["images"]:
@@ -95,21 +100,12 @@ def storage_errors() -> Iterator[None]:
         ) from error
 
 
-def _export(output: Output, target: Place, kind: str, manifest: ImageManifest) -> None:
-    options = output.job.parsed_options
-    with target.writing(drafts=output.folder) as file:
-        text = io.TextIOWrapper(file, encoding="utf-8", newline="")
-        if kind == ".csv":
-            writer = CsvWriter(TASKS[manifest.task](manifest), options, (), text)
-            for rows in output.batches(kinds=SCORED):
-                writer.write({"predictions": [{"comparisons": {}} | row for row in rows.to_pylist()]})
-            for rows in output.batches(["name", "error"], UNREADABLE):
-                writer.errors += rows.to_pylist()
-            writer.finish()
-        else:
-            for rows in output.batches():
-                text.writelines(json.dumps(row) + "\n" for row in rows.to_pylist())
-        text.detach()
+def _text(output: Output, kind: str, manifest: ImageManifest) -> Iterator[bytes]:
+    rows = (row for batch in output.batches() for row in batch.to_pylist())
+    if kind == ".csv":
+        task = TASKS[manifest.task](manifest)
+        return map(str.encode, csv_text(csv_lines(task, output.job.parsed_options, rows)))
+    return (f"{json.dumps(row)}\n".encode() for row in rows)
 
 
 def _summarise(

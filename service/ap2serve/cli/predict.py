@@ -1,7 +1,9 @@
 """`ap2 predict`."""
 
 import sys
+from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,21 +12,22 @@ import click
 from ap2serve.backend.devices import choose_device
 from ap2serve.bulk.inputs import input_files, listed_paths
 from ap2serve.cli import needing_extra
+from ap2serve.cli.columns import Row, csv_lines, table_lines
 from ap2serve.cli.device_option import device_option
-from ap2serve.cli.writers import WRITERS
-from ap2serve.errors import DataError, OptionError
+from ap2serve.errors import Ap2Error, DataError, OptionError
 from ap2serve.format.bundle import DEFAULT_MODEL, resolve
 from ap2serve.images import DEFAULT_MAX_MEGAPIXELS
 from ap2serve.images.formats import EXTENSIONS, align_pillow_limit
 from ap2serve.inference.files import read_batches
 from ap2serve.inference.model import Model
-from ap2serve.inference.options import parse_options
+from ap2serve.inference.options import Options, parse_options
 from ap2serve.inference.task import TASKS
 from ap2serve.tables.predict import predict_table
 from ap2serve.tasks import open_bundle
 from ap2serve.tasks.image_task import ImageTask
 from ap2serve.tasks.replies import reply_fields
-from ap2serve.text import counted, encodable
+from ap2serve.text import counted, printable
+from ap2serve.writers import csv_text, json_text, table_text
 
 
 @click.command()
@@ -49,7 +52,7 @@ from ap2serve.text import counted, encodable
 @click.option(
     "--format",
     "output",
-    type=click.Choice(list(WRITERS), case_sensitive=False),
+    type=click.Choice(["table", "json", "csv"], case_sensitive=False),
     help="Default: table, or csv for a regression.",
 )
 @click.option("--encoding", metavar="NAME", help="Of a table or a list, such as cp1251 or utf-16.")
@@ -115,19 +118,40 @@ def predict(
             max_megapixels=max_megapixels,
         )
     else:
-        listed, options = list(files), options.seeded()
-        writer = WRITERS[output or "table"](task, options, [*map(encodable, listed)], sys.stdout)
         loaded = Model(bundle, choose_device(device, threads))
-        for batch in read_batches(listed, bundle.manifest.preprocessing, max_megapixels, writer.report):
-            answers = loaded.answer(batch.pixels, options).reviewed(batch.review_reasons)
-            writer.write(reply_fields(loaded, batch.names, answers, options))
-        writer.finish()
-        if writer.errors:
-            is_table = len(listed) == 1 and str(listed[0]).lower().endswith(".csv")
-            advice = " To score the rows of a table, name a regression with --model." if is_table else ""
-            raise DataError(
-                f"{len(writer.errors)} of {counted(len(listed), 'file')} could not be read.{advice}"
-            )
+        _print(list(files), loaded, options.seeded(), output or "table", max_megapixels)
+
+
+def _print(files: list[str], model: Model, options: Options, form: str, max_megapixels: float) -> None:
+    errors: list[Row] = []
+    timings_ms: Counter[str] = Counter()
+
+    def unreadable(name: str, error: Ap2Error) -> None:
+        click.echo(printable(str(error)), err=True)
+        errors.append({"name": name, "error": str(error), "code": error.code})
+
+    def predictions() -> Iterator[Row]:
+        for batch in read_batches(files, model.manifest.preprocessing, max_megapixels, unreadable):
+            answers = model.answer(batch.pixels, options)
+            timings_ms.update(answers.timings_ms)
+            yield from reply_fields(model, batch.names, answers, options)["predictions"]
+            sys.stdout.flush()
+
+    def tail() -> Row:
+        rounded = {method: round(ms, 3) for method, ms in timings_ms.items()}
+        return {"options": options.used(), "timings_ms": rounded, "errors": errors}
+
+    if form == "json":
+        head = {"model": model.name, "version": str(model.version), "classes": model.task.output_names}
+        sys.stdout.writelines(json_text(head, "predictions", predictions(), tail))
+    elif form == "csv":
+        sys.stdout.writelines(csv_text(csv_lines(model.task, options, chain(predictions(), errors))))
+    else:
+        sys.stdout.writelines(table_text(table_lines(model.task, options, predictions())))
+    if errors:
+        is_table = len(files) == 1 and files[0].lower().endswith(".csv")
+        advice = " To score the rows of a table, name a regression with --model." if is_table else ""
+        raise DataError(f"{len(errors)} of {counted(len(files), 'file')} could not be read.{advice}")
 
 
 def _at_least_one(

@@ -26,7 +26,9 @@ def is_stray(path: Path) -> bool:
     return path.name.startswith(".") or path.name in _SYSTEM_FOLDERS
 
 
-def walk_images(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
+def walk_images(
+    folder: Path, suffixes: frozenset[str] = EXTENSIONS, ancestors: frozenset[Path] = frozenset()
+) -> Iterator[Path]:
     """`image_files`, one at a time."""
     real = folder.resolve()
     if real in ancestors:  # a link back up the tree
@@ -40,10 +42,10 @@ def walk_images(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Itera
         if is_stray(path := folder / name):
             continue
         if not is_plain and path.is_dir():
-            yield from walk_images(path, ancestors | {real})
+            yield from walk_images(path, suffixes, ancestors | {real})
         elif not is_plain and path.exists() and not path.is_file():
             continue  # reading a pipe or a device could block for ever
-        elif path.suffix.lower() in EXTENSIONS or _holds_image(path):
+        elif path.suffix.lower() in suffixes or _holds_image(path):
             yield path
 
 

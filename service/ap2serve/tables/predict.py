@@ -1,28 +1,22 @@
 """`ap2 predict` with a regression model: it writes the table again, with the answers beside each row."""
 
-import csv
-import json
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from tabulate import tabulate
 
 from ap2serve.errors import DataError, ImageError, OptionError
-from ap2serve.format.staging import staging
+from ap2serve.format.staging import check_replaceable, replace_own
 from ap2serve.inference.model import Model
 from ap2serve.inference.options import Options
 from ap2serve.tables.cells import Fault
-from ap2serve.tables.numerals import is_number
 from ap2serve.tables.table import Reading, Table
-from ap2serve.text import printable, spreadsheet_cell
+from ap2serve.writers import Lines, csv_text, json_text, table_text
 
 _BATCH = 1024
-
-_Cell = str | float | None
 
 
 def predict_table(
@@ -44,23 +38,22 @@ def predict_table(
     if any(fault.row is None for fault in reading.faults):
         table.refuse(reading.faults)
     lines = _lines(model, options, table, reading)
-    if out:
-        _save(Path(out).expanduser(), table, reading, lines)
-    elif form == "json":
+    if form == "json":
         headings = next(lines)
-        rows = ",\n".join(json.dumps(dict(zip(headings, line, strict=True))) for line in lines)
-        about = json.dumps({"model": model.name, "version": str(model.version), "options": options.used()})
-        print(f'{about.removesuffix("}")}, "rows": [\n{rows}\n]}}')
+        about = {"model": model.name, "version": str(model.version), "options": options.used()}
+        text = json_text(about, "rows", (dict(zip(headings, line, strict=True)) for line in lines))
     elif form == "table":
-        shown = [[printable(c) if isinstance(c, str) else _number(c, ".") for c in line] for line in lines]
-        print(tabulate(shown, "firstrow", disable_numparse=True))
+        text = table_text(lines)
+    else:  # with the delimiter and the decimal mark that came in, so that the same spreadsheet opens it
+        text = csv_text(lines, table.delimiter, reading.notation.decimal or ",")
+    if out:
+        _save(Path(out).expanduser(), table, text)
     else:
-        _write_csv(sys.stdout, table, reading, lines)
+        sys.stdout.writelines(text)
     table.refuse(reading.faults, "Those rows have an error in place of an answer. All others were scored.")
 
 
-def _lines(model: Model, options: Options, table: Table, reading: Reading) -> Iterator[list[_Cell]]:
-    """The headings, and then every row."""
+def _lines(model: Model, options: Options, table: Table, reading: Reading) -> Lines:
     names = [column.name for column in model.manifest.inputs]
     errors = dict.fromkeys(reading.totals, "This is a total of other rows.")
     for fault in reading.faults:
@@ -68,7 +61,7 @@ def _lines(model: Model, options: Options, table: Table, reading: Reading) -> It
     fields = list(_answers(model, options, model.task.made_up_inputs(1)))
     width = max(len(row.cells) for row in (table.header, *table.rows))
     own = [table.header.cell(index) for index in range(width)]
-    yield [*_distinct([*own, *fields, "filled", "error"])]
+    yield _distinct([*own, *fields, "filled", "error"])
     for start in range(0, len(table.rows), _BATCH):
         batch = range(start, min(start + _BATCH, len(table.rows)))
         scored = _score(model, options, reading, batch, errors)
@@ -116,32 +109,11 @@ def _distinct(headings: Sequence[str]) -> list[str]:
     return list(taken)
 
 
-def _save(out: Path, table: Table, reading: Reading, lines: Iterator[list[_Cell]]) -> None:
+def _save(out: Path, table: Table, text: Iterator[str]) -> None:
     if out.exists() and out.samefile(table.path):
         raise OptionError(f"--out would replace {table.path}, which is being read. Give it another name.")
     try:
-        with staging(out.parent) as folder:
-            # Excel takes a CSV for UTF-8 only if it has a byte order mark.
-            with (folder / out.name).open("w", encoding="utf-8-sig", newline="") as file:
-                _write_csv(file, table, reading, lines)
-            (folder / out.name).replace(out)
+        check_replaceable(out)
+        replace_own(out, "".join(text).encode("utf-8-sig"))  # Excel needs the byte order mark
     except OSError as error:
         raise DataError(f"{out} cannot be written: {error.strerror}.") from error
-
-
-def _write_csv(file: TextIO, table: Table, reading: Reading, lines: Iterator[list[_Cell]]) -> None:
-    """With the delimiter and the decimal mark that came in, so that the same spreadsheet opens it."""
-    writer = csv.writer(file, delimiter=table.delimiter, lineterminator="\n")
-    mark = reading.notation.decimal or ","
-    for line in lines:
-        writer.writerow(_text(cell) if isinstance(cell, str) else _number(cell, mark) for cell in line)
-
-
-def _text(cell: str) -> str:
-    """A number stays one, though it begins with a sign."""
-    safe = spreadsheet_cell(cell)
-    return cell if safe != cell and is_number(cell) else safe
-
-
-def _number(value: float | None, mark: str) -> str:
-    return "" if value is None else f"{value:.7g}".replace(".", mark)

@@ -10,11 +10,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 from pyarrow.fs import LocalFileSystem
 
 from ap2serve import Predictor
 from ap2serve.bulk import local
 from ap2serve.bulk.rows import Scorer
+from ap2serve.bulk.storage import Place
 from tests.serve.decisive import CLASSES, decisive_bundle
 from tests.serve.helpers import AP2, SAMPLES, copy_bundle, eventually
 
@@ -127,7 +129,7 @@ def test_a_stop_at_every_change_to_the_disk_leaves_each_image_once(ap2, monkeypa
     found = scores() if out.endswith("parquet") else pd.read_json(out, lines=True)
     assert (result.exit_code, steps > 3) == (0, True)
     assert list(found["name"]) == [*NAMES, "photos/2-broken.png"]
-    assert not list(Path().rglob(".unfinished*"))
+    assert not list(Path().rglob(".writing*"))
 
 
 def test_a_second_run_scores_only_new_and_mended_files(ap2, monkeypatch):
@@ -249,3 +251,68 @@ def test_it_needs_neither_torch_nor_ray_and_names_its_extra(ap2):
 
     assert "pip install 'ap2serve[bulk]'" in without("pyarrow").stderr
     assert without("torch", "ray").returncode == 0
+
+
+@pytest.mark.parametrize("out", ["scores.csv", "scores.jsonl"])
+def test_an_edited_file_is_kept_and_an_unedited_one_grows(ap2, out):
+    for count in (1, 2):
+        assert ap2("predict", *NAMES[:count], "--out", out).exit_code == 0
+    edited = "".join(Path(out).read_text().splitlines(keepends=True)[:-1])
+    Path(out).write_text(edited)
+    assert "has been edited" in ap2("predict", "photos", "--out", out).stderr
+    Path(out).rename("mine")
+    assert Path("mine").read_text() == edited
+    assert "10 images, 2 of them" in ap2("predict", "photos", "--out", out).stdout
+
+
+def test_a_file_that_is_edited_during_the_run_is_kept(ap2, monkeypatch):
+    score = Scorer.__call__
+    monkeypatch.setattr(Scorer, "__call__", lambda *given: Path("s.csv").write_text("mine") and score(*given))
+    assert "has been edited" in ap2("predict", NAMES[0], "--out", "s.csv").stderr
+    assert Path("s.csv").read_text() == "mine"
+
+
+def test_files_among_the_parts_are_left_alone(ap2):
+    ap2(*SCORE)
+    mine = [Path("scores.parquet", n) for n in (".unfinished-notes", "unreadable-list.parquet", "part-1.txt")]
+    for path in mine:
+        path.write_text("mine")
+    assert ap2(*SCORE).exit_code == 0
+    assert {path.read_text() for path in mine} == {"mine"}
+
+
+def test_relative_names_tie_a_job_to_its_folder(ap2, monkeypatch, tmp_path):
+    out = ("--out", tmp_path / "scores.parquet")
+    ap2("predict", tmp_path / NAMES[1], *out)
+    monkeypatch.chdir("photos")
+    assert "has 2 images" in ap2("predict", "0.png", *out).stdout
+    monkeypatch.chdir(tmp_path)
+    Path("0.png").write_bytes(SAMPLES[5])
+    assert f"relative to {tmp_path / 'photos'}" in ap2("predict", "0.png", *out).stderr
+    Path("done.txt").write_text(NAMES[0])
+    assert ap2("select", out[1], "--count", 2, "--exclude", "done.txt").stdout == f"{tmp_path / NAMES[1]}\n"
+
+
+def test_a_picture_in_another_format_gets_a_row(ap2):
+    Image.open(NAMES[0]).save("photos/scan.PGM")
+    Path("photos/notes.txt").write_text("no picture")
+    assert "1 unreadable" in ap2(*SCORE).stdout
+    assert scores().set_index("name")["code"].dropna().to_dict() == {"photos/scan.PGM": "unsupported_format"}
+
+
+@pytest.mark.parametrize(
+    "address", ["abfs://me.blob.core.windows.net/box/a b", "abfs://box@me.dfs.core.windows.net/a b"]
+)
+def test_both_forms_of_an_address_in_azure(address):
+    assert Place(address).path == "box/a b"
+
+
+def test_an_object_store_is_never_asked_to_rename(ap2, monkeypatch):
+    class Blobs(LocalFileSystem):
+        type_name, move = "abfs", None
+
+    monkeypatch.setattr("ap2serve.bulk.storage._file_system", lambda root: (Blobs(), str(Path.cwd())))
+    ap2("predict", NAMES[0], "--out", "abfs://box/s.csv")
+    Path("s.csv.parts/part-1.parquet").touch()  # as an upload that was killed leaves it
+    ap2("predict", "photos", "--out", "abfs://box/s.csv")
+    assert list(pd.read_csv("s.csv")["name"]) == list(scores("s.csv.parts")["name"]) == NAMES

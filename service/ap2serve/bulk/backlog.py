@@ -37,6 +37,7 @@ class Backlog:
             keys = [(identity(name),) for name in rows["name"].to_pylist()]
             self._database.executemany("DELETE FROM files WHERE key = ?", keys)
         output.forget_unreadable(self.__contains__)
+        output.add_new_columns()
 
     def close(self) -> None:
         self._database.close()

@@ -27,7 +27,7 @@ from ap2serve.bulk.inputs import absolute, is_remote
 from ap2serve.bulk.local import scored_batches
 from ap2serve.bulk.output import JOB, Output, write_rows
 from ap2serve.bulk.rows import Scorer
-from ap2serve.bulk.storage import Place
+from ap2serve.bulk.storage import Location
 from ap2serve.errors import DataError, DeviceError, OptionError
 from ap2serve.format.bundle import Bundle
 from ap2serve.images.formats import align_pillow_limit
@@ -46,7 +46,6 @@ class _Setup:
 
     bundle: Any  # a reference
     options: Options
-    schema: pa.Schema
     device: str
     threads: int
     max_megapixels: float
@@ -66,14 +65,14 @@ class _Actor:
 
     def _load(self) -> Scorer:
         setup = self._setup
-        if unseen := [path for path in setup.shared_paths if not Place(path).exists()]:
+        if unseen := [path for path in setup.shared_paths if not Location(path).exists()]:
             raise DataError(
                 f"The node {ray.util.get_node_ip_address()} cannot see {unseen[0]}. "
                 "Mount it at that path on every node, or use object storage."
             )
         align_pillow_limit(setup.max_megapixels)
         model = Model(ray.get(setup.bundle), choose_device(setup.device, threads=1))
-        return Scorer(model, setup.options, setup.schema, setup.max_megapixels)
+        return Scorer(model, setup.options, setup.max_megapixels)
 
 
 class _Files(Datasource):  # type: ignore[misc]
@@ -151,12 +150,11 @@ def run_on_ray(
     first = next(iter(backlog))[1]
     seen = [
         (output.folder / JOB).address,
-        *([first] if not is_remote(first) and Place(first).exists() else []),
+        *([first] if not is_remote(first) and Location(first).exists() else []),
     ]
     setup = _Setup(
         ray.put(whole),
         output.job.parsed_options,
-        output.schema,
         "cuda" if on_gpus else "cpu",
         threads,
         max_megapixels,
@@ -195,7 +193,7 @@ def run_on_ray(
     output.collect(finished=True)
 
 
-def _checkpoints(folder: Place) -> CheckpointConfig:
+def _checkpoints(folder: Location) -> CheckpointConfig:
     folder.system.create_dir(folder.path)
     config = CheckpointConfig(
         id_column="name",

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from ap2serve.bulk.output import Output
-from ap2serve.bulk.storage import Place
+from ap2serve.bulk.storage import Location
 from ap2serve.format.staging import not_ours
 
 _RECEIPT = re.compile("_wrote-[0-9a-f]{64}")
@@ -14,7 +14,7 @@ _RECEIPT = re.compile("_wrote-[0-9a-f]{64}")
 
 @dataclass(frozen=True)
 class Export:
-    target: Place
+    target: Location
     output: Output
     text: Callable[[], Iterator[bytes]]  # of the parts as they are now
 
@@ -44,7 +44,7 @@ class Export:
             if _RECEIPT.fullmatch(name) and not name.endswith(digest.hexdigest()):
                 (self.output.folder / name).delete()
 
-    def _receipt(self, checksum: str) -> Place:
+    def _receipt(self, checksum: str) -> Location:
         return self.output.folder / f"_wrote-{checksum}"
 
 

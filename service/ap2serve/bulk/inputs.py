@@ -47,9 +47,9 @@ def input_files(paths: Iterable[str], listed: Iterable[str], *, remote: bool) ->
         elif is_listed and not path.endswith("/"):
             yield path
         else:
-            from ap2serve.bulk.storage import Place  # needs pyarrow, which local files do not
+            from ap2serve.bulk.storage import Location  # needs pyarrow, which local files do not
 
-            yield from Place(path).images()
+            yield from Location(path).images()
 
 
 def listed_paths(listing: str, encoding: str | None = None) -> Iterator[str]:

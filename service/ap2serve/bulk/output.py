@@ -17,7 +17,7 @@ from pydantic import ValidationError
 from ap2serve.bulk.inputs import is_remote
 from ap2serve.bulk.job import Job
 from ap2serve.bulk.rows import row_schema
-from ap2serve.bulk.storage import Place
+from ap2serve.bulk.storage import Location
 from ap2serve.errors import DataError
 from ap2serve.format.staging import is_draft
 from ap2serve.inference.options import Options
@@ -32,19 +32,11 @@ _ROWS_AT_ONCE = 1024
 
 
 class Output:
-    def __init__(self, folder: Place, job: Job) -> None:
+    def __init__(self, folder: Location, job: Job) -> None:
         self.folder, self.job = folder, job
         self.ray_rows, self.ray_checkpoints = folder / "_ray-rows", folder / "_ray-checkpoints"
 
-    @property
-    def schema(self) -> pa.Schema:
-        """A job keeps the columns that it began with, whatever a later release adds to a prediction."""
-        for part in self.parts():
-            with _opened(part) as file:
-                return file.schema_arrow
-        return row_schema(self.job.parsed_options)
-
-    def parts(self, kinds: str | tuple[str, ...] = (SCORED, UNREADABLE)) -> list[Place]:
+    def parts(self, kinds: str | tuple[str, ...] = (SCORED, UNREADABLE)) -> list[Location]:
         names = (name for name, size in self.folder.sizes().items() if size and _PART.fullmatch(name))
         return [self.folder / name for name in names if name.startswith(kinds)]
 
@@ -91,6 +83,15 @@ class Output:
         if has_relative_names and not there:
             note.write([os.fsencode(here)])
 
+    def add_new_columns(self) -> None:
+        """Readers take the first part's columns, so earlier parts get nulls for fields that were added since."""
+        empty = row_schema(self.job.parsed_options).empty_table()
+        for part in self.parts():
+            with _opened(part) as file:
+                names = set(file.schema_arrow.names)
+            if not names.issuperset(empty.column_names):
+                _write(pa.concat_tables([empty, read_part(part)], promote_options="permissive"), part)
+
     def forget_unreadable(self, is_retried: Callable[[str], bool]) -> None:
         for part in self.parts(UNREADABLE):
             rows = read_part(part)
@@ -102,25 +103,26 @@ class Output:
 
     def counts(self) -> Counter[str]:
         counts: Counter[str] = Counter()
-        for rows in self.batches(["decision", "unfamiliar", "error"]):
+        for rows in self.batches(["decision", "unfamiliar", "review_reason", "error"]):
             decisions = rows["decision"].to_pylist()
             counts.update(
                 images=len(rows),
                 accepted=decisions.count(ACCEPT),
                 review=decisions.count(REVIEW),
                 unfamiliar=rows["unfamiliar"].true_count,
+                flagged=len(rows) - rows["review_reason"].null_count,
                 unreadable=len(rows) - rows["error"].null_count,
             )
         return counts
 
 
-def folder_for(out: str) -> Place:
+def folder_for(out: str) -> Location:
     """Parquet is the folder itself. CSV and JSON Lines are single files, made from a folder beside them."""
     out = out.rstrip("/")
-    return Place(out if out.lower().endswith(".parquet") else f"{out}.parts")
+    return Location(out if out.lower().endswith(".parquet") else f"{out}.parts")
 
 
-def stored_job(folder: Place) -> Job | None:
+def stored_job(folder: Location) -> Job | None:
     if not (folder.is_folder() and (folder / JOB).exists()):
         return None
     try:
@@ -134,7 +136,7 @@ def open_output(out: str, manifest: ImageManifest, options: Options) -> Iterator
     """Begins or resumes a job, and holds it for this process alone. Nothing that is not ours is written over."""
     folder = folder_for(out)
     if stored_job(folder) is None:
-        for place in (Place(out), folder):
+        for place in (Location(out), folder):
             if place.exists() and (not place.is_folder() or _visible(place)):
                 raise DataError(f"{place} exists, and is no job that can be resumed. Choose another --out.")
         folder.system.create_dir(folder.path)
@@ -153,7 +155,7 @@ def open_output(out: str, manifest: ImageManifest, options: Options) -> Iterator
         yield output
 
 
-def read_part(part: Place, columns: list[str] | None = None) -> pa.Table:
+def read_part(part: Location, columns: list[str] | None = None) -> pa.Table:
     with _opened(part) as file:
         return file.read(columns, use_threads=False)
 
@@ -162,17 +164,17 @@ def write_rows(rows: pa.Table, file: pa.NativeFile) -> None:
     pq.write_table(rows, file, use_dictionary=["method", "label", "decision"])
 
 
-def _visible(folder: Place) -> bool:
+def _visible(folder: Location) -> bool:
     return any(not name.startswith(".") for name in folder.sizes())
 
 
-def _write(rows: pa.Table, part: Place) -> None:
+def _write(rows: pa.Table, part: Location) -> None:
     write_rows(rows, file := pa.BufferOutputStream())
     part.write([file.getvalue().to_pybytes()])
 
 
 @contextmanager
-def _opened(part: Place) -> Iterator[pq.ParquetFile]:
+def _opened(part: Location) -> Iterator[pq.ParquetFile]:
     try:
         with pq.ParquetFile(part.path, filesystem=part.system) as file:
             yield file
@@ -183,7 +185,7 @@ def _opened(part: Place) -> Iterator[pq.ParquetFile]:
 
 
 @contextmanager
-def _locked(folder: Place) -> Iterator[None]:
+def _locked(folder: Location) -> Iterator[None]:
     """The lock dies with its process. Object storage has none."""
     with ExitStack() as stack:
         if not is_remote(folder.address) and sys.platform != "win32":

@@ -12,7 +12,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 import pyarrow as pa
 
 from ap2serve.bulk.inputs import is_remote
-from ap2serve.bulk.storage import Place
+from ap2serve.bulk.storage import Location
 from ap2serve.errors import Ap2Error
 from ap2serve.inference.files import Deferred, read_batches
 from ap2serve.inference.model import Model
@@ -47,9 +47,9 @@ def _arrow_type(annotation: Any) -> pa.DataType:
 class Scorer:
     """Gives one row for each file. Safe to share between threads."""
 
-    def __init__(self, model: Model, options: Options, schema: pa.Schema, max_megapixels: float) -> None:
+    def __init__(self, model: Model, options: Options, max_megapixels: float) -> None:
         self._model, self._options, self._max_megapixels = model, options, max_megapixels
-        self._schema = schema
+        self._schema = row_schema(options)
         tiny = math.prod(model.task.input_shape) <= _TINY_VALUES
         self.batch_size = max(model.runtime.device.batch_size, _TINY_BATCH * tiny)
         self._reading = threading.Lock()
@@ -88,7 +88,8 @@ class Scorer:
 def _sources(files: Iterable[File], downloads: ThreadPoolExecutor) -> list[Deferred]:
     return [
         Deferred(
-            name, downloads.submit(Place(path).read_image).result if is_remote(path) else partial(str, path)
+            name,
+            downloads.submit(Location(path).read_image).result if is_remote(path) else partial(str, path),
         )
         for name, path in files
     ]

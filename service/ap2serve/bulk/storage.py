@@ -24,7 +24,7 @@ _CHUNK_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
-class Place:
+class Location:
     """A path, or an address such as `s3://bucket/key`, whose key is taken letter for letter."""
 
     address: str
@@ -32,8 +32,8 @@ class Place:
     def __str__(self) -> str:
         return self.address
 
-    def __truediv__(self, name: str) -> "Place":
-        return Place(f"{self.address.rstrip('/')}/{name}")
+    def __truediv__(self, name: str) -> "Location":
+        return Location(f"{self.address.rstrip('/')}/{name}")
 
     @property
     def name(self) -> str:
@@ -87,7 +87,7 @@ class Place:
         with self.system.open_input_stream(self.path, compression=None) as file:
             yield from iter(lambda: file.read(_CHUNK_BYTES), b"")
 
-    def write(self, chunks: Iterable[bytes], drafts: "Place | None" = None) -> None:
+    def write(self, chunks: Iterable[bytes], drafts: "Location | None" = None) -> None:
         """The file appears whole or not at all. On a disk it lies in `drafts` until then, or else beside it."""
         if self.system.type_name in _OBJECT_STORES:
             with tempfile.TemporaryFile() as whole:  # since a stream that fails halfway is stored as it is

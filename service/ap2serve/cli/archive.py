@@ -20,7 +20,7 @@ from ap2serve.bulk.export import Export
 from ap2serve.bulk.local import run_locally
 from ap2serve.bulk.output import UNREADABLE, Output, open_output
 from ap2serve.bulk.rows import Scorer
-from ap2serve.bulk.storage import Place
+from ap2serve.bulk.storage import Location
 from ap2serve.cli import FULL_DISK, needing_extra
 from ap2serve.cli.columns import csv_lines
 from ap2serve.errors import DataError, OptionError
@@ -65,13 +65,13 @@ def score_archive(
         output = stack.enter_context(open_output(out, bundle.manifest, options))
         if not ray and output.ray_checkpoints.exists():
             raise OptionError(f"{out} has a run on Ray that is half done. Finish it with --ray.")
-        export = Export(Place(out), output, partial(_text, output, kind, bundle.manifest))
+        export = Export(Location(out), output, partial(_text, output, kind, bundle.manifest))
         if kind != ".parquet":
             export.check_replaceable()
         backlog.resume(output)
         earlier = named - len(backlog)
         if not ray:
-            scorer = Scorer(model, output.job.parsed_options, output.schema, max_megapixels)
+            scorer = Scorer(model, output.job.parsed_options, max_megapixels)
             every_s = 0.2 if sys.stderr.isatty() else 30  # a log needs few lines
             with tqdm(
                 total=named, initial=earlier, unit=" images", mininterval=every_s, maxinterval=60
@@ -79,6 +79,7 @@ def score_archive(
                 run_locally(backlog, output, scorer, chosen.threads, bar.update)
         elif earlier < named:
             run_on_ray(backlog, output, bundle, device, threads, max_megapixels)
+            output.add_new_columns()  # to what an earlier run had left with Ray
         if kind != ".parquet":
             export.write()
         counts = output.counts()
@@ -121,6 +122,8 @@ def _summarise(
     lines = {} if options.max_error is None else {"accepted": "accepted", "review": "to review"}
     if manifest.capabilities.novelty:
         lines["unfamiliar"] = "unfamiliar"
+    if counts["flagged"]:
+        lines["flagged"] = "to check, for the cause in review_reason"
     for key, words in (lines | {"unreadable": "unreadable"}).items():
         click.echo(f"{counts[key]:>12,} {words}")
     if not manifest.capabilities.novelty:

@@ -132,7 +132,7 @@ def _print(files: list[str], model: Model, options: Options, form: str, max_mega
 
     def predictions() -> Iterator[Row]:
         for batch in read_batches(files, model.manifest.preprocessing, max_megapixels, unreadable):
-            answers = model.answer(batch.pixels, options)
+            answers = model.answer(batch.pixels, options).reviewed(batch.review_reasons)
             timings_ms.update(answers.timings_ms)
             yield from reply_fields(model, batch.names, answers, options)["predictions"]
             sys.stdout.flush()

@@ -16,7 +16,7 @@ from pyarrow.fs import LocalFileSystem
 from ap2serve import Predictor
 from ap2serve.bulk import local
 from ap2serve.bulk.rows import Scorer
-from ap2serve.bulk.storage import Place
+from ap2serve.bulk.storage import Location
 from tests.serve.decisive import CLASSES, decisive_bundle
 from tests.serve.helpers import AP2, SAMPLES, copy_bundle, eventually
 
@@ -304,7 +304,7 @@ def test_a_picture_in_another_format_gets_a_row(ap2):
     "address", ["abfs://me.blob.core.windows.net/box/a b", "abfs://box@me.dfs.core.windows.net/a b"]
 )
 def test_both_forms_of_an_address_in_azure(address):
-    assert Place(address).path == "box/a b"
+    assert Location(address).path == "box/a b"
 
 
 def test_an_object_store_is_never_asked_to_rename(ap2, monkeypatch):

@@ -5,6 +5,9 @@ from pathlib import Path
 
 import pandas as pd
 
+from ap2serve.bulk.rows import row_schema
+from ap2serve.inference.options import Options
+
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 OPTIONS = ("--model", FIXTURES / "bundle-v2", "--compare", "mc-3", "--max-error", 0.5)
 
@@ -19,6 +22,12 @@ def test_a_released_job_resumes_with_its_seed(ap2):
     found, wanted = pd.read_csv("half.csv"), pd.read_csv("whole.csv")
     assert list(found.dropna(subset="error")["name"]) == ["photos/gone.png"]
     pd.testing.assert_frame_equal(
-        found[:-1].drop(columns="error"), wanted.drop(columns="error"), atol=1e-5, check_dtype=False
+        found[:-1].drop(columns=["review_reason", "error"]),
+        wanted.drop(columns="error"),
+        atol=1e-5,
+        check_dtype=False,
     )
+    assert {tuple(pd.read_parquet(part)) for part in Path("half.csv.parts").glob("*.parquet")} == {
+        tuple(row_schema(Options(compare="mc-3")).names)
+    }
     assert ap2("select", "half.csv", "--count", 1, "--strategy", "least-confident").stdout == "photos/0.png\n"

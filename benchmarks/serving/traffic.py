@@ -21,7 +21,7 @@ class Traffic:
         )
         self._port = port
         self._idle = deque()
-        self._connections = []
+        self._connections, self._opening = [], []
         self.outcomes = Counter()  # by status, and "wrong" and "lost"
         self.latencies = []  # of answered requests
         self.sent = 0
@@ -52,6 +52,7 @@ class Traffic:
         while self.outcomes.total() < self.sent and time.perf_counter() - start < seconds + LOST_AFTER_S:
             await asyncio.sleep(0.01)
         self.outcomes["lost"] = self.sent - self.outcomes.total()
+        await asyncio.gather(*self._opening)
         for connection in self._connections:
             connection.transport.close()
 
@@ -59,7 +60,10 @@ class Traffic:
         self.outcomes[outcome] += 1
         if outcome == 200:
             self.latencies.append(seconds)
-        self._idle.append(connection)
+        if connection.is_reusable:
+            self._idle.append(connection)
+        else:  # a busy worker has asked us to connect anew
+            self._opening.append(asyncio.create_task(self.open(1)))
 
     def forget(self, connection):
         if connection in self._idle:
@@ -83,6 +87,9 @@ class _Connection(asyncio.Protocol):
 
     def data_received(self, data):
         self._parser.feed_data(data)
+
+    def on_headers_complete(self):
+        self.is_reusable = self._parser.should_keep_alive()
 
     def on_body(self, data):
         self._body += data

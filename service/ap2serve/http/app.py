@@ -8,22 +8,21 @@ from importlib.metadata import version
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from ap2serve.errors import Ap2Error
 from ap2serve.http import feedback, openapi, predict, status, v2, web
-from ap2serve.http.errors import RequestError
-from ap2serve.http.gateway import Gateway, noted_error
+from ap2serve.http.errors import RequestError, reported
+from ap2serve.http.middleware import middleware_for
 from ap2serve.serving.service import Service
 from ap2serve.serving.settings import Settings
-from ap2serve.serving.worker import Link
+from ap2serve.serving.worker import SupervisorChannel
 
 
-def create_app(settings: Settings, link: Link | None = None) -> Gateway:
-    service = Service(settings, link)
+def create_app(settings: Settings, supervisor: SupervisorChannel | None = None) -> FastAPI:
+    service = Service(settings, supervisor)
 
     @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, object]]:
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         pulse = asyncio.create_task(service.watchdog.watch_event_loop())
-        yield {"service": service, "prefix": settings.root_path.encode()}  # for the protocol
+        yield
         pulse.cancel()
         service.close()
 
@@ -35,17 +34,15 @@ def create_app(settings: Settings, link: Link | None = None) -> Gateway:
         docs_url=None,
         redoc_url=None,
         lifespan=lifespan,
-        exception_handlers={Ap2Error: _refuse, HTTPException: _refuse_route, Exception: _refuse},
+        middleware=middleware_for(service),
+        exception_handlers={HTTPException: _refuse_route},
     )
-    for routes in (predict, feedback, status, v2, web):
-        app.include_router(routes.router)
+    app.state.service = service
+    for module in (predict, v2, feedback, status, web):
+        app.routes.extend(module.router.routes)  # `include_router` would match each request twice
     app.mount("/static", web.files)
     openapi.complete(app, with_keys=bool(settings.api_keys))
-    return Gateway(app, service, shortcuts={"/predict": predict.predict})
-
-
-async def _refuse(request: Request, error: Exception) -> Response:
-    return noted_error(request.scope, error)
+    return app
 
 
 async def _refuse_route(request: Request, error: HTTPException) -> Response:
@@ -55,6 +52,6 @@ async def _refuse_route(request: Request, error: HTTPException) -> Response:
         message, code = "There is no such route. See /docs.", "not_found"
     else:
         message, code = f"{error.detail}.", None
-    response = noted_error(request.scope, RequestError(message, status=error.status_code, code=code))
+    response = reported(request.scope, RequestError(message, status=error.status_code, code=code))
     response.headers.update(error.headers or {})
     return response

@@ -1,9 +1,11 @@
 """Errors of HTTP itself, and the one JSON shape that every error takes."""
 
 import json
+import traceback
 
 from pydantic import BaseModel, Field
 from starlette.responses import Response
+from starlette.types import Scope
 
 from ap2serve.errors import Ap2Error
 
@@ -31,3 +33,15 @@ def error_response(error: Ap2Error) -> Response:
         {} if error.index is None else {"index": error.index}
     )
     return Response(json.dumps(fields), error.status, _HEADERS.get(error.status), "application/json")
+
+
+def reported(scope: Scope, error: Ap2Error) -> Response:
+    """The reply for `error`, which is also counted and put in the request's log line."""
+    scope["app"].state.service.metrics.errors(error.code).inc()
+    scope["ap2.log"].update(code=error.code, error=str(error))
+    # The frames hold the body, in cycles that would last until the next full garbage collection.
+    cause: BaseException | None = error
+    while cause is not None:
+        traceback.clear_frames(cause.__traceback__)
+        cause = cause.__context__
+    return error_response(error)

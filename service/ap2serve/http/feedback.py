@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field, ValidationError
 from ap2serve.errors import first_problem
 from ap2serve.http import openapi
 from ap2serve.http.encodings import parse_json_object
-from ap2serve.http.exchange import Exchange
+from ap2serve.http.exchange import received, service_of
 from ap2serve.serving.feedback import (
     Addressed,
     Feedback,
@@ -48,18 +48,15 @@ async def feedback(request: Request) -> Response:
 
     Send a reply of `/predict` back, with `labels` added. A request that is refused counts nothing.
     """
-    return await Exchange(request).run(_feedback)
-
-
-async def _feedback(exchange: Exchange) -> Response:
-    service, body = exchange.service, exchange.body
-    with service.pipeline.place():
-        name, given, verdict = await service.pipeline.decoder.run(
-            lambda: _judged(body, service.registry), len(body)
-        )
+    service = service_of(request)
+    async with received(request) as (body, _):
+        with service.admission.slot():
+            name, given, verdict = await service.decoder.run(
+                lambda: _judged(body, service.registry), len(body)
+            )
     service.metrics.feedback.count(name, verdict, given.options)
     labels, sets = total(verdict.labels.values()), total(verdict.sets.values())
-    exchange.request.scope["ap2.notes"].update(model=name, images=labels.images)
+    request.scope["ap2.log"].update(model=name, images=labels.images)
     counted = Counted(model=name, labels=labels, accepted=verdict.accepted, sets=sets)
     return Response(counted.model_dump_json(), media_type="application/json")
 

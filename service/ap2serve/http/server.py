@@ -1,6 +1,5 @@
 """Running the application under uvicorn, in one process or several."""
 
-import asyncio
 import functools
 import gc
 import ipaddress
@@ -13,18 +12,18 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import replace
-from typing import Literal
 
 import uvicorn
 
 from ap2serve.errors import Ap2Error
 from ap2serve.http.app import create_app
+from ap2serve.http.protocol import HttpProtocol
 from ap2serve.images.formats import align_pillow_limit
 from ap2serve.serving.logs import configure_logging, log, logger
 from ap2serve.serving.settings import Settings
 from ap2serve.serving.supervisor import Supervisor
 from ap2serve.serving.watchdog import Watchdog
-from ap2serve.serving.worker import Link
+from ap2serve.serving.worker import SupervisorChannel
 
 # Longer than load balancers' usual 60 s, so that they close an idle connection first and never race us.
 _KEEP_ALIVE_S = 75
@@ -52,11 +51,11 @@ def run_server(settings: Settings) -> None:
             Supervisor(settings, functools.partial(_work, settings, listener)).run(on_stop=listener.close)
 
 
-def _work(settings: Settings, listener: socket.socket, link: Link) -> None:
+def _work(settings: Settings, listener: socket.socket, supervisor: SupervisorChannel) -> None:
     _prepare_process(settings)
-    link.open(settings.stop_s)
+    supervisor.open(settings.stop_s)
     try:
-        server = _start(settings, link)
+        server = _start(settings, supervisor)
     except Exception as error:
         logger.error("A worker cannot start: %s", error, exc_info=not isinstance(error, Ap2Error))
         sys.exit(1)
@@ -73,20 +72,19 @@ def _prepare_process(settings: Settings) -> None:
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
 
-def _start(settings: Settings, link: Link | None = None) -> uvicorn.Server:
+def _start(settings: Settings, supervisor: SupervisorChannel | None = None) -> uvicorn.Server:
     align_pillow_limit(settings.max_megapixels)
-    protocol = _protocol()
     # Collections stall every request. By default they would walk all imported modules, and be set off
     # by nothing more than the objects of requests in progress. Models come later, so that they can be freed.
     gc.collect()
     gc.freeze()
     gc.set_threshold(50_000)
-    app = create_app(settings, link)
-    service = app.service
+    app = create_app(settings, supervisor)
+    service = app.state.service
     config = uvicorn.Config(
         app,
         workers=settings.workers,
-        http=protocol,
+        http=HttpProtocol,
         ws="none",
         lifespan="on",
         log_config=None,
@@ -103,7 +101,7 @@ def _start(settings: Settings, link: Link | None = None) -> uvicorn.Server:
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))
     if os.name == "posix":
         signal.signal(signal.SIGHUP, lambda *_: service.registry.rescan())
-    if link is None:
+    if supervisor is None:
         threading.Thread(target=_exit_when_unhealthy, args=(service.watchdog,), daemon=True).start()
     return server
 
@@ -128,17 +126,6 @@ def _serve(server: uvicorn.Server, listener: socket.socket) -> None:
         last_resort = threading.Timer(10, os._exit, [1])  # Python would wait for a stuck thread for ever
         last_resort.daemon = True
         last_resort.start()
-
-
-def _protocol() -> type[asyncio.Protocol] | Literal["h11"]:
-    try:
-        from ap2serve.http.uvicorn_internals import Protocol, check
-
-        asyncio.run(check())
-    except Exception as error:
-        log(logging.WARNING, "using stock uvicorn, which is slower under load", cause=repr(error))
-        return "h11"  # unlike the stock httptools protocol, it limits a head and reads a body after `Upgrade`
-    return Protocol
 
 
 def _allow_more_open_files() -> None:

@@ -16,8 +16,8 @@ from ap2serve.http.encodings import decode_base64, parse_json_object
 from ap2serve.http.errors import RequestError
 from ap2serve.inference.options import Options
 from ap2serve.inference.task import Task
+from ap2serve.serving.admission import check_image_count
 from ap2serve.serving.decoding import Upload
-from ap2serve.serving.pipeline import check_image_count
 from ap2serve.tables.cells import read_rows
 from ap2serve.tables.columns import Column
 from ap2serve.text import counted, quoted

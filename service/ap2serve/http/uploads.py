@@ -11,8 +11,8 @@ from python_multipart.multipart import Field, File, FormParser, parse_options_he
 from ap2serve.errors import LimitError
 from ap2serve.http.encodings import decode_base64, parse_json_object
 from ap2serve.http.errors import RequestError
+from ap2serve.serving.admission import check_image_count
 from ap2serve.serving.decoding import Upload
-from ap2serve.serving.pipeline import check_image_count
 from ap2serve.text import counted, quoted
 
 _ROOM_FOR_OPTIONS = 64

@@ -11,7 +11,7 @@ from pydantic_core import to_json
 from ap2serve.errors import OptionError
 from ap2serve.http import openapi
 from ap2serve.http.errors import RequestError
-from ap2serve.http.exchange import Exchange, service_of
+from ap2serve.http.exchange import describe_in_log, received, service_of
 from ap2serve.http.status import healthz, readyz
 from ap2serve.http.tensors import (
     HEADER_LENGTH,
@@ -24,7 +24,7 @@ from ap2serve.http.tensors import (
 from ap2serve.inference.model import Answers, Model
 from ap2serve.inference.options import Options, parse_options
 from ap2serve.inference.task import TensorMetadata
-from ap2serve.serving.defaults import with_default_max_error
+from ap2serve.serving.pipeline import InferRequest
 from ap2serve.text import quoted
 
 router = APIRouter(tags=["Open Inference Protocol"])
@@ -87,7 +87,28 @@ async def infer(request: Request) -> Response:
 
     A regression model takes rows of a table as `input`, and gives `mean`, `variance` and `interval`.
     """
-    return await Exchange(request).run(_infer)
+    service, header_length = (
+        service_of(request),
+        dict(request.scope["headers"]).get(HEADER_LENGTH.lower().encode()),
+    )
+    async with received(request) as (body, deadline):
+        model = _model(request)
+        message, inputs = await service.decoder.run(
+            lambda: parse_request(body, header_length, model.task, service.settings.max_images), len(body)
+        )
+        parameters = dict(message.parameters or {})
+        binary = parameters.pop("binary_data_output", False) is True
+        ours = [(name, value) for name, value in parameters.items() if meant_for_us(name)]
+        options = parse_options([*request.query_params.multi_items(), *ours])
+        if options.model is not None or options.version is not None:
+            raise OptionError("Under /v2, the model and its version go in the path, not in the parameters.")
+        asked = InferRequest(model, options, inputs, deadline)
+        options, answers = await service.infer(asked)
+        response = await service.decoder.run(
+            lambda: _response(model, options, message, answers, binary), answers.size_bytes
+        )
+    describe_in_log(request, asked)
+    return response
 
 
 for _path in (_MODEL, _VERSION):
@@ -107,28 +128,6 @@ for _path in (_MODEL, _VERSION):
 def _model(request: Request) -> Model:
     named = parse_options(request.path_params.items())
     return service_of(request).registry.find(request.path_params["model"], named.version)
-
-
-async def _infer(exchange: Exchange) -> Response:
-    model, pipeline = _model(exchange.request), exchange.service.pipeline
-    header_length = exchange.headers.get(HEADER_LENGTH.lower().encode())
-    max_images = exchange.service.settings.max_images
-    message, images = await pipeline.decoder.run(
-        lambda: parse_request(exchange.body, header_length, model.task, max_images), len(exchange.body)
-    )
-    parameters = dict(message.parameters or {})
-    binary = parameters.pop("binary_data_output", False) is True
-    ours = [(name, value) for name, value in parameters.items() if meant_for_us(name)]
-    options = parse_options([*exchange.request.query_params.multi_items(), *ours]).seeded()
-    if options.model is not None or options.version is not None:
-        raise OptionError("Under /v2, the model and its version go in the path, not in the parameters.")
-    options = with_default_max_error(options, model, exchange.service.settings.max_error)
-    answers = await pipeline.answer(model, options, images, exchange.deadline)
-    response = await pipeline.decoder.run(
-        lambda: _response(model, options, message, answers, binary), answers.size_bytes
-    )
-    exchange.record(model, options, answers)
-    return response
 
 
 def _response(

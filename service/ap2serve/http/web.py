@@ -9,8 +9,8 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import Scope
 
 from ap2serve.http.errors import RequestError
-from ap2serve.http.exchange import Exchange, service_of
-from ap2serve.http.predict import read_submission, write_reply
+from ap2serve.http.exchange import received, service_of
+from ap2serve.http.predict import read_submission, reply_to
 from ap2serve.images.png import as_png
 from ap2serve.inference.model import Model
 from ap2serve.inference.options import parse_options
@@ -65,35 +65,25 @@ async def about(request: Request) -> dict[str, object]:
 @router.post("/page/view")
 async def view(request: Request) -> Response:
     """What the model sees of a picture, as a PNG in base64. Browsers cannot decode all that the server can."""
-    return await Exchange(request).run(_view)
+    service = service_of(request)
+    async with received(request) as (body, _deadline):
+        model, _, uploads = await read_submission(request, body)
+        if len(uploads) != 1:
+            raise RequestError("Send one image.")
+        decoder, preprocessing = service.decoder, model.manifest.preprocessing
+        with service.admission.slot():
+            small = await decoder.small(uploads, range(1), preprocessing)
+            pixels, reason = small[0] if small else await decoder.photo(uploads, 0, preprocessing)
+        content = await decoder.run(lambda: as_png(pixels), pixels.nbytes)
+    return JSONResponse({"png": base64.b64encode(content).decode(), "review_reason": reason})
 
 
 @router.post("/page/predict")
 async def predict_view(request: Request) -> Response:
     """`/predict` for a view, which must not be cropped twice. It is not counted in the drift metrics."""
-    return await Exchange(request).run(_predict_view)
+    return await reply_to(request, is_preview=True)
 
 
 def _model_of(request: Request) -> Model:
     options = parse_options(request.query_params.multi_items())
     return service_of(request).registry.classifier(options.model, options.version)
-
-
-async def _view(exchange: Exchange) -> Response:
-    model, _, uploads = await read_submission(exchange)
-    if len(uploads) != 1:
-        raise RequestError("Send one image.")
-    pipeline = exchange.service.pipeline
-    decoder, preprocessing = pipeline.decoder, model.manifest.preprocessing
-    with pipeline.place():
-        small = await decoder.small(uploads, range(1), preprocessing)
-        pixels, reason = small[0] if small else await decoder.photo(uploads, 0, preprocessing)
-    content = await pipeline.decoder.run(lambda: as_png(pixels), pixels.nbytes)
-    return JSONResponse({"png": base64.b64encode(content).decode(), "review_reason": reason})
-
-
-async def _predict_view(exchange: Exchange) -> Response:
-    model, options, uploads = await read_submission(exchange)
-    as_it_is = model.manifest.preprocessing.model_copy(update={"resize": None})
-    answers = await exchange.service.pipeline.answer(model, options, uploads, exchange.deadline, as_it_is)
-    return await write_reply(exchange, model, options, uploads, answers)

@@ -32,7 +32,7 @@ class Deadline:
     """Work under `timeout` is cancelled when the time is up, or when `end` is called."""
 
     def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
+        self.seconds, self.started = seconds, time.perf_counter()
         self.timeout = asyncio.timeout(seconds)
         self._at = time.monotonic() + seconds
         self._reason: Ap2Error | None = None

@@ -40,7 +40,7 @@ class Upload(NamedTuple):
     data: bytes
 
 
-class Ration:
+class Throttle:
     """Lets so many callers on in each round of the event loop, which keeps the rounds short."""
 
     def __init__(self, a_round: int) -> None:
@@ -62,7 +62,7 @@ class Decoder:
     def __init__(self, threads: int, max_megapixels: float, watchdog: Watchdog) -> None:
         self._max_megapixels, self._watchdog = max_megapixels, watchdog
         threads = min(max(threads, 2), _MAX_THREADS)
-        self._inline = Ration(_INLINE_A_ROUND)
+        self._inline = Throttle(_INLINE_A_ROUND)
         self._small = ThreadPoolExecutor(threads, "ap2-decode-small")
         self._ordinary = ThreadPoolExecutor(threads, "ap2-decode", _give_way)
         self._large = ThreadPoolExecutor(1, "ap2-decode-large", _give_way)

@@ -20,7 +20,7 @@ from ap2serve.serving.defaults import announce_default_max_error
 from ap2serve.serving.logs import log, logger
 from ap2serve.serving.metrics import Metrics
 from ap2serve.serving.settings import Settings
-from ap2serve.serving.worker import Served
+from ap2serve.serving.worker import ServedModels
 from ap2serve.tasks import open_bundle
 from ap2serve.tasks.image_task import ImageTask
 from ap2serve.text import encodable, quoted
@@ -53,7 +53,7 @@ class Registry:
     """Requests read tables that are replaced whole, and keep the model they found, so a reload fails none."""
 
     def __init__(
-        self, settings: Settings, device: Device, metrics: Metrics, others: Served | None = None
+        self, settings: Settings, device: Device, metrics: Metrics, others: ServedModels | None = None
     ) -> None:
         """`others` is what the running workers serve, if this one replaces one of them."""
         default = settings.default_model
@@ -95,9 +95,9 @@ class Registry:
     def default(self) -> str | None:
         return self._default if self._default in self.models else None
 
-    def served(self) -> Served:
+    def served(self) -> ServedModels:
         versions = frozenset((name, version) for name, some in self.models.items() for version in some)
-        return Served(self._default, versions)
+        return ServedModels(self._default, versions)
 
     def find(self, name: str | None, version: int | None = None) -> Model:
         models = self.models

@@ -1,20 +1,25 @@
-"""The state of one server process, which the routes share."""
+"""One server process: its models and threads, and `infer`, which every route calls for its answers."""
 
 import logging
 import os
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 
 from ap2serve.backend.devices import choose_device, usable_cores
-from ap2serve.serving.decoding import Ration
+from ap2serve.inference.model import Answers
+from ap2serve.inference.options import Options
+from ap2serve.serving.admission import Admission
+from ap2serve.serving.decoding import Decoder, Throttle
+from ap2serve.serving.defaults import with_default_max_error
 from ap2serve.serving.logs import log
 from ap2serve.serving.metrics import Metrics
-from ap2serve.serving.pipeline import Pipeline
+from ap2serve.serving.pipeline import InferRequest, Pipeline
 from ap2serve.serving.readings import exposition
 from ap2serve.serving.registry import Registry
 from ap2serve.serving.settings import Settings
 from ap2serve.serving.watchdog import Watchdog
-from ap2serve.serving.worker import Link, Report
+from ap2serve.serving.worker import Heartbeat, SupervisorChannel
 
 # Pieces of large bodies read in one round of the event loop. With hundreds, probes would wait for seconds.
 _LARGE_READS_A_ROUND = 4
@@ -23,7 +28,7 @@ _LARGE_READS_A_ROUND = 4
 class Service:
     """Every model is loaded and warm by the time this exists."""
 
-    def __init__(self, settings: Settings, link: Link | None = None) -> None:
+    def __init__(self, settings: Settings, supervisor: SupervisorChannel | None = None) -> None:
         device = choose_device(
             settings.device,
             settings.threads or max(1, usable_cores() // settings.workers),
@@ -40,27 +45,50 @@ class Service:
         )
         self.settings = settings
         self.metrics = Metrics()
-        self.registry = Registry(settings, device, self.metrics, link.others if link else None)
+        self.registry = Registry(settings, device, self.metrics, supervisor.others if supervisor else None)
         self.watchdog = Watchdog(settings.timeout_s)
-        self.pipeline = Pipeline(settings, device, self.metrics, self.watchdog)
+        self.admission = Admission(settings, self.metrics)
+        self.decoder = Decoder(device.threads, settings.max_megapixels, self.watchdog)
+        max_batch = settings.max_batch or device.batch_size
+        self._pipeline = Pipeline(self.decoder, max_batch, self.metrics, self.watchdog)
         self.is_draining: Callable[[], bool] = lambda: False
-        self.held_body_bytes = 0
-        self.large_reads = Ration(_LARGE_READS_A_ROUND)
-        self._link = link
+        self.large_reads = Throttle(_LARGE_READS_A_ROUND)
+        self._supervisor = supervisor
         self._watcher = threading.Thread(
             target=self.registry.watch, args=(settings.reload_s,), name="ap2-reload", daemon=True
         )
         self._watcher.start()
-        if link:
-            link.report = lambda: Report(
-                self.registry.served(), self.metrics.reading(), self.watchdog.problem()
+        if supervisor:
+            supervisor.heartbeat = lambda: Heartbeat(
+                self.registry.served(),
+                self.metrics.reading(),
+                self.watchdog.problem(),
+                self.admission.queue_depth,
             )
+
+    async def infer(self, request: InferRequest) -> tuple[Options, Answers]:
+        """Admits the request, answers it and records it. Also gives its options, with the server's defaults."""
+        model = request.model
+        options = with_default_max_error(request.options.seeded(), model, self.settings.max_error)
+        with self.admission.inference(len(request.inputs), options, request.deadline) as forecast:
+            model.task.check_options(options)
+            answers = await self._pipeline.answer(replace(request, options=options), forecast)
+        if not request.is_preview:
+            self.metrics.observe_request(model, options, answers, request.deadline.started)
+        return options, answers
+
+    def has_too_many_clients(self) -> bool:
+        """Whether another worker has far less to do than this one."""
+        return bool(
+            self._supervisor and self.admission.queue_depth > 2 * self._supervisor.shortest_other_queue
+        )
 
     def exposition(self) -> bytes:
         """The metrics of all workers. It waits for them, so it is not for the event loop."""
-        return exposition((self._link and self._link.all_readings()) or self.metrics.reading())
+        return exposition((self._supervisor and self._supervisor.all_readings()) or self.metrics.reading())
 
     def close(self) -> None:
         self.registry.close()
-        self.pipeline.close()
+        self._pipeline.close()
+        self.decoder.close()
         self._watcher.join(5)

@@ -4,6 +4,7 @@ uvicorn's supervisor and gunicorn both stop every worker when one replacement ca
 """
 
 import logging
+import math
 import multiprocessing
 import os
 import signal
@@ -17,7 +18,7 @@ from ap2serve.errors import Ap2Error
 from ap2serve.serving.logs import log
 from ap2serve.serving.readings import Reading, lasting, merged
 from ap2serve.serving.settings import Settings
-from ap2serve.serving.worker import Link, Report, Served
+from ap2serve.serving.worker import Heartbeat, ServedModels, SupervisorChannel
 
 SILENCE_S = 60  # loading a large model can hold a worker's interpreter for many seconds
 _POLL_S = 1
@@ -26,16 +27,22 @@ _MAX_PAUSE_S = 30  # between attempts to replace a worker
 
 class _Worker:
     def __init__(
-        self, work: Callable[[Link], None], others: Served | None, readings: Callable[[], Reading]
+        self,
+        work: Callable[[SupervisorChannel], None],
+        others: ServedModels | None,
+        readings: Callable[[], Reading],
     ) -> None:
         context = multiprocessing.get_context("spawn")
         (self._polls, their_polls), (self._scrapes, their_scrapes) = context.Pipe(), context.Pipe()
-        self.process = context.Process(target=work, args=(Link(their_polls, their_scrapes, others),))
+        self.process = context.Process(
+            target=work, args=(SupervisorChannel(their_polls, their_scrapes, others),)
+        )
         with their_polls, their_scrapes:
             self.process.start()
-        self.report: Report | None = None  # the latest; None until the worker is ready
+        self.heartbeat: Heartbeat | None = None  # the latest; None until the worker is ready
         self.started_at = self.heard_at = time.monotonic()
         self.dismissed = False
+        self.shortest_other_queue = math.inf
         self._poller = ThreadPoolExecutor(1)
         self._pending = self.poll()
         threading.Thread(target=self._answer_scrapes, args=(readings,), daemon=True).start()
@@ -55,16 +62,16 @@ class _Worker:
         if (code := self.process.exitcode) is not None:
             return f"It exited with status {code}." if code >= 0 else f"Signal {-code} ended it."
         if self._pending.done():
-            if silent_s > _POLL_S or not self.report:
+            if silent_s > _POLL_S or not self.heartbeat:
                 self._pending, self.heard_at = self.poll(), time.monotonic()
         elif silent_s > SILENCE_S:
             return f"It did not answer for {SILENCE_S} s."
-        return self.report.problem if self.report else None
+        return self.heartbeat.problem if self.heartbeat else None
 
     def _ask(self) -> None:
         with suppress(EOFError, OSError):
-            self._polls.send(None)
-            self.report, self.heard_at = self._polls.recv(), time.monotonic()
+            self._polls.send(self.shortest_other_queue)
+            self.heartbeat, self.heard_at = self._polls.recv(), time.monotonic()
 
     def _answer_scrapes(self, readings: Callable[[], Reading]) -> None:
         with suppress(EOFError, OSError):
@@ -74,12 +81,12 @@ class _Worker:
 
 
 class Supervisor:
-    def __init__(self, settings: Settings, work: Callable[[Link], None]) -> None:
+    def __init__(self, settings: Settings, work: Callable[[SupervisorChannel], None]) -> None:
         self._settings, self._work = settings, work
         self._workers: list[_Worker] = []
         self._retired: Reading = {}
         self._lock = threading.Lock()  # so that a scrape counts a worker as present or as retired, never both
-        self._served: Served | None = None  # None until all of the first workers are ready
+        self._served: ServedModels | None = None  # None until all of the first workers are ready
         self._pause_s = self._start_at = self._restart_asked_at = 0.0
         self._stopping = False
 
@@ -98,8 +105,11 @@ class Supervisor:
 
     def _tend(self) -> None:
         troubles = {worker: trouble for worker in self._workers if (trouble := worker.trouble())}
-        ready = {worker: worker.report for worker in self._workers if worker.report}
-        healthy = [report for worker, report in ready.items() if worker not in troubles]
+        ready = {worker: worker.heartbeat for worker in self._workers if worker.heartbeat}
+        healthy = [heartbeat for worker, heartbeat in ready.items() if worker not in troubles]
+        for worker in ready:
+            depths = (heartbeat.queue_depth for other, heartbeat in ready.items() if other is not worker)
+            worker.shortest_other_queue = min(depths, default=math.inf)
         if ready and (self._served or len(ready) == self._settings.workers):
             self._served = [*healthy, *ready.values()][0].served
         if self._served and not healthy:  # there is nobody left to disagree with
@@ -112,7 +122,7 @@ class Supervisor:
             else:
                 log(logging.ERROR, "worker lost", pid=worker.process.pid, cause=trouble)
             self._retire(worker)
-            if not worker.report and not (self._served and healthy):
+            if not worker.heartbeat and not (self._served and healthy):
                 raise Ap2Error("A worker could not start. The log above has the cause.")
         if len(healthy) == self._settings.workers and self._workers[0].started_at < self._restart_asked_at:
             self._workers[0].dismiss()  # the oldest, and only while all the others serve
@@ -127,18 +137,20 @@ class Supervisor:
         worker.process.kill()
         with self._lock:
             self._workers.remove(worker)
-            self._retired = merged([self._retired, lasting(worker.report.reading if worker.report else {})])
+            self._retired = merged(
+                [self._retired, lasting(worker.heartbeat.reading if worker.heartbeat else {})]
+            )
         now = time.monotonic()
-        if worker.report and now - worker.started_at > _MAX_PAUSE_S:
+        if worker.heartbeat and now - worker.started_at > _MAX_PAUSE_S:
             self._pause_s = 0
         self._start_at, self._pause_s = now + self._pause_s, min(2 * self._pause_s or 1, _MAX_PAUSE_S)
 
     def _readings(self) -> Reading:
         """A worker that does not answer in time counts as it last reported."""
-        wait([worker.poll() for worker in self._workers.copy() if worker.report], timeout=_POLL_S)
+        wait([worker.poll() for worker in self._workers.copy() if worker.heartbeat], timeout=_POLL_S)
         with self._lock:
-            reports = [worker.report for worker in self._workers.copy() if worker.report]
-            return merged([*(report.reading for report in reports), self._retired])
+            heartbeats = [worker.heartbeat for worker in self._workers.copy() if worker.heartbeat]
+            return merged([*(heartbeat.reading for heartbeat in heartbeats), self._retired])
 
     def _stop_workers(self) -> None:
         for worker in self._workers:

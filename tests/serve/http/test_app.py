@@ -19,7 +19,7 @@ INFER = "/v2/models/fashion-mnist/infer"
 def app():
     created = create_app(Settings(device="cpu", threads=1, reload_s=0))
     yield created
-    created.service.close()
+    created.state.service.close()
 
 
 async def post(app, path, **sent):
@@ -54,7 +54,7 @@ def test_a_refused_body_is_freed_without_the_garbage_collector(app, path, monkey
 @pytest.mark.parametrize("path", ["/predict", INFER])
 def test_a_bug_gives_json_and_a_logged_traceback(app, path, monkeypatch, caplog):
     with monkeypatch.context() as patch:
-        patch.setattr(app.service.registry.find(None).runtime, "run", lambda *_, **__: 1 / 0)
+        patch.setattr(app.state.service.registry.find(None).runtime, "run", lambda *_, **__: 1 / 0)
         response = asyncio.run(post(app, path, json=request_for(path, SAMPLES[0])))
     assert_error(response, 500, "internal_error")
     assert response.headers["X-Request-Id"] in caplog.text

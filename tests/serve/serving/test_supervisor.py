@@ -9,7 +9,16 @@ from contextlib import suppress
 
 import httpx
 
-from tests.serve.helpers import AP2, SAMPLES, assert_same_answer, copy_bundle, eventually, paused, serving
+from tests.serve.helpers import (
+    AP2,
+    NO_SAMPLE_LIMIT,
+    SAMPLES,
+    assert_same_answer,
+    copy_bundle,
+    eventually,
+    paused,
+    serving,
+)
 
 # No file can be made or grow, as on a full disk. The log is a file too, so it is sent through a pipe.
 FULL_DISK = """
@@ -93,9 +102,19 @@ def test_a_damaged_bundle_spares_the_healthy_worker_and_no_worker_outlives_the_s
         eventually(lambda: port_is_free(server.port))
 
 
-def test_sighup_restarts_the_workers_one_at_a_time(expected):
-    with serving("--workers", 2) as server:
+def test_a_busy_worker_sends_clients_away_and_sighup_restarts_the_workers_one_at_a_time(expected):
+    def keeps_connection():
+        reply = httpx.post(f"{server.url}/predict", content=SAMPLES[0], trust_env=False, timeout=60)
+        return reply.raise_for_status().headers.get("Connection") != "close"
+
+    with serving("--workers", 2, *NO_SAMPLE_LIMIT) as server:
         first = workers(server)
+        assert keeps_connection()
+        with paused(first[1]), server.endless_request():
+            eventually(lambda: not keeps_connection())
+        eventually(lambda: server.metric("ap2_queue_depth") == 0)
+        assert keeps_connection()
+
         server.process.send_signal(signal.SIGHUP)
         eventually(lambda: len(server.events("worker restarted")) == 2)
         assert {event["pid"] for event in server.events("worker restarted")} == set(first)
@@ -111,7 +130,7 @@ def test_a_stuck_or_silent_worker_is_replaced():
         from ap2serve.serving import supervisor, watchdog
         watchdog.GRACE_S, answer, trouble = 4, Model.answer, supervisor._Worker.trouble
         def impatient(worker):
-            supervisor.SILENCE_S = 6 if worker.report else 60  # a start may be slow on a busy machine
+            supervisor.SILENCE_S = 6 if worker.heartbeat else 60  # a start may be slow on a busy machine
             return trouble(worker)
         supervisor._Worker.trouble = impatient
         Model.answer = lambda self, x, options, *more: time.sleep(options.top_k or 0) or answer(self, x, options, *more)

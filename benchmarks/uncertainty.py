@@ -20,10 +20,11 @@ from ap2serve.backend.sessions import Session
 from ap2serve.format.bundle import DEFAULT_MODEL, resolve
 from ap2serve.images.folders import image_files
 from ap2serve.inference.conformal import threshold
+from ap2serve.inference.options import Options
 from ap2serve.inference.runtime import Runtime
 from ap2serve.inference.sampling import Sampler, chunk_rows
 from ap2serve.tasks import open_bundle
-from ap2serve.tasks.classification import SoftmaxTally, class_scores, prediction_sets
+from ap2serve.tasks.classification import Classification, SoftmaxTally, class_scores
 from ap2serve.tasks.doubts import all_doubts
 from ap2serve.tasks.scores import UNFAMILIAR_ABOVE
 from ap2zoo.data.images import Images
@@ -125,7 +126,7 @@ class Checks(Limits):
         probabilities, labels = self.ap2.probabilities, self.test.labels
         rows = np.arange(len(labels))
         for coverage in (0.95, 0.99):
-            sets = prediction_sets(self.manifest, "ap2", probabilities, coverage=coverage)
+            sets = Classification(self.manifest).sets(probabilities, "ap2", Options(coverage=coverage))
             found = sets[rows, labels].mean()
             text = f"coverage {coverage} within 1 point: {found:.2%}, with {sets.sum(1).mean():.3f} classes a set"
             self.check(text, abs(found - coverage) <= 0.01 and sets.any(1).all())

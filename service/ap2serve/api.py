@@ -1,11 +1,12 @@
 """Predictions in the caller's own process, with no server."""
 
+import inspect
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Self
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -13,27 +14,40 @@ from PIL import Image
 from ap2serve.backend.devices import choose_device
 from ap2serve.errors import ImageError, counted_as
 from ap2serve.format.bundle import DEFAULT_MODEL, AnyManifest, resolve
+from ap2serve.format.methods import Method
 from ap2serve.images import DEFAULT_MAX_MEGAPIXELS, ImageSource
 from ap2serve.inference.files import read_batches
 from ap2serve.inference.model import Answers, Model
-from ap2serve.inference.options import Options, parse_options
-from ap2serve.inference.task import Floats, Task
+from ap2serve.inference.options import NAMING_A_MODEL, OPTIONS, Options, parse_options
+from ap2serve.inference.task import Floats
 from ap2serve.tables.cells import read_rows
-from ap2serve.tables.regression import Regression, RegressionManifest
+from ap2serve.tables.regression import RegressionManifest
 from ap2serve.tasks import open_bundle
-from ap2serve.tasks.image_task import ImageManifest, ImageTask
+from ap2serve.tasks.image_task import ImageManifest
 from ap2serve.tasks.replies import Reply, reply_fields
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
+_KEYWORDS = {name: field for name, field in OPTIONS.items() if name not in NAMING_A_MODEL}
+
+
+def _showing_options(function: _Function) -> _Function:
+    """Makes `help` and notebooks show each option by name, in place of `**options`."""
+    signature, keyword = inspect.signature(function), inspect.Parameter.KEYWORD_ONLY
+    *own, _ = signature.parameters.values()
+    options = [inspect.Parameter(name, keyword, default=field.default) for name, field in _KEYWORDS.items()]
+    vars(function)["__signature__"] = signature.replace(parameters=[*own, *options])
+    return function
 
 
 class _Loaded(Generic[AnyManifest]):
     """A pickle holds the version's path and the settings, so the other process loads the model for itself."""
 
-    _kind: ClassVar[type[Task]]
+    _reads: ClassVar[str]
 
     def __init__(self, model: str | Path, version: int | None, **settings: Any) -> None:
         self._path, self._settings = resolve(model, version).absolute(), settings
         self._model = Model(
-            open_bundle(self._path, self._kind), choose_device(settings["device"], settings["threads"])
+            open_bundle(self._path, self._reads), choose_device(settings["device"], settings["threads"])
         )
         self._manifest: AnyManifest = self._model.manifest
 
@@ -49,7 +63,7 @@ class _Loaded(Generic[AnyManifest]):
 class Predictor(_Loaded[ImageManifest]):
     """One model, ready to run. Make it with `Predictor.load`. Safe to share between threads."""
 
-    _kind = ImageTask
+    _reads = "image"
 
     @classmethod
     def load(
@@ -68,37 +82,15 @@ class Predictor(_Loaded[ImageManifest]):
     def classes(self) -> list[str]:
         return list(self._manifest.classes)
 
-    def predict(
-        self,
-        images: ImageSource | Iterable[ImageSource],
-        *,
-        method: str = "ap2",
-        compare: str | Sequence[str] = (),
-        calibration: str = "full",
-        seed: int | None = None,
-        input_variance: float = 0.0,
-        coverage: float | None = None,
-        coverage_per_class: bool = False,
-        max_error: float | None = None,
-        top_k: int | None = None,
-        embedding: bool = False,
-    ) -> Reply:
+    @_showing_options
+    def predict(self, images: ImageSource | Iterable[ImageSource], **given: Any) -> Reply:
         """Scores paths, encoded bytes, PIL images or uint8 arrays, with the options of `POST /predict`.
 
         An unreadable image raises an `Ap2Error` whose `index` points to it.
         """
-        options = self._options(
-            method=method,
-            compare=compare,
-            calibration=calibration,
-            seed=seed,
-            input_variance=input_variance,
-            coverage=coverage,
-            coverage_per_class=coverage_per_class,
-            max_error=max_error,
-            top_k=top_k,
-            embedding=embedding,
-        )
+        if unknown := sorted(given.keys() - _KEYWORDS.keys()):
+            raise TypeError(f"predict() has no option {unknown[0]}. Its options are {', '.join(_KEYWORDS)}.")
+        options = self._options(**given)
         names: list[str] = []
         parts = []
         for batch in read_batches(
@@ -133,7 +125,7 @@ class RegressionReply:
 class Regressor(_Loaded[RegressionManifest]):
     """One regression model, ready to run. Make it with `Regressor.load`. Safe to share between threads."""
 
-    _kind = Regression
+    _reads = "row"
 
     @classmethod
     def load(
@@ -159,7 +151,7 @@ class Regressor(_Loaded[RegressionManifest]):
         self,
         rows: Any,
         *,
-        method: str = "ap2",
+        method: str = Method.AP2,
         calibration: str = "full",
         seed: int | None = None,
         coverage: float | None = None,

@@ -30,6 +30,7 @@ from ap2serve.format.graphs import (
     graph_for,
 )
 from ap2serve.format.manifest import Manifest
+from ap2serve.format.methods import Method
 from ap2serve.format.op_definitions import DOMAIN, DOMAIN_VERSION, OPSET, functions
 from ap2serve.format.preprocessing import Interpolation, Preprocessing
 from ap2serve.format.staging import staging, write_durably

@@ -10,7 +10,6 @@ import torch
 from ap2serve.errors import OptionError
 from ap2serve.internal import (
     DEFAULT_MODEL,
-    ImageTask,
     counted,
     device_option,
     open_bundle,
@@ -55,7 +54,7 @@ def diagnose(
 ) -> None:
     """Compare uncalibrated AP1 and AP2 with sampling, layer by layer."""
     noise, device = parse_options([("input_variance", input_variance)]).input_variance, torch_device(device)
-    bundle = open_bundle(resolve(model), ImageTask)
+    bundle = open_bundle(resolve(model), "image")
     manifest, preprocessing = bundle.manifest, bundle.manifest.preprocessing
     if noise and not manifest.capabilities.input_noise:
         raise OptionError(f"{manifest.name} does not offer input noise. Leave out --input-variance.")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import numpy as np
 
@@ -60,7 +61,7 @@ class Yardstick:
         options = {"calibration": "none", "input_variance": input_variance}
         runs = {f"mc-{count}": options | {"seed": seed} for count, seed in seeds.items()}
         self.reference, *rungs = score_together(runtime, data, runs)
-        outcomes = runtime.task.expect(ImageTask).outcomes
+        outcomes = cast(ImageTask, runtime.task).outcomes
         self._errors_of = partial(errors, reference=self.reference, outcomes=outcomes)
         self._errors = [self._errors_of(rung) for rung in rungs]
 

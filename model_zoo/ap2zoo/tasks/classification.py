@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
@@ -11,9 +11,17 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ap2serve.internal import DEFAULT_COVERAGE, Bundle, Calibration, ImageManifest, Scores, threshold
+from ap2serve.internal import (
+    DEFAULT_COVERAGE,
+    Bundle,
+    Calibration,
+    ImageManifest,
+    Scores,
+    parse_options,
+    threshold,
+)
 from ap2serve.tasks.classification import Classification as Served
-from ap2serve.tasks.classification import class_scores, prediction_sets
+from ap2serve.tasks.classification import class_scores
 from ap2zoo.calibration.accuracy import accuracy_estimate
 from ap2zoo.calibration.decisions import decision_rules
 from ap2zoo.calibration.head import Head, HeadInputs, amended, amendments_for
@@ -165,7 +173,8 @@ class Classification(ImageTask, name="classification"):
     ) -> dict[str, Any]:
         risks, sets = metrics.risk_curve(scores.probabilities, labels), None
         if variant.is_conformal(runtime):
-            sets = prediction_sets(runtime.manifest, variant.method, scores.probabilities, coverage=coverage)
+            options = parse_options([("coverage", coverage)])
+            sets = cast(Served, runtime.task).sets(scores.probabilities, variant.method, options)
         covered = None if sets is None else sets[np.arange(len(labels)), labels]
         counts = {f"risk_at_{p}": round(p / 100 * len(risks)) for p in metrics.ANSWERED_PERCENT}
         return {
@@ -189,7 +198,7 @@ class Classification(ImageTask, name="classification"):
         variant = min(scores, key=Variant.precedence)
         named = {str(one): found for one, found in scores.items()}
         named = {"ap1": named.get("ap1") or score(runtime, data, "ap1")} | named
-        advice = advise(runtime.task.expect(Served), data, variant, named, coverage)
+        advice = advise(cast(Served, runtime.task), data, variant, named, coverage)
         return {"advice": advice}, advice_tables(advice)
 
 

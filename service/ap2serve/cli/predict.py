@@ -14,6 +14,7 @@ from ap2serve.bulk.inputs import input_files, listed_paths
 from ap2serve.cli import needing_extra
 from ap2serve.cli.columns import Row, csv_lines, table_lines
 from ap2serve.cli.device_option import device_option
+from ap2serve.cli.request_options import request_options
 from ap2serve.errors import Ap2Error, DataError, OptionError
 from ap2serve.format.bundle import DEFAULT_MODEL, resolve
 from ap2serve.images import DEFAULT_MAX_MEGAPIXELS
@@ -24,7 +25,6 @@ from ap2serve.inference.options import Options, parse_options
 from ap2serve.inference.task import TASKS
 from ap2serve.tables.predict import predict_table
 from ap2serve.tasks import open_bundle
-from ap2serve.tasks.image_task import ImageTask
 from ap2serve.tasks.replies import reply_fields
 from ap2serve.text import counted, printable
 from ap2serve.writers import csv_text, json_text, table_text
@@ -38,17 +38,7 @@ from ap2serve.writers import csv_text, json_text, table_text
     "--ray", metavar="ADDRESS", help="With --out: run on this Ray cluster, such as auto (ray extra)."
 )
 @click.option("--model", default=DEFAULT_MODEL, help="A built-in model's name, or a bundle's path.")
-@click.option("--version", metavar="N", help="Default: the highest.")
-@click.option("--method", default="ap2", help="ap2, ap1, or mc-N such as mc-100.")
-@click.option("--compare", metavar="METHODS", help="Further methods, comma-separated.")
-@click.option("--calibration", default="full", help="full, variance or none.")
-@click.option("--seed", metavar="N", help="Makes mc-N repeatable.")
-@click.option("--input-variance", metavar="V", help="Variance of pixel noise, for pixels from 0 to 1.")
-@click.option("--coverage", metavar="P", help="How often the set should hold the true class. Default: 0.95.")
-@click.option("--coverage-per-class", is_flag=True, help="Keep the coverage for every true class.")
-@click.option("--max-error", metavar="P", help="Accept or review each image, with at most this share wrong.")
-@click.option("--top-k", metavar="K", help="Keep only the k likeliest classes in JSON and CSV.")
-@click.option("--embedding", is_flag=True, help="Add the last hidden features.")
+@request_options
 @click.option(
     "--format",
     "output",
@@ -91,11 +81,11 @@ def predict(
     bundle = open_bundle(resolve(model, options.version))
     task = TASKS[bundle.manifest.task](bundle.manifest)
     task.check_options(options)
-    if not isinstance(task, ImageTask):
+    if task.reads == "row":
         if files_from or ray:
             raise OptionError("--files-from and --ray are for images. Name one CSV file of rows.")
         if any(Path(path).suffix.lower() in EXTENSIONS or Path(path).is_dir() for path in paths):
-            task.expect(ImageTask)
+            task.check_reads("image")
         predict_table(
             Model(bundle, choose_device(device, threads)), options.seeded(), paths, output, out, encoding
         )

@@ -2,37 +2,34 @@
 
 from typing import NamedTuple
 
+from ap2serve.format.methods import Method
+
 # The stored checks are made with these settings, so they are part of the bundle format.
 CHECK_SAMPLES, CHECK_SEED, CHECK_INPUT_VARIANCE = 2, 0, 0.01
 
 
 class Graph(NamedTuple):
     name: str  # its file is NAME.onnx
-    family: str  # the methods that run it: ap1, ap2 or mc
+    family: Method  # of the methods that run it
     input_noise: bool = False  # it takes an `input_variance`
     raw: bool = False  # AP2 as in the paper, not matched to sampling
 
 
 STEM = "mc-stem"  # all that comes before the first noise
-AP1, AP2, MC = Graph("ap1", "ap1"), Graph("ap2", "ap2"), Graph("mc", "mc")
+AP1, AP2, MC = Graph("ap1", Method.AP1), Graph("ap2", Method.AP2), Graph("mc", Method.MC)
 GRAPHS = (
     AP1,
     AP2,
-    Graph("ap2-raw", "ap2", raw=True),
+    Graph("ap2-raw", Method.AP2, raw=True),
     MC,
-    Graph("ap2-noise", "ap2", input_noise=True),
-    Graph("ap2-noise-raw", "ap2", input_noise=True, raw=True),
-    Graph("mc-noise", "mc", input_noise=True),
+    Graph("ap2-noise", Method.AP2, input_noise=True),
+    Graph("ap2-noise-raw", Method.AP2, input_noise=True, raw=True),
+    Graph("mc-noise", Method.MC, input_noise=True),
 )
 _BY_USE = {graph[1:]: graph for graph in GRAPHS}
 
 
 def graph_for(method: str, *, input_noise: bool = False, raw: bool = False) -> Graph:
     """ap1 ignores noise, and only ap2 has a raw form."""
-    kind = family(method)
-    return _BY_USE[kind, input_noise and kind != "ap1", raw and kind == "ap2"]
-
-
-def family(method: str) -> str:
-    """`ap1`, `ap2` or `mc`."""
-    return method.partition("-")[0]
+    family = Method(method).family
+    return _BY_USE[family, input_noise and family != Method.AP1, raw and family == Method.AP2]

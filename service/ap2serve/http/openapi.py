@@ -9,9 +9,10 @@ from typing import Any
 from fastapi import FastAPI
 from PIL import Image, ImageDraw
 
+from ap2serve.format.methods import Method
 from ap2serve.http.errors import ErrorReply
 from ap2serve.http.tensors import InferenceRequest
-from ap2serve.inference.options import Options
+from ap2serve.inference.options import OPTIONS, Options
 from ap2serve.serving.feedback import Feedback
 
 Json = dict[str, Any]
@@ -61,8 +62,9 @@ def complete(app: FastAPI, with_keys: bool) -> None:
 
 def _option_schemas() -> dict[str, Json]:
     """Without defaults, which Swagger UI would send both in the query and in the form."""
-    schemas = {}
-    for name, schema in Options.model_json_schema()["properties"].items():
+    schemas, declared = {}, Options.model_json_schema()["properties"]
+    for name in OPTIONS:
+        schema = declared[name]
         given = schema.get("anyOf", [schema])[0]
         schemas[name] = {key: value for key, value in given.items() if key not in ("default", "title")}
         schemas[name]["description"] = schema["description"]
@@ -116,7 +118,7 @@ INFER: Json = {
                 "schema": {"$ref": "#/components/schemas/InferenceRequest"},
                 "example": {
                     "inputs": [{"name": "image", "datatype": "BYTES", "shape": [1], "data": [_IMAGE]}],
-                    "parameters": {"method": "ap2"},
+                    "parameters": {"method": Method.AP2},
                 },
             }
         },

@@ -55,12 +55,11 @@ def _info(versions: dict[int, Model]) -> Info:
         version=str(newest.version),
         versions=[str(version) for version in versions],
         task=newest.manifest.task,
-        noise=newest.task.noise,
         quality=newest.manifest.quality,
         device=runtime.device.name,
         provider=runtime.device.provider,
         kernels=runtime.kernels,
-        **newest.task.info(),
+        **newest.task.info,
     )
 
 

@@ -141,11 +141,10 @@ def parse_request(
     if (declared or 0) != len(binary):
         found = counted(len(binary), "byte follows", "bytes follow")
         raise RequestError(f"binary_data_size is {declared or 0}, but {found} the JSON.")
-    takes_rows = len(task.input_shape) == 1
-    check_image_count(tensor.shape[0], max_images, "row" if takes_rows else "image")
+    check_image_count(tensor.shape[0], max_images, task.reads)
     if tensor.name == "image":
         return request, _files(tensor, binary)
-    if takes_rows:
+    if task.reads == "row":
         return request, _rows(tensor, binary, task.manifest.inputs)
     return request, _pixels(tensor, binary, task.input_shape)
 

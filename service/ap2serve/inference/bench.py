@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from ap2serve.format.methods import Method
 from ap2serve.inference.runtime import Runtime
 
 # In each round a quick job repeats for this long, as it would in a busy server.
@@ -36,10 +37,10 @@ def interleaved_medians(jobs: Mapping[str, Callable[[], object]], rounds: int) -
 
 def measure(runtime: Runtime, methods: Sequence[str], batch: int, rounds: int) -> list[Cost]:
     """Times the span of `timings_ms`: from the input tensor to all of a method's numbers."""
-    jobs = {method: _job(runtime, method, batch) for method in ("ap1", *methods)}
+    jobs = {method: _job(runtime, method, batch) for method in (Method.AP1, *methods)}
     medians = interleaved_medians(jobs, rounds)
     return [
-        Cost(method, batch, seconds * 1000, batch / seconds, seconds / medians["ap1"])
+        Cost(method, batch, seconds * 1000, batch / seconds, seconds / medians[Method.AP1])
         for method, seconds in medians.items()
     ]
 

@@ -7,6 +7,7 @@ from typing import Annotated
 from pydantic import AfterValidator, Field
 
 from ap2serve.errors import OptionError
+from ap2serve.format.methods import FAMILIES
 from ap2serve.inference.options import DEFAULT_COVERAGE
 
 
@@ -17,7 +18,7 @@ def _is_ascending(values: list[float]) -> list[float]:
 
 
 def _is_family(key: str) -> str:
-    if key not in ("ap1", "ap2", "mc"):
+    if key not in FAMILIES:
         raise ValueError("the keys are ap1, ap2 and mc")
     return key
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -65,7 +66,8 @@ class Model:
     ) -> Answers:
         """Runs every method in `options` on one batch."""
         task, runtime = self.task, self.runtime
-        batch, scores, timings_ms = Batch(task.network_input(inputs)), {}, {}
+        batch, scores = Batch(task.network_input(inputs)), {}
+        timings_ms: dict[str, float] = {}
         for method in options.methods:
             # Loading is not timed. The stem is, for each method that needs it, though it runs only once.
             session = runtime.load(task.graph(method, options.calibration, options.input_variance))
@@ -79,14 +81,7 @@ class Model:
                 cancelled=cancelled,
             )
             timings_ms[method] = (time.perf_counter() - start) * 1000
-        unasked: dict[str, Any] = {}
-
-        def run(method: str) -> Any:
-            if method not in unasked:
-                unasked[method] = runtime.run(batch, method)
-            return unasked[method]
-
-        columns = {m: task.columns(s, m, options) for m, s in task.complete(scores, run).items()}
-        if options.embedding:
-            columns[options.method]["embedding"] = (scores.get("ap1") or run("ap1")).embedding
-        return Answers(columns, timings_ms)
+        scores = task.complete(scores, options, partial(runtime.run, batch))
+        return Answers(
+            {method: task.columns(one, method, options) for method, one in scores.items()}, timings_ms
+        )

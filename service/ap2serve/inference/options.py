@@ -1,4 +1,7 @@
-"""A request's options, read the same way from a query, a form, JSON, the command line and Python."""
+"""A request's options, read the same way from a query, a form, JSON, the command line and Python.
+
+A field here is an option's only declaration. Its flag, its keyword, its schema and the batch's key follow from it.
+"""
 
 import difflib
 import re
@@ -12,34 +15,27 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PositiveInt,
     ValidationError,
+    ValidationInfo,
     WithJsonSchema,
     field_validator,
 )
 
 from ap2serve.errors import OptionError, first_problem
+from ap2serve.format.methods import Method
 from ap2serve.text import quoted
 
 DEFAULT_COVERAGE = 0.95
 MAX_COMPARED = 8
 SEED_LIMIT = 2**53  # beyond it, JavaScript could not send a seed back
-
+NAMING_A_MODEL = ("model", "version")  # these choose who answers, and the others how
 _MAX_TEXT = 1000
-_METHOD = r"ap1|ap2|mc-[1-9][0-9]{0,8}"
-_EXPECTED = {
-    "model": "a model's name",
-    "version": "a whole number from 1",
-    "method": "ap2, ap1, or mc-N with N from 1, such as mc-100",
-    "compare": f"up to {MAX_COMPARED} methods, such as ap1,mc-100",
-    "calibration": "full, variance or none",
-    "seed": "a whole number from 0, below 2^53",
-    "input_variance": "a number from 0 to 1, such as 0.01",
-    "coverage": "a number between 0 and 1, such as 0.95",
-    "coverage_per_class": "true or false",
-    "max_error": "a share between 0 and 1, such as 0.02",
-    "top_k": "a whole number from 1",
-    "embedding": "true or false",
-}
+
+
+def _option(default: object, expected: str, description: str) -> Any:
+    """`expected` ends the sentence "NAME must be", for a value that is refused."""
+    return Field(default, title=expected, description=description)
 
 
 def _keyword(value: object) -> object:
@@ -56,68 +52,79 @@ def _methods(value: object) -> object:
     return value
 
 
-Method = Annotated[str, Field(pattern=f"^({_METHOD})$"), BeforeValidator(_keyword)]
+class UsedOptions(BaseModel):
+    """The options that a reply repeats, as they were used."""
 
-
-class Options(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-    model: str | None = Field(
-        None, coerce_numbers_to_str=True, description="Default: the only or default model."
+    calibration: Annotated[Literal["full", "variance", "none"], BeforeValidator(_keyword)] = _option(
+        "full",
+        "full, variance or none",
+        "`full`: as fitted to labels. `variance`: only as matched to sampling.",
     )
-    version: int | None = Field(None, ge=1, description="Default: the model's highest version.")
-    method: Method = Field("ap2", description="`ap2`, `ap1`, or `mc-N` for N dropout samples.")
+    coverage: Annotated[float, Field(gt=0, lt=1)] | None = _option(
+        None,
+        "a number between 0 and 1, such as 0.95",
+        f"How often the prediction set should hold the true class. Default: {DEFAULT_COVERAGE}.",
+    )
+    coverage_per_class: bool = _option(False, "true or false", "Keeps the coverage for every true class.")
+    max_error: Annotated[float, Field(gt=0, lt=1)] | None = _option(
+        None,
+        "a share between 0 and 1, such as 0.02",
+        "Gives a `decision`: at most this share of the accepted images is wrong.",
+    )
+    input_variance: Annotated[float, Field(ge=0, le=1)] = _option(
+        0.0, "a number from 0 to 1, such as 0.01", "Variance of Gaussian pixel noise, for pixels from 0 to 1."
+    )
+    seed: Annotated[int, Field(ge=0, lt=SEED_LIMIT)] | None = _option(
+        None, "a whole number from 0, below 2^53", "Makes `mc-N` repeatable."
+    )
+
+
+class Options(UsedOptions):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    model: str | None = _option(None, "a model's name", "Default: the only or default model.")
+    version: PositiveInt | None = _option(
+        None, "a whole number from 1", "Default: the model's highest version."
+    )
+    method: Annotated[Method, BeforeValidator(_keyword)] = _option(
+        Method.AP2,
+        "ap2, ap1, or mc-N with N from 1, such as mc-100",
+        "`ap2`, `ap1`, or `mc-N` for N samples.",
+    )
     compare: Annotated[
         tuple[Method, ...],
         Field(max_length=MAX_COMPARED),
         BeforeValidator(_methods),
         WithJsonSchema({"type": "string"}),
-    ] = Field("", validate_default=True, description="Further methods, comma-separated: `ap1,mc-100`.")
-    calibration: Annotated[Literal["full", "variance", "none"], BeforeValidator(_keyword)] = Field(
-        "full", description="`full`: as fitted to labels. `variance`: only as matched to sampling."
-    )
-    seed: int | None = Field(None, ge=0, lt=SEED_LIMIT, description="Makes `mc-N` repeatable.")
-    input_variance: float = Field(
-        0.0, ge=0, le=1, description="Variance of Gaussian pixel noise, for pixels from 0 to 1."
-    )
-    coverage: float | None = Field(
-        None, gt=0, lt=1, description="How often the prediction set should hold the true class. Default 0.95."
-    )
-    coverage_per_class: bool = Field(
-        False, description="Keep `coverage` for every true class, not only on average."
-    )
-    max_error: float | None = Field(
-        None, gt=0, lt=1, description="Gives a `decision`: at most this share of accepted images is wrong."
-    )
-    top_k: int | None = Field(None, ge=1, description="Keep only the k likeliest classes in the lists.")
-    embedding: bool = Field(False, description="Gives `embedding`: the last hidden features.")
+    ] = _option((), f"up to {MAX_COMPARED} methods, such as ap1,mc-100", "Further methods, comma-separated.")
+    top_k: PositiveInt | None = _option(None, "a whole number from 1", "Keeps only the k likeliest classes.")
+    embedding: bool = _option(False, "true or false", "Gives `embedding`: the last hidden features.")
 
-    @field_validator("version", "seed", "input_variance", "coverage", "max_error", "top_k", mode="before")
+    @field_validator("*", mode="before")
     @classmethod
-    def _is_not_boolean(cls, value: object) -> object:
-        if isinstance(value, bool):
+    def _is_not_boolean(cls, value: object, info: ValidationInfo) -> object:
+        if isinstance(value, bool) and OPTIONS[str(info.field_name)].annotation is not bool:
             raise ValueError("true and false are not numbers")
         return value
 
+    @property
+    def batch_key(self) -> str:
+        """Requests to one model may share a batch if theirs are equal. The seed matters only to sampling."""
+        return self.model_dump_json(exclude={*NAMING_A_MODEL, *(() if self.samples else ["seed"])})
+
     @cached_property
-    def methods(self) -> tuple[str, ...]:
+    def methods(self) -> tuple[Method, ...]:
         return tuple(dict.fromkeys((self.method, *self.compare)))
 
     @cached_property
     def samples(self) -> int:
         """Dropout samples for each image, over all methods."""
-        return sum(int(method[3:]) for method in self.methods if method.startswith("mc-"))
+        return sum(method.samples for method in self.methods)
 
     def used(self) -> dict[str, Any]:
         """What a reply says of them."""
-        return {
-            "calibration": self.calibration,
-            "coverage": self.coverage or DEFAULT_COVERAGE,
-            "coverage_per_class": self.coverage_per_class,
-            "max_error": self.max_error,
-            "input_variance": self.input_variance,
-            "seed": self.seed,
-        }
+        used = {name: getattr(self, name) for name in UsedOptions.model_fields}
+        return used | {"coverage": self.coverage or DEFAULT_COVERAGE}
 
     def seeded(self) -> Self:
         """With a fresh seed, if sampling needs one and none was given."""
@@ -126,12 +133,16 @@ class Options(BaseModel):
         return self
 
 
+# In the order in which help and schemas show them.
+OPTIONS = dict(sorted(Options.model_fields.items(), key=lambda item: item[0] in UsedOptions.model_fields))
+
+
 def parse_options(given: Iterable[tuple[str, object]]) -> Options:
     """Names and values may have any letter case and stray spaces. A blank value counts as not given."""
     values: dict[str, object] = {}
     for key, value in given:
         name = key.strip().lower()
-        if name not in _EXPECTED:
+        if name not in OPTIONS:
             raise _unknown(name)
         value = value.strip() if isinstance(value, str) else value
         if value is None or (isinstance(value, str) and not value):
@@ -145,7 +156,7 @@ def parse_options(given: Iterable[tuple[str, object]]) -> Options:
         return Options.model_validate(values)
     except ValidationError as error:
         name = first_problem(error).field
-        raise OptionError(f"{name} must be {_EXPECTED[name]}, not {quoted(values[name])}.") from None
+        raise OptionError(f"{name} must be {OPTIONS[name].title}, not {quoted(values[name])}.") from None
 
 
 def _merged(name: str, first: object, second: object) -> object:
@@ -157,8 +168,8 @@ def _merged(name: str, first: object, second: object) -> object:
 
 
 def _unknown(name: str) -> OptionError:
-    close = difflib.get_close_matches(name[:40], _EXPECTED, n=1)
-    advice = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(_EXPECTED)}."
+    close = difflib.get_close_matches(name[:40], OPTIONS, n=1)
+    advice = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(OPTIONS)}."
     return OptionError(f"There is no option {quoted(name)}. {advice}", code="unknown_option")
 
 

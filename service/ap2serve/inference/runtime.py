@@ -17,6 +17,7 @@ from ap2serve.backend.sessions import Session
 from ap2serve.errors import Ap2Error, BundleError
 from ap2serve.format.bundle import AnyManifest, Bundle
 from ap2serve.format.graphs import CHECK_INPUT_VARIANCE, CHECK_SAMPLES, CHECK_SEED, GRAPHS, MC, STEM, Graph
+from ap2serve.format.methods import Method
 from ap2serve.inference.sampling import Sampler, chunk_rows
 from ap2serve.inference.stem import is_worth_sharing, share_stem
 from ap2serve.inference.task import TASKS, AnyScores, Columns, Floats, Task, joined
@@ -68,11 +69,12 @@ class Runtime(Generic[AnyManifest, AnyScores]):
         cancelled: Callable[[], bool] | None = None,
     ) -> AnyScores:
         """Scores the task's inputs by `ap1`, `ap2` or `mc-N`. Methods that get one `Batch` share its stem."""
-        task, graph = self.task, self.task.graph(method, calibration, input_variance)
+        task, method = self.task, Method(method)
+        graph = task.graph(method, calibration, input_variance)
         batch = inputs if isinstance(inputs, Batch) else Batch(task.network_input(inputs))
         temperature = task.temperature(method, calibration)
         outputs = self._outputs(
-            graph, self.load(graph), batch, method, temperature, input_variance, seed, cancelled
+            graph, self.load(graph), batch, method.samples, temperature, input_variance, seed, cancelled
         )
         return task.scores(outputs, method, calibration)
 
@@ -90,16 +92,14 @@ class Runtime(Generic[AnyManifest, AnyScores]):
     def outputs_to_check(self, graph: Graph, session: Session, inputs: NDArray[Any]) -> Columns:
         """A graph's own outputs, under the settings of the stored checks."""
         batch = Batch(self.task.network_input(inputs))
-        return self._outputs(
-            graph, session, batch, f"mc-{CHECK_SAMPLES}", 1.0, CHECK_INPUT_VARIANCE, CHECK_SEED
-        )
+        return self._outputs(graph, session, batch, CHECK_SAMPLES, 1.0, CHECK_INPUT_VARIANCE, CHECK_SEED)
 
     def _outputs(
         self,
         graph: Graph,
         session: Session,
         batch: Batch,
-        method: str,
+        samples: int,
         temperature: float,
         input_variance: float,
         seed: int,
@@ -109,10 +109,9 @@ class Runtime(Generic[AnyManifest, AnyScores]):
             start = time.perf_counter()
             batch.values |= self._in_passes(self._stem, batch)
             batch.stem_s = time.perf_counter() - start
-        if graph.family != "mc":
+        if graph.family != Method.MC:
             return self._in_passes(session, batch, temperature=temperature, input_variance=input_variance)
-        sampler, samples = Sampler(session, self._rows(graph)), int(method.removeprefix("mc-"))
-        return sampler.tallied(
+        return Sampler(session, self._rows(graph)).tallied(
             self.task.tally, batch.values, samples, seed, temperature, input_variance, cancelled
         )
 
@@ -153,7 +152,7 @@ class Runtime(Generic[AnyManifest, AnyScores]):
 
     def _open(self, graph: Graph) -> Session:
         with self._blaming(graph.name):
-            rows = self._rows(graph) if graph.family == "mc" else None
+            rows = self._rows(graph) if graph.family == Method.MC else None
             session = self._branches.get(graph.name) or self._session(self._outline(graph.name), rows)
             self._check(graph, session)
         return session
@@ -180,7 +179,7 @@ class Runtime(Generic[AnyManifest, AnyScores]):
         task, stored, where = self.task, self._bundle.checks(), f"{self._bundle.path / graph.name}.onnx"
         outputs = self.outputs_to_check(graph, session, stored[task.checked_on])
         if (width := next(iter(outputs.values())).shape[1]) != len(task.output_names):
-            raise BundleError(f"{where} has {width} {task.outputs_are}, unlike its manifest.")
+            raise BundleError(f"{where} has {width} outputs, unlike its manifest.")
         outputs.pop("distance", None)  # stored as a novelty, which depends on the manifest's quantiles
         for field, found in outputs.items():
             error = relative_error(found, stored[f"{graph.name}/{field}"])

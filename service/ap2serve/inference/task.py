@@ -1,24 +1,25 @@
-"""What differs between kinds of model. Nothing outside a `Task` asks which kind it has."""
+"""What differs between kinds of model. Other code asks what a task reads, takes and gives, never which it is."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, JsonValue
 from typing_extensions import TypeVar
 
-from ap2serve.errors import ImageError, TaskError
+from ap2serve.errors import ImageError, OptionError, TaskError
 from ap2serve.format.bundle import AnyManifest
-from ap2serve.format.graphs import Graph
-from ap2serve.inference.options import Options
+from ap2serve.format.graphs import AP1, AP2, MC, Graph, graph_for
+from ap2serve.format.methods import Method
+from ap2serve.inference.options import NAMING_A_MODEL, OPTIONS, Options
 
 Floats = NDArray[np.floating[Any]]
 Columns = dict[str, NDArray[Any]]  # field -> a row for each input; a field that would be null is absent
+RANKING = "ranking"  # a column that is no field: the classes, likeliest first, to put names in order
 
 AnyScores = TypeVar("AnyScores", default=Any)
-_Kind = TypeVar("_Kind", bound="Task")
 
 TASKS: dict[str, type["Task"]] = {}  # by the manifest's `task`
 
@@ -60,48 +61,30 @@ class Info(BaseModel):
 
 
 class Task(ABC, Generic[AnyManifest, AnyScores]):
-    """A subclass with a `name` is registered. Its methods stand in the order in which a request meets them."""
+    """A subclass with a `name` is registered. It says what it takes and gives, and how outputs become columns."""
 
     manifest_type: ClassVar[Any]
     info_type: ClassVar[type[Info]]
-    usage: ClassVar[str]  # follows the model's name, for whoever gave it another task's work
-    outputs_are: ClassVar[str]  # a plural noun
+    tally: ClassVar[Callable[[], Tally]]
+    reads: ClassVar[Literal["image", "row"]]
+    usage: ClassVar[str]  # follows the model's name, for whoever gave it the other kind of input
     checked_on: ClassVar[str]  # the array of checks.npz that holds the inputs
+    # The options that it heeds. Any other is refused, so that a new promise is never passed over in silence.
+    takes: ClassVar[frozenset[str]] = frozenset({*NAMING_A_MODEL, "method", "compare", "calibration", "seed"})
+    gives: ClassVar[tuple[str, ...]]  # the fields of its answers, without those that come only with an option
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         super().__init_subclass__()
         if name:
             TASKS[name] = cls
 
-    def __init__(self, manifest: AnyManifest) -> None:
-        self.manifest = manifest
-
-    def expect(self, kind: Callable[..., _Kind]) -> _Kind:
-        """This task, if it is of that class."""
-        if not isinstance(self, kind):  # type: ignore[arg-type]  # `type[_Kind]` would refuse an abstract class
-            raise TaskError(f"{self.manifest.name} {self.usage.format(name=self.manifest.name)}")
-        return self  # type: ignore[return-value]
-
-    @property
-    def noise(self) -> str:
-        return self.manifest.noise
-
-    @property
-    @abstractmethod
-    def input_shape(self) -> tuple[int, ...]: ...
-
-    @property
-    @abstractmethod
-    def output_names(self) -> list[str]: ...
-
-    @property
-    @abstractmethod
-    def usual_graphs(self) -> list[Graph]:
-        """Those that load at once. The others load at their first use."""
-
-    @abstractmethod
-    def info(self) -> dict[str, Any]:
-        """The fields that `info_type` adds."""
+    def __init__(
+        self, manifest: AnyManifest, input_shape: tuple[int, ...], output_names: list[str], **info: Any
+    ) -> None:
+        """`info` are the fields that `info_type` adds."""
+        self.manifest, self.input_shape, self.output_names = manifest, input_shape, output_names
+        self.info = {"noise": manifest.noise, **info}
+        self.usual_graphs = [AP2, AP1, MC]  # these load at once, and the others at their first use
 
     @abstractmethod
     def signature(self) -> Signature:
@@ -110,41 +93,54 @@ class Task(ABC, Generic[AnyManifest, AnyScores]):
     @abstractmethod
     def made_up_inputs(self, count: int) -> NDArray[Any]: ...
 
-    def plain_options(self, method: str) -> Options:
-        """The least that a request must say to get this method."""
-        return Options.model_validate({"method": method})
-
-    @abstractmethod
-    def check_options(self, options: Options) -> None:
-        """Refuses what the model cannot offer, before any time goes into the request."""
-
     @abstractmethod
     def network_input(self, inputs: NDArray[Any]) -> NDArray[np.float32]: ...
 
     @abstractmethod
-    def graph(self, method: str, calibration: str, input_variance: float) -> Graph: ...
-
-    def temperature(self, method: str, calibration: str) -> float:
-        return 1.0
-
-    @abstractmethod
-    def tally(self) -> Tally: ...
-
-    @abstractmethod
-    def scores(self, outputs: Columns, method: str, calibration: str) -> AnyScores:
+    def scores(self, outputs: Columns, method: Method, calibration: str) -> AnyScores:
         """One method's numbers, from its graph's or its tally's outputs."""
 
-    def complete(self, scores: dict[str, AnyScores], run: Callable[[str], AnyScores]) -> dict[str, AnyScores]:
+    @abstractmethod
+    def columns(self, scores: AnyScores, method: Method, options: Options) -> Columns:
+        """The fields of the reply."""
+
+    def check_reads(self, kind: str) -> None:
+        if kind != self.reads:
+            raise TaskError(f"{self.manifest.name} {self.usage.format(name=self.manifest.name)}")
+
+    def check_options(self, options: Options) -> None:
+        """Refuses what the model cannot offer, before any time goes into the request."""
+        for name in sorted(options.model_fields_set - self.takes):
+            if getattr(options, name) != OPTIONS[name].default:
+                raise self.refusal(name)
+
+    def refusal(self, option: str) -> OptionError:
+        name, task = self.manifest.name, self.manifest.task
+        return OptionError(f"{name} is a {task} model, which has no {option}. Leave it out.")
+
+    def plain_options(self, method: str) -> Options:
+        """The least that a request must say to get this method."""
+        return Options.model_validate({"method": method})
+
+    def graph(self, method: Method, calibration: str, input_variance: float) -> Graph:
+        return graph_for(method)
+
+    def temperature(self, method: Method, calibration: str) -> float:
+        return 1.0
+
+    def complete(
+        self, scores: dict[Method, AnyScores], options: Options, run: Callable[[Method], AnyScores]
+    ) -> dict[Method, AnyScores]:
         """Adds what the methods of one request share. `run` gives another method's scores, untimed."""
         return scores
 
-    @abstractmethod
-    def columns(self, scores: AnyScores, method: str, options: Options) -> Columns:
-        """The fields of the reply."""
-
     def tensors(self, columns: Columns) -> dict[str, NDArray[Any] | list[str]]:
-        """The columns as outputs of `/v2`."""
-        return dict(columns)
+        """The columns as outputs of `/v2`, which has no null."""
+        return {
+            field: [text or "" for text in values.tolist()] if values.dtype.kind in "OU" else values
+            for field, values in columns.items()
+            if field != RANKING
+        }
 
 
 def tensors_of(datatypes: dict[str, str], *shape: int) -> list[TensorMetadata]:

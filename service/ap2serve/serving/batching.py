@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ap2serve.errors import GpuLostError
-from ap2serve.format.graphs import family
+from ap2serve.format.methods import Method
 from ap2serve.inference.model import Answers, Model
 from ap2serve.inference.options import Options
 from ap2serve.serving.logs import logger
@@ -63,18 +63,7 @@ class Batcher:
     async def submit(self, model: Model, options: Options, inputs: Inputs, *, photo: bool = False) -> Answers:
         future: asyncio.Future[Answers] = asyncio.get_running_loop().create_future()
         # Sampling fills its own batches, and runs alone so that it can be stopped alone.
-        shared = (
-            model,
-            inputs.dtype,
-            options.methods,
-            options.calibration,
-            options.input_variance,
-            options.coverage,
-            options.coverage_per_class,
-            options.max_error,
-            options.top_k,
-            options.embedding,
-        )
+        shared = (model, inputs.dtype, options.batch_key)
         job = _Job(model, options, inputs, future if options.samples else shared, future, photo)
         with self._changed:
             self._jobs.append(job)
@@ -116,14 +105,14 @@ class Batcher:
 
     def _observe(self, batch: list[_Job], outcomes: list[Answers | Exception], began: float) -> None:
         model, options, size = batch[0].model, batch[0].options, sum(len(job.inputs) for job in batch)
-        method = family(options.method)
+        method = options.method.family
         for job in batch:
             self._metrics.queue_seconds(model.name, method).observe(began - job.queued_at)
         if not isinstance(answers := outcomes[0], Answers):
             return
         self._metrics.batch_size(model.name, method).observe(size)
         for name, ms in answers.timings_ms.items():
-            self._metrics.run_seconds(model.name, family(name)).observe(ms / 1000)
+            self._metrics.run_seconds(model.name, Method(name).family).observe(ms / 1000)
         if not options.samples:
             earlier = self._seconds_an_image.get(model, ())
             self._seconds_an_image[model] = (sum(answers.timings_ms.values()) / 1000 / size, *earlier[:7])

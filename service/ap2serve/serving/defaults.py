@@ -3,6 +3,7 @@
 import logging
 
 from ap2serve.errors import OptionError
+from ap2serve.format.methods import Method
 from ap2serve.inference.model import Model
 from ap2serve.inference.options import Options
 from ap2serve.serving.logs import log
@@ -18,7 +19,8 @@ def with_default_max_error(options: Options, model: Model, max_error: float | No
 def announce_default_max_error(model: Model, max_error: float) -> None:
     """Says, as a model is loaded, which of its requests will go without a decision."""
     obstacles = {
-        method: _obstacle(model.task.plain_options(method), model, max_error) for method in ("ap2", "ap1")
+        method: _obstacle(model.task.plain_options(method), model, max_error)
+        for method in (Method.AP2, Method.AP1)
     }
     named = {"model": model.name, "version": model.version, "max_error": max_error}
     for method, obstacle in obstacles.items():

@@ -11,7 +11,6 @@ from ap2serve.inference.task import Columns
 from ap2serve.serving.logs import log
 from ap2serve.serving.readings import Recent, Row
 from ap2serve.tasks.accuracy import Accuracy, AccuracyFit, Seen, estimate_accuracy
-from ap2serve.tasks.classification import Classification
 
 GAUGES = {
     "ap2_estimated_accuracy": "Accuracy on about the last 1,000 images, estimated without labels.",
@@ -31,7 +30,7 @@ class AccuracyWatch:
         fits = {
             name: (model.version, model.task.manifest.calibration.accuracy_estimate)
             for name, model in highest.items()
-            if isinstance(model.task, Classification)
+            if "label" in model.task.gives
         }
         for name, (version, fit) in fits.items():
             if not fit and self._fits.get(name) != (version, None):

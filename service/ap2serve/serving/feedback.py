@@ -10,7 +10,6 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ap2serve.errors import Ap2Error
 from ap2serve.inference.model import Model
-from ap2serve.tasks.classification import Classification
 from ap2serve.text import counted, quoted
 
 # A model with more classes has them all counted together, under an empty `class` label.
@@ -79,7 +78,7 @@ def total(tallies: Iterable[Tally]) -> Tally:
 
 
 def require_classification(model: Model) -> None:
-    if not isinstance(model.task, Classification):
+    if "label" not in model.task.gives:
         raise FeedbackError(f"{model.name} is a {model.manifest.task} model. Feedback is for classification.")
 
 
@@ -134,7 +133,7 @@ class FeedbackMetrics:
 
     def start(self, model: Model) -> None:
         """Series begin at zero, or the first feedback would not count in a rate."""
-        if not isinstance(model.task, Classification):
+        if "label" not in model.task.gives:
             return
         for promise in ("max_error", "coverage"):
             self._count_promise((model.name, promise, ""), Tally(), 0)

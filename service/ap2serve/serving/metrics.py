@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from ap2serve.format.graphs import family
+from ap2serve.format.methods import Method
 from ap2serve.inference.model import Answers, Model
 from ap2serve.inference.options import Options
 from ap2serve.inference.task import Columns
@@ -103,7 +103,7 @@ class Metrics:
         count = len(next(iter(columns.values())))
         self.observe_answers(model.name, columns, count)
         self._accuracy.observe(model, options, columns)
-        method = "mc" if options.samples else family(options.method)
+        method = Method.MC if options.samples else options.method
         self.request_seconds(model.name, method).observe(time.perf_counter() - started)
         return count
 

@@ -16,7 +16,6 @@ from ap2serve.serving.deadlines import Deadline, Forecast
 from ap2serve.serving.decoding import Decoder, Upload
 from ap2serve.serving.metrics import Metrics
 from ap2serve.serving.watchdog import Watchdog
-from ap2serve.tasks.image_task import ImageTask
 
 # A sampling request goes to the back of its queue after about so many samples, so long ones take turns.
 _SAMPLES_A_TURN = 1000
@@ -36,7 +35,8 @@ class InferRequest:
 
     @property
     def preprocessing(self) -> Preprocessing:
-        preprocessing = self.model.task.expect(ImageTask).manifest.preprocessing
+        self.model.task.check_reads("image")
+        preprocessing: Preprocessing = self.model.manifest.preprocessing
         return preprocessing.model_copy(update={"resize": None}) if self.is_preview else preprocessing
 
 

@@ -22,7 +22,6 @@ from ap2serve.serving.metrics import Metrics
 from ap2serve.serving.settings import Settings
 from ap2serve.serving.worker import ServedModels
 from ap2serve.tasks import open_bundle
-from ap2serve.tasks.image_task import ImageTask
 from ap2serve.text import encodable, quoted
 
 _Fingerprint = tuple[tuple[str, int, int, int], ...]
@@ -119,7 +118,7 @@ class Registry:
 
     def classifier(self, name: str | None, version: int | None = None) -> Model:
         model = self.find(name, version)
-        model.task.expect(ImageTask)
+        model.task.check_reads("image")
         return model
 
     def watch(self, interval_s: float) -> None:

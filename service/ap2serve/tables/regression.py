@@ -11,11 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
-from ap2serve.errors import OptionError
-from ap2serve.format.graphs import AP1, AP2, MC, Graph, graph_for
 from ap2serve.format.manifest import Manifest, Positive, Record, require_distinct
+from ap2serve.format.methods import Method
 from ap2serve.inference.conformal import Ascending, score_limits
-from ap2serve.inference.options import Method, Options
+from ap2serve.inference.options import Options
 from ap2serve.inference.sampling import Means
 from ap2serve.inference.task import Columns, Floats, Info, Signature, Task, refuse_overflow, tensors_of
 from ap2serve.tables.columns import Column, made_up_codes, means_and_stds, standardise
@@ -106,28 +105,20 @@ class Regression(Task[RegressionManifest, Normal], name="regression"):
         "Send them as `input` to /v2/models/{name}/infer, or to ap2 predict as a CSV file, "
         "or use ap2serve.Regressor in Python."
     )
-    outputs_are, checked_on = "targets", "rows"
+    reads, checked_on, tally = "row", "rows", MomentTally
+    takes, gives = Task.takes | {"coverage"}, ("mean", "variance", "interval")
 
-    @property
-    def input_shape(self) -> tuple[int, ...]:
-        return (len(self.manifest.inputs),)
-
-    @property
-    def output_names(self) -> list[str]:
-        return [column.name for column in self.manifest.targets]
-
-    @property
-    def usual_graphs(self) -> list[Graph]:
-        return [AP2, AP1, MC]
-
-    def info(self) -> dict[str, Any]:
-        inputs = self.manifest.inputs
-        return {
-            "inputs": [column.name for column in inputs],
-            "targets": self.output_names,
-            "categories": {column.name: list(column.categories) for column in inputs if column.categories},
-            "may_be_empty": [column.name for column in inputs if column.may_be_empty],
-        }
+    def __init__(self, manifest: RegressionManifest) -> None:
+        inputs, targets = manifest.inputs, [column.name for column in manifest.targets]
+        super().__init__(
+            manifest,
+            (len(inputs),),
+            targets,
+            inputs=[column.name for column in inputs],
+            targets=targets,
+            categories={column.name: list(column.categories) for column in inputs if column.categories},
+            may_be_empty=[column.name for column in inputs if column.may_be_empty],
+        )
 
     def signature(self) -> Signature:
         targets = len(self.manifest.targets)
@@ -140,28 +131,18 @@ class Regression(Task[RegressionManifest, Normal], name="regression"):
         return made_up_codes(self.manifest.inputs, count, seed=0)
 
     def check_options(self, options: Options) -> None:
-        for name in ("input_variance", "top_k", "max_error", "coverage_per_class", "embedding"):
-            if getattr(options, name):
-                raise OptionError(
-                    f"{self.manifest.name} is a regression model, which has no {name}. Leave it out."
-                )
+        super().check_options(options)
         for method in options.methods:
             self._score_limits(method, options)
 
     def network_input(self, inputs: NDArray[Any]) -> NDArray[np.float32]:
         return standardise(inputs, self.manifest.inputs)
 
-    def graph(self, method: str, calibration: str, input_variance: float) -> Graph:
-        return graph_for(method)  # its calibration lies outside the graphs
-
-    def tally(self) -> MomentTally:
-        return MomentTally()
-
-    def scores(self, outputs: Columns, method: str, calibration: str) -> Normal:
+    def scores(self, outputs: Columns, method: Method, calibration: str) -> Normal:
         fitted, (centre, unit) = self.manifest.calibration, means_and_stds(self.manifest.targets)
         with np.errstate(over="ignore", invalid="ignore"):
             if (variance := outputs.get("variance")) is not None:
-                if method == "ap2" and calibration != "none":
+                if method == Method.AP2 and calibration != "none":
                     variance = variance * np.array(fitted.variance_match)
                 if calibration == "full":
                     variance = fitted.noise.predictive_variance(variance)

@@ -1,6 +1,5 @@
 """The kinds of model. Each file here that defines a `Task` with a name adds one."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -18,10 +17,12 @@ for _module in iter_modules(__path__):
     import_module(f"{__name__}.{_module.name}")
 
 
-def open_bundle(path: Path, kind: Callable[..., Task] = Task) -> Bundle:
-    """One version's folder, with the manifest that its task defines. A task that is not of `kind` is refused."""
+def open_bundle(path: Path, reads: str | None = None) -> Bundle:
+    """One version's folder, with the manifest that its task defines. With `reads`, it must take that input."""
     bundle = read_bundle(path, {name: task.manifest_type for name, task in TASKS.items()})
-    _check_promises(bundle, TASKS[bundle.manifest.task](bundle.manifest).expect(kind))
+    task = TASKS[bundle.manifest.task](bundle.manifest)
+    task.check_reads(reads or task.reads)
+    _check_promises(bundle, task)
     return bundle
 
 

@@ -1,9 +1,9 @@
 """What all tasks that give classes to images share."""
 
-from abc import abstractmethod
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import Any, Self
 
 import numpy as np
@@ -11,15 +11,17 @@ from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
 from ap2serve.errors import OptionError
-from ap2serve.format.graphs import AP1, AP2, MC, Graph, family, graph_for
+from ap2serve.format.graphs import AP1, Graph, graph_for
 from ap2serve.format.manifest import Manifest, Positive, Record, require_distinct
+from ap2serve.format.methods import Method
 from ap2serve.format.preprocessing import Preprocessing
 from ap2serve.inference.conformal import Ascending, Family
 from ap2serve.inference.options import Options
-from ap2serve.inference.task import Columns, Floats, Info, Signature, Task, TensorMetadata, tensors_of
+from ap2serve.inference.task import Columns, Floats, Info, Signature, Task, tensors_of
 from ap2serve.tasks.accuracy import AccuracyFit
 from ap2serve.tasks.decisions import DecisionRule
-from ap2serve.tasks.scores import RANKING, Scores
+from ap2serve.tasks.replies import output_tensor
+from ap2serve.tasks.scores import Scores
 
 
 class Calibration(Record):
@@ -52,7 +54,7 @@ class Calibration(Record):
         return self
 
     def quantiles_for(self, method: str) -> list[float]:
-        return self.ap1_novelty_quantiles if method == "ap1" else self.novelty_quantiles
+        return self.ap1_novelty_quantiles if method == Method.AP1 else self.novelty_quantiles
 
 
 class Capabilities(Record):
@@ -104,62 +106,34 @@ class ImageTask(Task[ImageManifest, Scores]):
 
     manifest_type, info_type = ImageManifest, ModelInfo
     usage = "classifies images. Use ap2serve.Predictor."
-    outputs_are, checked_on = "classes", "pixels"
+    reads, checked_on = "image", "pixels"
+    takes = Task.takes | {"input_variance", "top_k", "embedding"}
 
-    @abstractmethod
-    def output_tensors(self) -> list[TensorMetadata]: ...
-
-    @abstractmethod
-    def estimates(self, columns: Columns) -> Sequence[dict[str, Any]]:
-        """Each image's fields of an `Estimate`, as plain values."""
-
-    def tensors(self, columns: Columns) -> dict[str, NDArray[Any] | list[str]]:
-        return {
-            field: [text or "" for text in values.tolist()] if values.dtype.kind in "OU" else values
-            for field, values in columns.items()
-            if field != RANKING
-        }
+    def __init__(self, manifest: ImageManifest) -> None:
+        shown = {name: getattr(manifest, name) for name in ("classes", "preprocessing", "capabilities")}
+        super().__init__(manifest, manifest.preprocessing.input_shape, manifest.classes, **shown)
+        if not manifest.capabilities.dropout:
+            self.info["noise"] = "input"  # format 1 does not say
+            self.usual_graphs = [graph_for(Method.AP2, input_noise=True), AP1]
 
     def outcomes(self, probabilities: Floats) -> Floats:
         """The probabilities of all that an entropy or a divergence sums over."""
         return probabilities
 
-    @property
-    def noise(self) -> str:
-        return self.manifest.noise if self.manifest.capabilities.dropout else "input"  # format 1 does not say
-
-    @property
-    def input_shape(self) -> tuple[int, ...]:
-        return self.manifest.preprocessing.input_shape
-
-    @property
-    def output_names(self) -> list[str]:
-        return self.manifest.classes
-
-    @property
-    def usual_graphs(self) -> list[Graph]:
-        return (
-            [AP2, AP1, MC]
-            if self.manifest.capabilities.dropout
-            else [graph_for("ap2", input_noise=True), AP1]
-        )
-
-    def info(self) -> dict[str, Any]:
-        return {name: getattr(self.manifest, name) for name in ("classes", "preprocessing", "capabilities")}
-
     def signature(self) -> Signature:
         inputs = tensors_of({"image": "BYTES"}) + tensors_of({"input": "FP32"}, *self.input_shape)
-        return Signature(inputs, self.output_tensors())
+        return Signature(inputs, [output_tensor(field, len(self.output_names)) for field in self.gives])
 
     def made_up_inputs(self, count: int) -> NDArray[Any]:
         pixels = np.random.default_rng(0).integers(256, size=(count, *self.input_shape), dtype=np.uint8)
         return self.network_input(pixels)
 
     def plain_options(self, method: str) -> Options:
-        needs_noise = not self.manifest.capabilities.dropout and method != "ap1"
+        needs_noise = not self.manifest.capabilities.dropout and method != Method.AP1
         return Options.model_validate({"method": method, "input_variance": 0.01 * needs_noise})
 
     def check_options(self, options: Options) -> None:
+        super().check_options(options)
         if options.embedding and not self.manifest.capabilities.embedding:
             raise OptionError(
                 f"Version {self.manifest.version} of {self.manifest.name} gives no embedding. "
@@ -170,38 +144,44 @@ class ImageTask(Task[ImageManifest, Scores]):
     def network_input(self, inputs: NDArray[Any]) -> NDArray[np.float32]:
         return self.manifest.preprocessing.normalise(inputs) if inputs.dtype == np.uint8 else inputs
 
-    def graph(self, method: str, calibration: str, input_variance: float) -> Graph:
+    def graph(self, method: Method, calibration: str, input_variance: float) -> Graph:
         name, offers = self.manifest.name, self.manifest.capabilities
         if input_variance and not offers.input_noise:
             raise OptionError(f"{name} cannot propagate input noise. Leave input_variance at 0.")
-        if method != "ap1" and not input_variance and not offers.dropout:
+        if method != Method.AP1 and not input_variance and not offers.dropout:
             raise OptionError(
                 f"{name} has no dropout, so all its variances would be zero. Set input_variance, or use ap1."
             )
         return graph_for(method, input_noise=bool(input_variance), raw=calibration == "none")
 
-    def temperature(self, method: str, calibration: str) -> float:
+    def temperature(self, method: Method, calibration: str) -> float:
         return (
-            self.manifest.calibration.temperatures.get(family(method), 1.0) if calibration == "full" else 1.0
+            self.manifest.calibration.temperatures.get(method.family, 1.0) if calibration == "full" else 1.0
         )
 
-    def scores(self, outputs: Columns, method: str, calibration: str) -> Scores:
+    def scores(self, outputs: Columns, method: Method, calibration: str) -> Scores:
         distances, quantiles = outputs.pop("distance", None), self.manifest.calibration.quantiles_for(method)
         if distances is not None and quantiles:
             outputs["novelty"] = np.array([_share_below(one, quantiles) for one in distances.tolist()])
         return Scores(**outputs)
 
-    def complete(self, scores: dict[str, Scores], run: Callable[[str], Scores]) -> dict[str, Scores]:
-        """A method whose graph gives no novelty takes ap1's, from a pass that is made here if there was none.
+    def complete(
+        self, scores: dict[Method, Scores], options: Options, run: Callable[[Method], Scores]
+    ) -> dict[Method, Scores]:
+        """The embedding is ap1's, and so is the novelty of a method whose graph gives none.
 
-        In format 1 only ap2 gives any.
+        In format 1 only ap2 gives any novelty.
         """
-        if not self.manifest.capabilities.novelty or all(s.novelty is not None for s in scores.values()):
-            return scores
-        source = "ap1" if self.manifest.calibration.ap1_novelty_quantiles else "ap2"
-        novelty = scores[source].novelty if source in scores else None
-        novelty = run(source).novelty if novelty is None else novelty
-        return {m: replace(s, novelty=novelty) if s.novelty is None else s for m, s in scores.items()}
+        run, scores = cache(run), dict(scores)
+        lacking = [method for method, found in scores.items() if found.novelty is None]
+        if lacking and self.manifest.capabilities.novelty:
+            source = Method.AP1 if self.manifest.calibration.ap1_novelty_quantiles else Method.AP2
+            novelty = (scores[source] if source in scores and source not in lacking else run(source)).novelty
+            scores |= {method: replace(scores[method], novelty=novelty) for method in lacking}
+        if options.embedding:
+            embedding = (scores.get(Method.AP1) or run(Method.AP1)).embedding
+            scores[options.method] = replace(scores[options.method], embedding=embedding)
+        return scores
 
 
 def _share_below(distance: float, quantiles: list[float]) -> float:

@@ -1,13 +1,17 @@
-"""The reply of `POST /predict` and of `Predictor.predict`."""
+"""The reply of `POST /predict` and of `Predictor.predict`.
+
+A field of `Estimate` is its only declaration. Its schema, its tensor in `/v2` and its column in an archive follow.
+"""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from types import NoneType
+from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, Field
 
 from ap2serve.inference.model import Answers, Model
-from ap2serve.inference.options import Options
-from ap2serve.tasks.image_task import ImageTask
+from ap2serve.inference.options import Options, UsedOptions
+from ap2serve.inference.task import RANKING, Columns, TensorMetadata
 
 
 class Estimate(BaseModel):
@@ -51,15 +55,6 @@ class Prediction(Estimate):
     comparisons: dict[str, Estimate] = Field(description="The answers of the methods in `compare`.")
 
 
-class UsedOptions(BaseModel):
-    calibration: str
-    coverage: float
-    coverage_per_class: bool = False
-    max_error: float | None = Field(None, description="The request's, or else the server's default.")
-    input_variance: float
-    seed: int | None = Field(description="Send it back to repeat an `mc-N` answer.")
-
-
 class Reply(BaseModel):
     model: str
     version: str
@@ -71,19 +66,38 @@ class Reply(BaseModel):
     )
 
 
-_NULLS = dict.fromkeys(Estimate.model_fields)
+def _without_null(annotation: Any) -> Any:
+    return get_args(annotation)[0] if NoneType in get_args(annotation) else annotation
+
+
+FIELD_TYPES = {name: _without_null(field.annotation) for name, field in Estimate.model_fields.items()}
+_NULLS = dict.fromkeys(FIELD_TYPES)
+# Until a reply is written, and in /v2, a list of classes is a mask.
+_MASKS = {name for name, kind in FIELD_TYPES.items() if kind == list[str]}
+_DATATYPES = {str: "BYTES", int: "INT64", float: "FP32", bool: "BOOL", list[float]: "FP32", list[str]: "BOOL"}
+
+
+def output_tensor(field: str, classes: int) -> TensorMetadata:
+    kind = FIELD_TYPES[field]
+    shape = [-1, classes] if get_origin(kind) is list else [-1]
+    return TensorMetadata(name=field, datatype=_DATATYPES[kind], shape=shape)
+
+
+def _estimates(
+    names: Sequence[str], method: str, columns: Columns, classes: list[str]
+) -> list[dict[str, Any]]:
+    fields = {field: rows.tolist() for field, rows in columns.items() if field != RANKING} | {"name": names}
+    for field in _MASKS & columns.keys():
+        ranked = zip(columns[RANKING], columns[field], strict=True)
+        fields[field] = [[classes[k] for k in ranking[mask[ranking]].tolist()] for ranking, mask in ranked]
+    rows = zip(*fields.values(), strict=True)
+    return [_NULLS | {"method": method} | dict(zip(fields, row, strict=True)) for row in rows]
 
 
 def reply_fields(model: Model, names: Sequence[str], answers: Answers, options: Options) -> dict[str, Any]:
     """A `Reply` as plain values, which the server can write out without validating them."""
-    task = model.task.expect(ImageTask)
-    estimates = {
-        method: [
-            {**_NULLS, "name": name, "method": method, **fields}
-            for name, fields in zip(names, task.estimates(columns), strict=True)
-        ]
-        for method, columns in answers.columns.items()
-    }
+    classes = model.task.output_names
+    estimates = {m: _estimates(names, m, columns, classes) for m, columns in answers.columns.items()}
     predictions = [
         {**estimate, "comparisons": {method: estimates[method][i] for method in options.compare}}
         for i, estimate in enumerate(estimates[options.method])
@@ -91,7 +105,7 @@ def reply_fields(model: Model, names: Sequence[str], answers: Answers, options: 
     return {
         "model": model.name,
         "version": str(model.version),
-        "classes": task.output_names,
+        "classes": classes,
         "predictions": predictions,
         "options": options.used(),
         "timings_ms": {method: round(ms, 3) for method, ms in answers.timings_ms.items()},

@@ -1,19 +1,21 @@
 """What one method gives for a batch of images."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from ap2serve.format.methods import Method
+from ap2serve.inference.options import Options
 from ap2serve.inference.sampling import Means
-from ap2serve.inference.task import Columns, Floats, joined, refuse_overflow
+from ap2serve.inference.task import RANKING, Columns, Floats, joined, refuse_overflow
 
 UNFAMILIAR_ABOVE = 0.99
 
-# The columns that every image task has, with their datatypes.
-PER_IMAGE = {"entropy": "FP32", "mutual_information": "FP32", "novelty": "FP32", "unfamiliar": "BOOL"}
-PER_IMAGE |= {"review_reason": "BYTES"}
-PER_CLASS = dict.fromkeys(("probabilities", "variances", "logit_means", "logit_variances"), "FP32")
-RANKING = "ranking"  # a column that is no field: the classes, likeliest first, to put names in order
+# The fields that every image task gives.
+PER_IMAGE = ("entropy", "mutual_information", "novelty", "unfamiliar", "review_reason")
+PER_CLASS = ("probabilities", "variances", "logit_means", "logit_variances")
 
 
 @dataclass(frozen=True)
@@ -53,21 +55,24 @@ class ScoreTally(Means):
         }
 
 
-def score_columns(scores: Scores, top_k: int | None) -> Columns:
+def score_columns(scores: Scores, method: Method, options: Options, **own: NDArray[Any] | None) -> Columns:
+    """A task's `own` columns, and those that every image task has."""
     lists: Columns = {field: values for field in PER_CLASS if (values := getattr(scores, field)) is not None}
     refuse_overflow(lists.values())
     ranking, novelty = np.argsort(-scores.probabilities, axis=1, kind="stable"), scores.novelty
-    if top_k is not None:
-        likeliest = ranking[:, :top_k]
+    if options.top_k is not None:
+        likeliest = ranking[:, : options.top_k]
         lists = {field: np.take_along_axis(values, likeliest, axis=1) for field, values in lists.items()}
         lists["class_indices"] = likeliest
     columns = {
+        **own,
         **lists,
         "entropy": scores.entropy,
         "mutual_information": scores.mutual_information,
         "novelty": novelty,
         "unfamiliar": None if novelty is None else novelty > UNFAMILIAR_ABOVE,
         "review_reason": np.full(len(ranking), None),
+        "embedding": scores.embedding if options.embedding and method == options.method else None,
         RANKING: ranking,
     }
     return {field: values for field, values in columns.items() if values is not None}

@@ -78,7 +78,7 @@ def test_a_manifest_saved_by_a_windows_editor_opens(copy):
             lambda folder: edit_manifest(
                 folder, lambda m: m.update(classes=m["classes"][1:], calibration={})
             ),
-            "10 classes, unlike its manifest",
+            "10 outputs, unlike its manifest",
         ),
         (
             lambda folder: edit_manifest(folder, lambda m: m["checksums"].update({"../x": ""})),

@@ -51,6 +51,21 @@ def test_a_bad_value_is_refused_by_its_name(name, values):
             parse_options([(name, value)])
 
 
+def test_every_option_that_changes_an_answer_keeps_requests_in_batches_apart():
+    changes = {"method": "ap1", "compare": "ap1", "calibration": "none", "top_k": 1, "input_variance": 0.1}
+    changes |= {"coverage": 0.9, "coverage_per_class": True, "max_error": 0.1, "embedding": True}
+    plain = parse_options([])
+    keys = {plain.batch_key, *(parse_options([change]).batch_key for change in changes.items())}
+    assert len(keys) == len(changes) + 1
+    assert plain.model_copy(update={"max_error": 0.1}).batch_key in keys - {plain.batch_key}
+    assert parse_options([("model", "mine"), ("version", 3), ("seed", 1)]).batch_key == plain.batch_key
+
+
+def test_python_refuses_a_keyword_that_it_would_pass_over(predictor):
+    with pytest.raises(TypeError, match="no option version"):
+        predictor.predict(b"", version=1)
+
+
 def test_a_seed_is_drawn_only_for_sampling():
     sampling = parse_options([("compare", "mc-2")])
     assert sampling.seeded().seed != sampling.seeded().seed

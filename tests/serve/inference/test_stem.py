@@ -44,7 +44,10 @@ def test_sharing_changes_no_answer(source, rewritten, monkeypatch, caplog):
         for method, columns in expected.items():
             assert found[method].keys() == columns.keys()
             for field, values in columns.items():
-                np.testing.assert_allclose(found[method][field], values, rtol=1e-3, atol=1e-5, err_msg=field)
+                if values.dtype == object:
+                    assert found[method][field].tolist() == values.tolist()
+                else:
+                    np.testing.assert_allclose(found[method][field], values, 1e-3, 1e-5, err_msg=field)
 
 
 def test_no_weight_of_the_stem_is_in_another_graph():

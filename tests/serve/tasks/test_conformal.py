@@ -3,11 +3,16 @@ import pytest
 
 from ap2serve.errors import OptionError
 from ap2serve.format.bundle import resolve
+from ap2serve.inference.options import parse_options
 from ap2serve.tasks import open_bundle
-from ap2serve.tasks.classification import class_scores, prediction_sets
+from ap2serve.tasks.classification import Classification, class_scores
 from ap2serve.tasks.image_task import Calibration
 
 MANIFEST = open_bundle(resolve("fashion-mnist")).manifest
+
+
+def prediction_sets(manifest, method, probabilities, **options):
+    return Classification(manifest).sets(probabilities, method, parse_options(options.items()))
 
 
 def fitted_to(scores):

@@ -41,7 +41,7 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         raise DataError(f"{path} cannot be read: {error.strerror}.") from error
     if text is None:
         raise DataError(
-            f"{path} is not text in {' or '.join(offered)}. Save it in UTF-8, or {ENCODING_ADVICE}."
+            f"{path} is not text in {' or '.join(offered)}. Save it as CSV or text in UTF-8, or {ENCODING_ADVICE}."
         )
     return str(text)
 

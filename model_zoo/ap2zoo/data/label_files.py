@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ap2serve.errors import DataError
 from ap2serve.internal import DELIMITERS, Row, csv_rows, quoted, read_text
 from ap2zoo.data import label_records
-from ap2zoo.data.class_matching import listed
+from ap2zoo.data.class_matching import listed, spelling_key
 from ap2zoo.data.finding import ImageFinder
 from ap2zoo.data.label_columns import Columns, NoLabels, find_columns, flag, names_image
 from ap2zoo.data.label_names import Names, names_in, refuse_joined, tidied
@@ -111,10 +111,7 @@ class _RowReader:
         """A file listed twice could end up both trained on and held out."""
         entries: dict[Path, tuple[Row, Entry]] = {}
         for row, file, names in zip(rows, files, labels, strict=True):
-            split = None if self._columns.split is None else split_named(row.cell(self._columns.split))
-            if self._columns.split is not None and not split:
-                cell = quoted(row.cell(self._columns.split))
-                raise self._fault(row, f": {cell} is no split. Write train, validation or test.")
+            split = self._split(row)
             group = None if self._columns.group is None else row.cell(self._columns.group) or None
             first, entry = entries.setdefault(file, (row, Entry(file, names, split, group)))
             both = f"{self._path}, {self._unit}s {first.line} and {row.line}: {file.name}"
@@ -131,6 +128,13 @@ class _RowReader:
                 raise DataError(f"{disagreement}, or train or export with --task multilabel.")
             entries[file] = first, entry._replace(labels=tuple(dict.fromkeys(entry.labels + names)))
         return [entry for _, entry in entries.values()]
+
+    def _split(self, row: Row) -> Split | None:
+        if self._columns.split is None:
+            return None
+        if split := split_named(spelling_key(cell := row.cell(self._columns.split))):
+            return split
+        raise self._fault(row, f": {quoted(cell)} is no split. Write train, validation or test.")
 
     def _check_cells(self, row: Row) -> None:
         header = self._columns.header

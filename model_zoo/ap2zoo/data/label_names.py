@@ -75,5 +75,5 @@ def usual_spellings(splits: Sequence[Counter[str]], choice: str | None) -> dict[
                     f"The labels {usual!r} ({counts[usual]}) and {name!r} ({counts[name]}) could be one class or "
                     "two. Give --spellings merge or --spellings keep."
                 )
-            log.info("Reading the label %r as %r.", name, usual)
+            log.info("Reading %r as %r.", name, usual)
     return {name: names[0] for names in alike.values() for name in names}

@@ -31,6 +31,10 @@ _Files = Iterator[tuple[str, IO[bytes]]]
 
 def unpacked(path: Path, options: DataOptions) -> Path:
     """The path itself, unless it is packed."""
+    if path.is_file() and path.suffix.lower() in (".7z", ".rar", ".zst", ".arrow"):
+        raise DataError(
+            f"{path} is packed in a way that is not read. Give a folder, zip, tar or Parquet file."
+        )
     packed = _PACKED.fullmatch(path.name) if path.is_file() else None
     shards = sorted(file for pattern in _SHARDS for file in path.glob(pattern)) if path.is_dir() else []
     if not packed and not shards:
@@ -109,7 +113,7 @@ def _parquet_files(shards: list[Path], image_column: str | None) -> _Files:
     _check_limits(shards[0], count, size)
     lines: dict[str, list[str]] = {}
     for shard in shards:
-        split = split_mentioned(shard.stem) or "data"
+        split: str = split_mentioned(shard.stem) or "data"
         records = lines.setdefault(split, [])
         for image, record in _parquet_rows(shard, image_column):
             _check_limits(shard, count, size := size + len(image["bytes"]))

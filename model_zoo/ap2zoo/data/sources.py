@@ -1,6 +1,7 @@
 """Recognises what `--data` points to, and says what it holds."""
 
 import logging
+import os
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -85,16 +86,32 @@ def _assembled(labelled: Labelled, unlabelled: Unlabelled, options: DataOptions)
         in_order = (labelled.get(split, ()) for split in (None, "train", "validation", "test"))
         counts = [Counter(name for entry in part for name in entry.labels) for part in in_order]
         spelling = usual_spellings(counts, options.spellings)
-        parts = {split: _images(part, spelling) for split, part in labelled.items()}
+        entries = [entry for part in labelled.values() for entry in part]
+        _check_classes_have_files(entries)
+        items = usual_spellings([Counter(entry.group for entry in entries if entry.group)], "merge")
+        parts = {split: _images(part, spelling, items) for split, part in labelled.items()}
     main, validation, test = parts.get("train", parts.get(None)), parts.get("validation"), parts.get("test")
     classes = _classes(main) if main else _classes(validation, test)
     return DataSet(main or Images([], None), classes, validation, test, main_is_training=set(parts) != {None})
 
 
-def _images(entries: list[Entry], spelling: dict[str, str]) -> Images:
+def _check_classes_have_files(entries: list[Entry]) -> None:
+    """A spreadsheet's row of totals would otherwise add a class."""
+    present: set[str] = set()
+    for entry in entries:
+        if not present.issuperset(entry.labels) and os.path.isfile(entry.file):  # noqa: PTH113 (never raises)
+            present.update(entry.labels)
+    if present and (lost := next((e for e in entries if not present.issuperset(e.labels)), None)):
+        label = min(set(lost.labels) - present)
+        raise DataError(
+            f"No image labelled {label!r} exists, such as {lost.file}. Correct or remove their rows."
+        )
+
+
+def _images(entries: list[Entry], spelling: dict[str, str], items: dict[str, str]) -> Images:
     sets = [tuple(dict.fromkeys(spelling[name] for name in entry.labels)) for entry in entries]
     labels = [names[0] if len(names) == 1 else names for names in sets]
-    declared = [entry.group for entry in entries]
+    declared = [items.get(entry.group or "") for entry in entries]
     return Images([entry.file for entry in entries], labels, declared if any(declared) else None)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ap2serve.errors import DataError
-from ap2serve.tables.columns import Column, category_key, name_key
+from ap2serve.tables.columns import Column, category_key, heading_key
 from ap2serve.tables.numerals import PLAIN, Notation, is_number
 from ap2serve.text import counted, quoted
 
@@ -152,8 +152,8 @@ def _array(cells: Any) -> NDArray[Any]:
 def _by_name(named: Any, names: Sequence[str]) -> list[Any]:
     if all(name in named for name in names):
         return [named[name] for name in names]
-    spelled = {name_key(str(key)): key for key in named.keys()}  # noqa: SIM118  # a Series iterates over its values
-    keys = [name if name in named else spelled.get(name_key(name)) for name in names]
+    spelled = {heading_key(str(key)): key for key in named.keys()}  # noqa: SIM118  # a Series iterates over its values
+    keys = [name if name in named else spelled.get(heading_key(name)) for name in names]
     if missing := [name for name, key in zip(names, keys, strict=True) if key is None]:
         message = " ".join(f"The column {quoted(name)} is missing." for name in missing)
         raise DataError(message, code="invalid_input")

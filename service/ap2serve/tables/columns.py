@@ -44,7 +44,7 @@ class Column(Record):
         return (len(self.categories) or 1) + self.may_be_empty
 
 
-def name_key(name: str) -> str:
+def heading_key(name: str) -> str:
     """Columns' names match in any letter case and spacing."""
     return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
 

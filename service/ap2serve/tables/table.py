@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ap2serve.errors import DataError
 from ap2serve.tables.cells import Fault, fault_lines, read_column
-from ap2serve.tables.columns import Column, name_key
+from ap2serve.tables.columns import Column, heading_key
 from ap2serve.tables.numerals import Notation, notation_of
 from ap2serve.tables.totals import total_rows
 from ap2serve.text import quoted
@@ -119,9 +119,9 @@ class Table:
         return [row.cell(index) for row in self.rows]
 
     def _matches(self, name: str) -> list[int]:
-        cells, key = self.header.cells, name_key(name)
+        cells, key = self.header.cells, heading_key(name)
         exact = [index for index, cell in enumerate(cells) if cell == name]
-        return exact or [index for index, cell in enumerate(cells) if name_key(cell) == key]
+        return exact or [index for index, cell in enumerate(cells) if heading_key(cell) == key]
 
 
 def _find_header(text: str, expected: Sequence[str], path: Path) -> tuple[str, Row]:
@@ -130,12 +130,12 @@ def _find_header(text: str, expected: Sequence[str], path: Path) -> tuple[str, R
     candidates = [(mark, row) for mark in DELIMITERS for row in csv_rows(head, mark, path)]
     if not candidates:
         raise DataError(f"{path} is empty.")
-    keys = set(map(name_key, expected))
+    keys = set(map(heading_key, expected))
 
     def merit(found: tuple[str, Row]) -> tuple[int, int]:
         # A data frame's index has no name, which must not make its header lose to a row below.
         cells = found[1].cells
-        return len(keys.intersection(map(name_key, cells))), sum(map(bool, cells[1:]))
+        return len(keys.intersection(map(heading_key, cells))), sum(map(bool, cells[1:]))
 
     best = max(candidates, key=merit)
     if not merit(best)[0]:

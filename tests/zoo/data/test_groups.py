@@ -5,7 +5,7 @@ from ap2zoo.data.options import DataOptions
 from ap2zoo.data.sources import open_data
 from tests.zoo.data.test_layouts import build
 
-LISTED = "path,label,split,{}\n1.png,cat,train,Ann\n2.png,dog,train,\n3.png,cat,test,Ann\n"
+LISTED = "path,label,split,{}\n1.png,cat,train,Ann\n2.png,dog,train,\n3.png,cat,test.,ANN\n"
 
 
 @pytest.mark.parametrize("multilabel", [False, True])

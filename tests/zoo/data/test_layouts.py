@@ -196,6 +196,11 @@ def test_a_part_of_the_data_keeps_the_numbering_of_the_whole(tmp_path):
     assert held(open_data(tmp_path).main.take(np.array([0, 1])), ["a", "b", "c"]) == {1: 0, 2: 1}
 
 
+def test_a_row_of_totals_adds_no_class(tmp_path):
+    with pytest.raises(DataError, match="No image labelled '2' exists"):
+        open_data(build(tmp_path, {"": "1 2", "labels.csv": "id,label\n1,0\n2,1\nTotal,2"}))
+
+
 def test_a_label_column_needs_a_label_file(tmp_path):
     build(tmp_path, {"": "arm/1 leg/2", "study.csv": "image_id,dx\n1,mel\n2,nv"})
     with pytest.raises(DataError, match="Give that file as --data"):

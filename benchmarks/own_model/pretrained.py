@@ -20,7 +20,7 @@ from ap2zoo.data.sources import open_data
 from ap2zoo.frontends.class_names import class_names
 from ap2zoo.frontends.inputs import preprocessing_for
 from ap2zoo.frontends.loading import open_source
-from ap2zoo.frontends.source import Wishes
+from ap2zoo.frontends.source import LoadOptions
 from benchmarks.transformer.dinov2 import BACKBONE, fit_classifier
 from benchmarks.transformer.reference import shuffled
 
@@ -53,7 +53,7 @@ def bundle(name, data):
     if not (out / "1").exists():
         if not case.teacher:
             _save_dinov2(Path(case.source), open_data(data))
-        classes = class_names(open_source(case.source, Wishes()), None)
+        classes = class_names(open_source(case.source, LoadOptions()), None)
         files, labels = labelled_photos(name, data, case.calibration_photos)
         with (FOLDER / f"{name}.csv").open("w", newline="", encoding="utf-8") as file:
             rows = ((path.resolve(), classes[label]) for path, label in zip(files, labels, strict=True))
@@ -92,7 +92,7 @@ def _as_file(source, name):
 
 @torch.no_grad()
 def _predicted(name, photos, classes):
-    source = open_source(name, Wishes())
+    source = open_source(name, LoadOptions())
     model = source.model.eval().to(memory_format=torch.channels_last)
     preprocessing = preprocessing_for(source, {})
     batches = photos.load(preprocessing, classes).inputs(preprocessing, 4)
@@ -110,7 +110,7 @@ def _save_dinov2(folder, data):
     draft = folder.with_suffix(".draft")
     model.save_pretrained(draft)
     transformers.AutoImageProcessor.from_pretrained(BACKBONE, backend="pil").save_pretrained(draft)
-    preprocessing = preprocessing_for(open_source(draft, Wishes()), {})
+    preprocessing = preprocessing_for(open_source(draft, LoadOptions()), {})
     photos = shuffled(data.main).take(np.arange(-_HEAD_PHOTOS, 0)).load(preprocessing, data.classes)
     model.classifier.load_state_dict(fit_classifier(model, photos, preprocessing))
     model.save_pretrained(draft)

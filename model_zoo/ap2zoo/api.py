@@ -12,18 +12,19 @@ from torch import nn
 from ap2serve.errors import OptionError
 from ap2serve.internal import Interpolation, counted
 from ap2zoo.calibration.parts import calibration_parts
+from ap2zoo.data.class_matching import listed
 from ap2zoo.data.options import DataOptions
 from ap2zoo.data.sources import open_data
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.class_names import class_names
 from ap2zoo.frontends.inputs import preprocessing_for, size_of
+from ap2zoo.frontends.library_check import check_pictures
 from ap2zoo.frontends.loading import open_source
-from ap2zoo.frontends.noise_choice import traced_with_noise
+from ap2zoo.frontends.noise_choice import NoiseOptions, offers_input_noise, report_noise, traced_with_noise
 from ap2zoo.frontends.pytorch.agreement import check_agreement
-from ap2zoo.frontends.source import Source, Wishes
-from ap2zoo.ir import anatomy
+from ap2zoo.frontends.source import LoadOptions, Source
 from ap2zoo.ir.network import Network
-from ap2zoo.passes.noise import NoiseChoice, last_layer
+from ap2zoo.passes.noise import NoiseChoice
 from ap2zoo.publish.task import Settings
 from ap2zoo.publish.writing import check_writable
 from ap2zoo.tasks.choice import TaskName, choose_task
@@ -36,12 +37,17 @@ _COMPARED_IMAGES = 5
 _MAX_WEIGHT_BYTES = 1.9e9  # an ONNX graph holds 2 GiB
 
 
-class _Default(str):
+class _DefaultWord(str):
     """Yields to what a source supplies, unlike the same word when a caller gives it."""
 
 
-_BILINEAR: Any = _Default("bilinear")
-_RGB: Any = _Default("rgb")
+class _DefaultColour(tuple[int, ...]):
+    """Likewise."""
+
+
+_BILINEAR: Any = _DefaultWord("bilinear")
+_RGB: Any = _DefaultWord("rgb")
+_BLACK = _DefaultColour((0, 0, 0))
 
 
 def export(
@@ -56,7 +62,7 @@ def export(
     crop: int | Sequence[int] | None = None,
     interpolation: Interpolation = _BILINEAR,
     channel_order: Literal["rgb", "bgr"] = _RGB,
-    background: Sequence[int] = (0, 0, 0),
+    background: Sequence[int] | None = _BLACK,
     antialias: bool = True,
     white_level: int | None = None,
     calibration_data: str | Path | None = None,
@@ -80,83 +86,59 @@ def export(
     pictures are stretched. `input_noise` is offered where the model has dropout and allows it, unless False; True
     also admits a model with neither dropout nor calibration data. `paper` gives the paper's printed approximations.
     `antialias=False` resizes as OpenCV does, and `white_level` is the level that is white in deep images.
+    `background` shows through transparency; None drops alpha, as a model from timm or transformers does anyway.
     `task` is by default `multilabel` if several outputs end in a sigmoid. One logit takes two `classes`.
     `noise` is the model's own `dropout`, a `posterior` over its last layer, or dropout in its `head` alone.
     `noise_from` names a layer before which the model's noise is switched off. docs/own-model.md has the rest.
     """
-    given: dict[str, Any] = {
+    pictures = {
         "input_shape": input_shape,
         "mean": mean,
         "std": std,
         "resize": resize,
         "crop": crop,
+        "interpolation": None if interpolation is _BILINEAR else interpolation,
+        "channel_order": None if channel_order is _RGB else channel_order,
+        "background": None if background is _BLACK else () if background is None else background,
+        "antialias": antialias,
+        "white_level": white_level,
     }
-    given |= {"interpolation": interpolation, "channel_order": channel_order, "background": background}
-    given |= {"antialias": antialias, "white_level": white_level}
-    given = {name: value for name, value in given.items() if not isinstance(value, _Default)}
+    noises = NoiseOptions(noise, noise_from, input_noise, has_data=calibration_data is not None)
     size, folder = size_of(input_shape), Path(out).expanduser()
     if not (0 < effort < math.inf and 0 <= seed < 2**53):
         raise OptionError("effort must be positive, and seed a whole number from 0 to below 2⁵³.")
     with printing(err=False):
-        source = model if isinstance(model, Source) else open_source(model, Wishes(size=size))
-        preprocessing, names = preprocessing_for(source, given), class_names(source, classes)
-        traced = traced_with_noise(source, preprocessing.input_shape, noise, noise_from)
+        source = model if isinstance(model, Source) else open_source(model, LoadOptions(size=size))
+        preprocessing, names = preprocessing_for(source, pictures), class_names(source, classes)
+        traced = traced_with_noise(source, preprocessing.input_shape, noises)
         kind, network, outputs = choose_task(source, traced, names, task)
         network = replace(network, paper=paper)
-        _check_fit(network, names, input_noise)
-        _report_noise(
-            network, has_data=calibration_data is not None, input_alone=bool(input_noise) and noise == "auto"
-        )
+        _check_fit(network, names)
+        offers_noise = offers_input_noise(network, noises)
+        report_noise(network, noises)
         parts, pixels = None, made_up_pictures(preprocessing, _COMPARED_IMAGES)
         if calibration_data is not None:
             data = open_data(calibration_data, data_options or DataOptions(), multilabel=kind.several_labels)
             parts = calibration_parts(data, preprocessing, names, seed)
             pixels = parts.fitting.values[:_COMPARED_IMAGES]
+            if background is _BLACK and white_level is None and parts.fitting.files is not None:
+                check_pictures(source, preprocessing, parts.fitting.files)
         gap = check_agreement(source.model, network, preprocessing, pixels, outputs)
         log.info("Agreement: ap1 is within %.1e of the model's own %s", gap, kind.likelihood.name)
         check_writable(folder)
-        suits = bool(anatomy.noise_sources(network)) and anatomy.suits_input_noise(network)
-        offers_noise = suits if input_noise is None else input_noise
         provenance = {"model": source.name, "difference_from_model": gap}
         ready = kind(network, preprocessing, names, offers_noise, provenance=provenance)
         return ready.publish(folder, parts, Settings(exact, effort, seed))
 
 
-def _check_fit(network: Network, classes: Sequence[str], input_noise: bool | None) -> None:
+def _check_fit(network: Network, classes: Sequence[str]) -> None:
     (logits,) = network.output.shape
     if logits != len(classes):
         raise ModelError(
             f"The model gives {counted(logits, 'logit')}, but "
-            f"{counted(len(classes), 'class is', 'classes are')} named. Name one for each."
+            f"{counted(len(classes), 'class is', 'classes are')} named: {listed(classes, 4)}. Name one for each."
         )
     if sum(weight.nbytes for weight in network.weights.values()) > _MAX_WEIGHT_BYTES:
         raise ModelError(
             f"The model's weights exceed the limit of {_MAX_WEIGHT_BYTES / 1e9} GB for a bundle."
-        )
-    if input_noise and anatomy.has_opaque_stem(network):
-        raise ModelError(
-            "Input noise needs a moment rule for every layer, and some before the first dropout have none. "
-            "Register them with ap2zoo.rule, or export without input noise."
-        )
-
-
-def _report_noise(network: Network, *, has_data: bool, input_alone: bool) -> None:
-    if sites := anatomy.described_noise(network):
-        lines = [f"  {name}: {description}" for name, description in sites.items()]
-        log.info("%s", "\n".join([f"Dropout sites: {len(sites)}", *lines]))
-    elif has_data:
-        log.info(
-            "The model has no dropout, so its variances will come from doubt about the weights of its last layer, %s.",
-            last_layer(network).name,
-        )
-    elif input_alone:
-        log.warning(
-            "The model has no dropout. ap2 and mc-N answer only requests that give an input_variance."
-        )
-    else:
-        raise ModelError(
-            "With no dropout, the model's variances come from a posterior, which needs calibration images. "
-            "There are two ways forward:\n"
-            "  Give a few hundred images that it was not trained on, as --calibration-data. They need no labels.\n"
-            '  Put dropout before its last layer, with --noise head (noise="head"). That needs no data.'
         )

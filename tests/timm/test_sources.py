@@ -14,7 +14,7 @@ from ap2serve.errors import Ap2Error
 from ap2zoo.frontends.class_names import class_names
 from ap2zoo.frontends.inputs import preprocessing_for
 from ap2zoo.frontends.loading import open_source
-from ap2zoo.frontends.source import Wishes
+from ap2zoo.frontends.source import LoadOptions
 from ap2zoo.training import backbones
 from ap2zoo.training.recipe import Recipe
 from tests.timm.models import RESNET, saved_locally
@@ -65,7 +65,7 @@ def test_weights_of_one_s_own_become_a_calibrated_bundle(tmp_path):
     [{"crop_pct": 0.9}, {"crop_mode": "squash", "input_size": (3, 32, 24), "interpolation": "bilinear"}],
 )
 def test_preprocessing_and_names_are_timm_s_own(config, tmp_path):
-    source = open_source(saved_locally(tmp_path, TINY, SMALL | config, CLASSES, num_classes=3), Wishes())
+    source = open_source(saved_locally(tmp_path, TINY, SMALL | config, CLASSES, num_classes=3), LoadOptions())
     ours, picture = preprocessing_for(source, {}), Image.open(PHOTO)
     np.testing.assert_allclose(
         ours.normalise(ours.pixels(picture)), transform_of(source.model)(picture), atol=1e-5
@@ -77,7 +77,7 @@ def test_preprocessing_and_names_are_timm_s_own(config, tmp_path):
 def test_a_transform_that_pads_is_refused(config, tmp_path, caplog):
     name, ((key, value),) = saved_locally(tmp_path, TINY, SMALL | config), config.items()
     with pytest.raises(Ap2Error, match=f"{key}={value!r}.*--resize"):
-        preprocessing_for(open_source(name, Wishes()), {})
+        preprocessing_for(open_source(name, LoadOptions()), {})
     with pytest.raises(Ap2Error, match=f"{key}={value!r}.*--size"):
         backbones.pretrained(Recipe.chosen(name, 2000), 3)
     _, chosen = backbones.pretrained(Recipe.chosen(name, 2000, size=48), 3)
@@ -86,6 +86,6 @@ def test_a_transform_that_pads_is_refused(config, tmp_path, caplog):
 
 def test_a_model_without_a_trained_classifier_is_refused(tmp_path):
     with pytest.raises(Ap2Error, match=r"no classifier.*ap2 train --arch timm/"):
-        open_source(saved_locally(tmp_path, TINY, num_classes=0), Wishes())
+        open_source(saved_locally(tmp_path, TINY, num_classes=0), LoadOptions())
     with pytest.raises(Ap2Error, match="would be random"):
-        open_source(saved_locally(tmp_path, TINY), Wishes({"num_classes": 5}))
+        open_source(saved_locally(tmp_path, TINY), LoadOptions({"num_classes": 5}))

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -15,7 +16,7 @@ from ap2zoo.data.options import DataOptions
 from ap2zoo.frontends.class_names import read_classes
 from ap2zoo.frontends.inputs import size_of
 from ap2zoo.frontends.loading import open_source
-from ap2zoo.frontends.source import Wishes
+from ap2zoo.frontends.source import LoadOptions
 from ap2zoo.passes.noise import NoiseChoice
 from ap2zoo.tasks.choice import TaskName
 
@@ -63,7 +64,9 @@ def _arguments(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...
     "--out", required=True, type=click.Path(path_type=Path), help="The model's folder; gets a new version."
 )
 @click.option("--input-shape", type=_numbers(int), help="Channels, height and width: 3,224,224.")
-@click.option("--classes", help="In the logits' order: cat,dog, or a file with a name a line.")
+@click.option(
+    "--classes", help="In the logits' order: cat,dog, or a file: a name a line, numbered or not, or JSON."
+)
 @click.option(
     "--task",
     type=click.Choice(get_args(TaskName), case_sensitive=False),
@@ -78,7 +81,12 @@ def _arguments(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...
 )
 @click.option("--interpolation", type=click.Choice(get_args(Interpolation)), help="[default: bilinear]")
 @click.option("--channel-order", type=click.Choice(["rgb", "bgr"]), help="[default: rgb]")
-@click.option("--background", type=_numbers(int), default="0,0,0", help="What shows through transparency.")
+@click.option(
+    "--background",
+    type=lambda text: [] if text.lower() == "none" else _numbers(int)(text),
+    metavar="COLOUR",
+    help="What shows through transparency; none drops alpha.  [default: none for timm and hf, else 0,0,0]",
+)
 @pixel_options
 @click.option("--calibration-data", "--data", help=f"Images that were not trained on. {DATA_HELP}")
 @data_options
@@ -118,13 +126,15 @@ def export(
     \b
       timm/NAME, hf/OWNER/NAME  bring their own preprocessing and class names
       FOLDER                    as transformers saved it; likewise
-      FILE.onnx                 needs --classes, --mean and --std
+      FILE.onnx                 needs --mean, --std, and --classes unless it has names
       file.py:name              an nn.Module, its class, or a function that makes
       package.module:name       it; these need --input-shape too
 
     An option overrides what the source brings.
     """
     names = None if classes is None else read_classes(classes, reading.encoding)
-    opened = open_source(source, Wishes(arguments, weights, size_of(options["input_shape"])))
+    opened = open_source(source, LoadOptions(arguments, weights, size_of(options["input_shape"])))
+    if weights and names:  # those weights may have been trained for other classes than the source's
+        opened = replace(opened, classes=None)
     given = {name: value for name, value in options.items() if value is not None}
     click.echo(api.export(opened, classes=names, data_options=reading, **given))

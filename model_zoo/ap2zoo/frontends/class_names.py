@@ -3,13 +3,14 @@
 import logging
 import os
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
 from ap2serve.errors import DataError, OptionError
-from ap2serve.internal import ENCODING_ADVICE, printable, read_text
-from ap2zoo.data.class_matching import listed
+from ap2serve.internal import printable, read_text
+from ap2zoo.data.class_matching import listed, name_key
+from ap2zoo.frontends.class_files import names_in
 from ap2zoo.frontends.source import Source
 
 log = logging.getLogger(__name__)
@@ -33,15 +34,38 @@ def class_names(source: Source, given: Sequence[str] | None) -> list[str]:
         raise OptionError("A class has an empty name.")
     if repeated := _repeated(names):
         raise OptionError(f"Several classes are called {listed(repeated)}. Give each a name of its own.")
+    if given is not None and source.classes:
+        _check_order(names, source)
     return names
 
 
+def _check_order(names: Sequence[str], source: Source) -> None:
+    """Names may be replaced, but one that the source knows must stay with its logit."""
+    own = [str(name) for name in source.classes or ()]
+    places = defaultdict(list)
+    for index, name in enumerate(own):
+        if name != str(index):  # which only stands in for a name
+            places[name].append(index)
+            places[name_key(name)].append(index)
+    for index, name in enumerate(names, -1 if len(own) == 1 else 0):  # a single logit is the second class
+        if (known := places.get(name) or places.get(name_key(name))) and index not in known:
+            raise OptionError(
+                f"--classes has {name!r} in another place than {source.name}, whose own names are in the order "
+                f"{listed(own)}. Follow that order, or leave --classes out."
+            )
+
+
 def read_classes(names_or_file: str, encoding: str | None = None) -> list[str]:
-    """Names with commas between them, or a text file with one name a line."""
+    """Names with commas between them, or a file of them."""
     if "," in names_or_file and not os.path.isfile(names_or_file):  # noqa: PTH113  (Path raises on long names)
         return _tidied(names_or_file.split(","))
-    lines = _read_text(Path(names_or_file), encoding).splitlines()
-    return _numbered(_tidied([line for line in lines if line.strip()]))
+    if not os.path.isfile(names_or_file):  # noqa: PTH113
+        raise DataError(
+            f"{names_or_file} cannot be read. Give a file of class names, or names with commas between. {_ONE_LOGIT}"
+        )
+    if Path(names_or_file).stat().st_size > _MAX_CLASS_FILE_BYTES:
+        raise DataError(f"{names_or_file} is too large for a list of classes.")
+    return _numbered(_tidied(names_in(read_text(Path(names_or_file), encoding), names_or_file)))
 
 
 def _tidied(names: Sequence[str]) -> list[str]:
@@ -62,20 +86,3 @@ def _numbered(names: list[str]) -> list[str]:
     if numbered:
         log.info("Classes that share a name get their index: %s", listed(list(numbered.values()), 4))
     return [numbered.get(index, name) for index, name in enumerate(names)]
-
-
-def _read_text(file: Path, encoding: str | None) -> str:
-    try:
-        if file.stat().st_size > _MAX_CLASS_FILE_BYTES:
-            raise DataError(f"{file} is too large for a list of classes.")
-        text = read_text(file, encoding)
-    except OSError as error:
-        raise DataError(
-            f"{file} cannot be read: {error.strerror}. Give a file of class names, or names with commas between. "
-            + _ONE_LOGIT
-        ) from error
-    if text is None:
-        raise DataError(
-            f"{file} is not a text file in a known encoding. Save it in UTF-8, or {ENCODING_ADVICE}."
-        )
-    return text

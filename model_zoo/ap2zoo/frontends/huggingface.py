@@ -12,10 +12,18 @@ from torch import nn
 from ap2zoo.data.class_matching import listed
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.insertion import insert_dropout
-from ap2zoo.frontends.source import HUB_PREFIX, Source, Wishes, explained, has_no_head, needs_extra
+from ap2zoo.frontends.source import (
+    HUB_PREFIX,
+    LoadOptions,
+    Source,
+    explained,
+    has_an_adapter,
+    has_no_head,
+    needs_extra,
+)
 from ap2zoo.frontends.timm_models import resizes_of
 from ap2zoo.frontends.transforms import Resize, levels_of, reproducing
-from ap2zoo.frontends.weights import load_weights
+from ap2zoo.frontends.weights import LOSS, load_weights
 
 _IMAGENET_CROP = 224 / 256  # LeViT's processor has it built in
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
@@ -25,21 +33,26 @@ def is_saved_folder(name: str) -> bool:
     return os.path.isfile(Path(name).expanduser() / "config.json")  # noqa: PTH113  (Path raises on long names)
 
 
-def transformers_classifier(name: str, wishes: Wishes) -> Source:
+def transformers_classifier(name: str, options: LoadOptions) -> Source:
     """`arguments` go to the config: `revision`, or settings such as a rate of dropout."""
     with _library(name) as transformers:
-        config = _config(transformers, name, wishes.arguments)
-        model, untrained = _model(transformers, name, config, wishes.arguments.get("revision"))
-        if wishes.weights:
-            load_weights(model, wishes.weights)
+        config = _config(transformers, name, options.arguments)
+        model, untrained, unused = _model(transformers, name, config, options.arguments.get("revision"))
+        if options.weights:
+            load_weights(model, options.weights)
         elif untrained:
             _check_backbone(name, model, untrained)
             raise has_no_head(name, name if name.startswith(HUB_PREFIX) else HUB_PREFIX + name)
-        source = _with_preprocessing(transformers, Source(name, model), wishes)
+        elif unused:
+            raise ModelError(
+                f"{name} holds weights that {type(model).__name__} would leave unused: {listed(unused, 5)}. "
+                "Load it with the class and config that it was trained with, and pass it to ap2zoo.export."
+            )
+        source = _with_preprocessing(transformers, Source(name, model), options)
     classes = [config.id2label.get(index, str(index)) for index in range(config.num_labels)]
     # A bundle records the name, and must not give away the user's paths.
     name = Path(_location(name)).resolve().name if is_saved_folder(_location(name)) else name
-    return replace(source, name=name, classes=classes, problem_type=config.problem_type)
+    return replace(source.without_background(), name=name, classes=classes, problem_type=config.problem_type)
 
 
 def transformers_backbone(name: str, size: tuple[int, int] | None, classes: int, dropout: float) -> Source:
@@ -48,11 +61,11 @@ def transformers_backbone(name: str, size: tuple[int, int] | None, classes: int,
         config = _config(transformers, name, {})
         config.num_labels, config.architectures = classes, None
         _remove_dropout(config)
-        model, untrained = _model(transformers, name, config)
+        model, untrained, _ = _model(transformers, name, config)
         _check_backbone(name, model, untrained)
         [layer for layer in model.modules() if isinstance(layer, nn.Linear)][-1].reset_parameters()
         source = Source(name, insert_dropout(model, dropout))
-        return _with_preprocessing(transformers, source, Wishes(size=size))
+        return _with_preprocessing(transformers, source, LoadOptions(size=size))
 
 
 @contextmanager
@@ -81,6 +94,8 @@ def _location(name: str) -> str:
 
 
 def _config(transformers: Any, name: str, arguments: Mapping[str, Any]) -> Any:
+    if transformers.utils.find_adapter_config_file(_location(name), revision=arguments.get("revision")):
+        raise has_an_adapter(name)
     try:
         config, unused = transformers.AutoConfig.from_pretrained(
             _location(name), trust_remote_code=False, return_unused_kwargs=True, **arguments
@@ -100,8 +115,10 @@ def _config(transformers: Any, name: str, arguments: Mapping[str, Any]) -> Any:
     return config
 
 
-def _model(transformers: Any, name: str, config: Any, revision: str | None = None) -> tuple[Any, list[str]]:
-    """Also the keys of the weights that the files lack, which are now random."""
+def _model(
+    transformers: Any, name: str, config: Any, revision: str | None = None
+) -> tuple[Any, list[str], list[str]]:
+    """Also the keys of the weights that the files lack, which are now random, and of those that it leaves unused."""
     model, report = transformers.AutoModelForImageClassification.from_pretrained(
         _location(name),
         config=config,
@@ -111,7 +128,10 @@ def _model(transformers: Any, name: str, config: Any, revision: str | None = Non
         ignore_mismatched_sizes=True,
         output_loading_info=True,
     )
-    return model, sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])])
+    untrained = sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])])
+    computed = {key.rpartition(".")[2] for key, _ in model.named_buffers()}  # which earlier releases saved
+    unused = (key for key in report["unexpected_keys"] if key.rpartition(".")[2] not in computed)
+    return model, untrained, sorted(key for key in unused if not LOSS.match(key))
 
 
 def _check_backbone(name: str, model: Any, untrained: list[str]) -> None:
@@ -130,7 +150,7 @@ def _remove_dropout(config: Any) -> None:
             _remove_dropout(value)
 
 
-def _with_preprocessing(transformers: Any, source: Source, wishes: Wishes) -> Source:
+def _with_preprocessing(transformers: Any, source: Source, options: LoadOptions) -> Source:
     """A folder that was saved without its image processor brings none."""
     location = _location(source.name)
     saved = any((Path(location) / file).is_file() for file in _PROCESSOR_FILES)
@@ -138,7 +158,7 @@ def _with_preprocessing(transformers: Any, source: Source, wishes: Wishes) -> So
         return source
     # Unlike torchvision's, this backend is always installed, and resizes exactly as serving does.
     processor = transformers.AutoImageProcessor.from_pretrained(
-        location, revision=wishes.arguments.get("revision", "main"), backend="pil", trust_remote_code=False
+        location, revision=options.arguments.get("revision", "main"), backend="pil", trust_remote_code=False
     )
 
     def transform(picture: Any) -> Any:
@@ -146,7 +166,9 @@ def _with_preprocessing(transformers: Any, source: Source, wishes: Wishes) -> So
 
     levels = levels_of(transform, "L" if getattr(source.model.config, "num_channels", 3) == 1 else "RGB")
     if ours := reproducing(transform, levels, _resizes(processor)):
-        return replace(source, preprocessing=_at_size(ours.model_dump(), wishes.size))
+        own_size = options.size in (None, ours.input_shape[1:])
+        fields = _at_size(ours.model_dump(), options.size or ours.input_shape[1:])
+        return replace(source, preprocessing=fields, transform=transform if own_size else None)
     settings = processor.to_dict()
     described = ", ".join(
         f"{key}={settings[key]}" for key in ("size", "crop_size", "resample") if key in settings
@@ -168,11 +190,9 @@ def _resizes(processor: Any) -> list[Resize]:
     return resizes
 
 
-def _at_size(fields: dict[str, Any], size: tuple[int, int] | None) -> dict[str, Any]:
+def _at_size(fields: dict[str, Any], size: tuple[int, int]) -> dict[str, Any]:
     """The crop keeps its share of the picture."""
     (channels, height, width), resize = fields["input_shape"], fields["resize"]
-    if size is None or size == (height, width):
-        return fields
     if isinstance(resize, int):
         resize = resize * max(size) // max(height, width)
     elif resize:

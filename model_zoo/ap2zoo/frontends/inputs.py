@@ -30,7 +30,7 @@ def size_of(input_shape: Any) -> tuple[int, int] | None:
 
 
 def preprocessing_for(source: Source, given: Mapping[str, Any]) -> Preprocessing:
-    """`given` holds fields of `Preprocessing`, and `crop`. None stands for one that was not given."""
+    """`given` holds fields of `Preprocessing`, and `crop`. None is one not given, and () no background."""
     given = {name: value for name, value in given.items() if value is not None}
     fields = {**source.preprocessing, **given}
     if missing := [f"--{name.replace('_', '-')}" for name in _REQUIRED if name not in fields]:
@@ -50,6 +50,8 @@ def preprocessing_for(source: Source, given: Mapping[str, Any]) -> Preprocessing
     for name in ("mean", "std"):
         levels = np.ravel(fields[name]).tolist()
         fields[name] = levels * channels if len(levels) == 1 else levels
+    if not np.size(fields.get("background")):
+        fields["background"] = None
     if hasattr(fields.get("interpolation"), "value"):  # torchvision names them by an enum
         fields["interpolation"] = fields["interpolation"].value
     try:

@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import logging
 import os
 import sys
 from collections.abc import Mapping
@@ -13,37 +12,52 @@ from typing import Any
 from torch import nn
 
 from ap2serve.errors import Ap2Error
+from ap2zoo.data.class_matching import listed
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.huggingface import is_saved_folder, transformers_classifier
 from ap2zoo.frontends.onnx_files.reading import onnx_classifier
 from ap2zoo.frontends.pytorch.capture import first_line
-from ap2zoo.frontends.source import HUB_PREFIX, TIMM_PREFIX, Source, Wishes
+from ap2zoo.frontends.source import (
+    ADAPTER_CONFIG,
+    HUB_PREFIX,
+    TIMM_PREFIX,
+    LoadOptions,
+    Source,
+    has_an_adapter,
+)
 from ap2zoo.frontends.timm_models import timm_classifier
-from ap2zoo.frontends.weights import load_weights
+from ap2zoo.frontends.untrained import RandomWeights
+from ap2zoo.frontends.weights import LOSS, load_weights
 
-log = logging.getLogger(__name__)
 
-
-def open_source(model: nn.Module | str | Path, wishes: Wishes) -> Source:
+def open_source(model: nn.Module | str | Path, options: LoadOptions) -> Source:
     if not isinstance(model, str | Path):
         return Source(type(model).__name__, model)
-    name, path = str(model), Path(model).expanduser()
+    with RandomWeights() as random:
+        source = _opened(str(model), Path(model).expanduser(), options)
+    if untrained := [name for name in random.names_in(source.model) if not LOSS.match(name)]:
+        raise ModelError(
+            f"{model} has weights that were drawn at random and never loaded: {listed(untrained, 5)}. "
+            "Give the trained ones as --weights."
+        )
+    return source
+
+
+def _opened(name: str, path: Path, options: LoadOptions) -> Source:
     in_file = name.rpartition(":")[0].endswith(".py")
-    if is_saved_folder(name):
-        return transformers_classifier(name, wishes)
-    if path.suffix.lower() == ".onnx" and not in_file:
-        return onnx_classifier(path, wishes)
-    if name.startswith(HUB_PREFIX) and not in_file:
-        return transformers_classifier(name, wishes)
+    if path.suffix.lower() == ".onnx" and not in_file and not is_saved_folder(name):
+        return onnx_classifier(path, options)
+    if is_saved_folder(name) or (name.startswith(HUB_PREFIX) and not in_file):
+        return transformers_classifier(name, options)
     if name.startswith(TIMM_PREFIX) and not in_file:
-        return timm_classifier(name, wishes)
-    if ":" not in name or os.path.exists(path):  # noqa: PTH110  (Path raises on long names)
+        return timm_classifier(name, options)
+    if os.path.isfile(path / ADAPTER_CONFIG):  # noqa: PTH113  (Path raises on long names)
+        raise has_an_adapter(name)
+    if ":" not in name or os.path.exists(path):  # noqa: PTH110
         raise ModelError(_not_a_source(name, path))
-    module = build_model(name, wishes.arguments)
-    if wishes.weights:
-        load_weights(module, wishes.weights)
-    else:
-        log.warning("No --weights were given, so the bundle gets those that %s comes with.", name)
+    module = build_model(name, options.arguments)
+    if options.weights:
+        load_weights(module, options.weights)
     return Source(type(module).__name__, module)
 
 

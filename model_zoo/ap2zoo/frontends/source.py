@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +12,15 @@ from ap2serve.errors import Ap2Error
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.pytorch.capture import first_line
 from ap2zoo.frontends.pytorch.trace import Traced, trace_with_ending
+from ap2zoo.frontends.transforms import Transform
 
 TIMM_PREFIX = "timm/"
 HUB_PREFIX = "hf/"
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 @dataclass(frozen=True)
-class Wishes:
-    """What the user gave that bears on how the model is built."""
-
+class LoadOptions:
     arguments: Mapping[str, Any] = field(default_factory=dict)
     weights: Path | None = None
     size: tuple[int, int] | None = None  # the input's height and width
@@ -35,8 +35,13 @@ class Source:
     preprocessing: Mapping[str, Any] = field(default_factory=dict)  # fields of `Preprocessing`
     classes: Sequence[str] | None = None  # may repeat
     foreign_resize: str | None = None  # how the source resizes, if we cannot do the same
+    transform: Transform | None = None  # its library's own, which `preprocessing` reproduces
     problem_type: str | None = None  # of a Hugging Face config
     imported: Traced | None = None  # of a model that needs no tracing
+
+    def without_background(self) -> "Source":
+        """timm and transformers drop alpha when they read a picture."""
+        return replace(self, preprocessing={**self.preprocessing, "background": None})
 
     def traced(self, input_shape: Sequence[int], noise_from: str | None = None) -> Traced:
         if self.imported and noise_from is not None:
@@ -57,6 +62,13 @@ def explained(failure: str, advice: str = "") -> Iterator[None]:
 
 def needs_extra(name: str, extra: str) -> ModelError:
     return ModelError(f"{name} needs the {extra} extra. Run: pip install 'ap2serve[zoo,{extra}]'")
+
+
+def has_an_adapter(name: str) -> ModelError:
+    return ModelError(
+        f"{name} holds a PEFT adapter, such as LoRA, and without it the model gives other answers. Merge it, with "
+        "peft.PeftModel.from_pretrained(base_model, folder).merge_and_unload(), and save the result in a new folder."
+    )
 
 
 def has_no_head(name: str, arch: str) -> ModelError:

@@ -1,30 +1,41 @@
 """`timm/NAME`: a model with timm's evaluation transform and class names."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from ap2serve.internal import counted
 from ap2zoo.errors import ModelError
-from ap2zoo.frontends.source import TIMM_PREFIX, Source, Wishes, explained, has_no_head, needs_extra
+from ap2zoo.frontends.source import (
+    ADAPTER_CONFIG,
+    TIMM_PREFIX,
+    LoadOptions,
+    Source,
+    explained,
+    has_an_adapter,
+    has_no_head,
+    needs_extra,
+)
 from ap2zoo.frontends.transforms import Resize, levels_of, reproducing
 from ap2zoo.frontends.weights import load_weights
 
 _ADVICE = "timm.list_pretrained() lists the names; timm/local-dir:PATH reads a downloaded model."
 
 
-def timm_classifier(name: str, wishes: Wishes) -> Source:
+def timm_classifier(name: str, options: LoadOptions) -> Source:
     """With weights of the user's own, timm's are not fetched, and its class names no longer hold."""
-    model = _created(name, wishes.size, pretrained=wishes.weights is None, **wishes.arguments)
+    model = _created(name, options.size, pretrained=options.weights is None, **options.arguments)
     if not model.num_classes:
         raise has_no_head(name, name)
-    if wishes.weights:
-        load_weights(model, wishes.weights)
+    if options.weights:
+        load_weights(model, options.weights)
     elif model.num_classes != model.pretrained_cfg["num_classes"]:
         raise ModelError(
             f"{name} was not trained for {counted(model.num_classes, 'class', 'classes')}, so its classifier "
             f"would be random. Give --weights, or train one: ap2 train --arch {name}"
         )
-    return _source(name, model, wishes.size, None if wishes.weights else _class_names(model.pretrained_cfg))
+    classes = None if options.weights else _class_names(model.pretrained_cfg)
+    return _source(name, model, options.size, classes).without_background()
 
 
 def timm_backbone(name: str, size: tuple[int, int] | None, classes: int, dropout: float) -> Source:
@@ -45,6 +56,8 @@ def _created(name: str, size: tuple[int, int] | None, **arguments: Any) -> Any:
         except ImportError as error:
             raise needs_extra(name, "timm") from error
     own_name = name.removeprefix(TIMM_PREFIX)
+    if own_name.startswith("local-dir:") and Path(own_name.partition(":")[2], ADAPTER_CONFIG).is_file():
+        raise has_an_adapter(name)
     with explained(f"timm cannot load {own_name!r}", _ADVICE):
         model: Any = timm.create_model(own_name, **arguments)
         config = model.pretrained_cfg
@@ -64,7 +77,7 @@ def _source(name: str, model: Any, size: tuple[int, int] | None, classes: list[s
         levels = levels_of(transform, "L" if channels == 1 else "RGB")
         ours = reproducing(transform, levels, resizes_of(config))
     if ours:
-        return Source(name, model, ours.model_dump(), classes)
+        return Source(name, model, ours.model_dump(), classes, transform=transform)
     described = ", ".join(f"{key}={config[key]!r}" for key in ("crop_mode", "crop_pct", "interpolation"))
     return Source(name, model, levels, classes, described)
 

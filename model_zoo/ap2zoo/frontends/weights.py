@@ -1,6 +1,5 @@
 """Finds a model's weights in a file as training scripts save it. No code in the file is run."""
 
-import logging
 import pickle
 import re
 import zipfile
@@ -17,11 +16,10 @@ from ap2zoo.data.class_matching import listed
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.pytorch.capture import first_line
 
-log = logging.getLogger(__name__)
-
 # Where a file holds the model twice, as with a moving average, the earlier name wins.
 _USUAL_NAMES = ("state_dict", "model_state_dict", "model_state", "model", "net", "module")
-_TRAINING_ONLY = re.compile(r"[^.]*(loss|criterion)[^.]*\.|n_averaged$", re.IGNORECASE)
+LOSS = re.compile(r"[^.]*((?<![a-z])loss|loss(?![a-z])|criterion)[^.]*\.|n_averaged$", re.IGNORECASE)
+_TRAINING_STATE = re.compile(r"optim|(?<![a-z])(ema|swa|avg|average[d]?)(?![a-z])", re.IGNORECASE)
 _SAVE_ALONE = "Save the weights alone, with torch.save(model.state_dict(), path)."
 # torch cannot list what a file of its old format names.
 _USUAL_OBJECTS = [
@@ -40,14 +38,26 @@ def load_weights(model: nn.Module, file: Path) -> None:
     # `torch.compile` and `DataParallel` may wrap any part of a model.
     wrappers = {"_orig_mod"} | ({"module"} - {part for key in own_keys for part in key.split(".")})
     wanted = {_parts(key, wrappers): key for key in own_keys}
-    saved = {_parts(key, wrappers): value for key, value in _tensors(_read(file))}
-    if not saved:
+    found = {_parts(path + key, wrappers): (path, value) for path, key, value in _tensors(_read(file))}
+    if not found:
         raise ModelError(f"{file} holds no state dict. {_SAVE_ALONE}")
-    prefix, own_prefix = _prefixes(saved, wanted, file)
-    inside = {own_prefix + key[len(prefix) :]: saved[key] for key in saved if key[: len(prefix)] == prefix}
-    _load(model, {wanted.get(key, ".".join(key)): value for key, value in inside.items()}, file)
-    if beside := {_first_difference(key, prefix): None for key in saved if key[: len(prefix)] != prefix}:
-        log.warning("Took %r from %s, and left out %s.", ".".join(prefix), file, listed(list(beside), 5))
+    (prefix, own_prefix), *copies = _prefixes(found, wanted, file)
+    inside = {key: own_prefix + key[len(prefix) :] for key in found if key[: len(prefix)] == prefix}
+    _load(model, {wanted.get(own, ".".join(own)): found[key][1] for key, own in inside.items()}, file)
+    state_dicts = {found[key][0] for key in inside}
+
+    def is_weight(key: Key) -> bool:
+        """Unlike a score, a generator's state, or a second copy of the model that was saved apart."""
+        if _TRAINING_STATE.search(".".join(key)) or any(LOSS.match(f"{part}.") for part in key):
+            return False
+        is_copy = any(key[: len(other)] == other for other, _ in copies)
+        return found[key][0] in state_dicts or (key[-1] in ("weight", "bias") and not is_copy)
+
+    if unused := [".".join(key) for key in found if key not in inside and is_weight(key)]:
+        raise ModelError(
+            f"{file} holds weights that the model would leave unused: {listed(unused, 5)}. Name the model that "
+            f"has them all. If they served only in training: {_SAVE_ALONE}"
+        )
 
 
 def _load(model: nn.Module, state: Mapping[str, Any], file: Path) -> None:
@@ -55,7 +65,7 @@ def _load(model: nn.Module, state: Mapping[str, Any], file: Path) -> None:
         unmatched = model.load_state_dict(state, strict=False)
     except RuntimeError as error:
         raise ModelError(f"{file} does not fit the model. {' '.join(str(error).split()[:60])}") from error
-    missing, unexpected = ([key for key in keys if not _TRAINING_ONLY.match(key)] for keys in unmatched)
+    missing, unexpected = ([key for key in keys if not LOSS.match(key)] for keys in unmatched)
     if missing or unexpected:
         lacks = f" It lacks {listed(missing, 5)}." if missing else ""
         extra = f" The model has no {listed(unexpected, 5)}." if unexpected else ""
@@ -66,12 +76,11 @@ def _parts(key: str, wrappers: Collection[str]) -> Key:
     return tuple(part for part in key.split(".") if part not in wrappers)
 
 
-def _first_difference(key: Key, prefix: Key) -> str:
-    return ".".join(next((key[:end] for end in range(1, len(key)) if key[:end] != prefix[:end]), key))
+def _prefixes(saved: Collection[Key], wanted: Collection[Key], file: Path) -> list[tuple[Key, Key]]:
+    """What stands before the keys that both share: in the file, and in a model that is itself a wrapper.
 
-
-def _prefixes(saved: Collection[Key], wanted: Collection[Key], file: Path) -> tuple[Key, Key]:
-    """What stands before the keys that both share: in the file, and in a model that is itself a wrapper."""
+    There is a pair for each copy of the model in the file, and the first is the one to take.
+    """
     first = next(iter(wanted), ())
     shared = [first[:end] for end in range(len(first)) if all(key[:end] == first[:end] for key in wanted)]
     matches = Counter(
@@ -91,15 +100,15 @@ def _prefixes(saved: Collection[Key], wanted: Collection[Key], file: Path) -> tu
         raise ModelError(
             f"{file} holds several models that fit: {listed(['.'.join(best[0]), *rivals], 5)}. {_SAVE_ALONE}"
         )
-    return best
+    return [best, *(pair for pair in others if matches[pair] == matches[best])]
 
 
-def _tensors(content: Any, path: str = "", parents: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """With the keys of nested dictionaries joined by dots."""
+def _tensors(content: Any, path: str = "", parents: tuple[int, ...] = ()) -> Iterator[tuple[str, str, Any]]:
+    """Each with the dotted path of the dictionary that holds it, and its key there."""
     if isinstance(content, Mapping) and id(content) not in parents:
         for key, value in content.items():
             if isinstance(key, str) and (isinstance(value, Tensor) or key.endswith("_extra_state")):
-                yield path + key, value
+                yield path, key, value
             elif isinstance(key, str):
                 yield from _tensors(value, f"{path}{key}.", (*parents, id(content)))
 

@@ -1,4 +1,4 @@
-"""Checkpoints: one safetensors file a run, replaced atomically, and found again by its recipe and data."""
+"""Checkpoints: one safetensors file a run, replaced atomically, and found again by its recipe, data and backbone."""
 
 import hashlib
 from pathlib import Path
@@ -12,6 +12,8 @@ from torch import Tensor
 
 from ap2serve.errors import DataError
 from ap2serve.internal import staging, write_durably
+from ap2zoo.frontends.huggingface import is_saved_folder
+from ap2zoo.frontends.source import HUB_PREFIX
 from ap2zoo.training.recipe import Recipe
 
 FORMAT_VERSION = 1
@@ -27,9 +29,11 @@ class Best(NamedTuple):
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, recipe: Recipe, data_digest: str) -> None:
-        self._recipe, self._data_digest = recipe, data_digest
-        run_id = hashlib.sha256((recipe.model_dump_json() + data_digest).encode()).hexdigest()[:12]
+    def __init__(self, folder: Path, recipe: Recipe, data_digest: str, backbone_digest: str) -> None:
+        self._recipe, self._data_digest, self._backbone_digest = recipe, data_digest, backbone_digest
+        run_id = hashlib.sha256(
+            (recipe.model_dump_json() + data_digest + backbone_digest).encode()
+        ).hexdigest()[:12]
         earlier = (path for path in sorted(folder.glob("*.safetensors")) if self._is_this_run(path))
         self.path = next(earlier, folder / f"{run_id}.safetensors")
 
@@ -48,6 +52,7 @@ class Checkpoint:
             "format_version": str(FORMAT_VERSION),
             "recipe": self._recipe.model_dump_json(),
             "data": self._data_digest,
+            "backbone": self._backbone_digest,
             "step": str(step),
             "learning_rate": repr(learning_rate),
         }
@@ -97,9 +102,13 @@ class Checkpoint:
             metadata = _metadata(path)
             # The digest tells the size, whether it was given or a default.
             recipe = Recipe.model_validate_json(metadata["recipe"])
+            # Earlier releases did not record the backbone, and one in a folder may have changed since.
+            is_local = "local-dir:" in recipe.arch or is_saved_folder(recipe.arch.removeprefix(HUB_PREFIX))
+            unrecorded = "" if is_local else self._backbone_digest
             return (
                 metadata["format_version"] == str(FORMAT_VERSION)
                 and metadata["data"] == self._data_digest
+                and metadata.get("backbone", unrecorded) == self._backbone_digest
                 and recipe.model_copy(update={"size": self._recipe.size}) == self._recipe
             )
         except (SafetensorError, KeyError, ValidationError):

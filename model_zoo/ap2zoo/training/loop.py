@@ -19,6 +19,7 @@ from ap2zoo.data.images import Pixels
 from ap2zoo.errors import ModelError
 from ap2zoo.ir.network import Network
 from ap2zoo.likelihood import Likelihood
+from ap2zoo.passes.noise import last_layer
 from ap2zoo.training.checkpoints import Best, Checkpoint
 from ap2zoo.training.learner import Learner
 from ap2zoo.training.optimisers import schedule
@@ -55,7 +56,8 @@ def train(
 ) -> Network:
     """Returns the last epoch's weights, or with `keep_best` those that did best on the validation images."""
     learner = Learner(prepared, recipe, likelihood, device, compiled)
-    checkpoint = Checkpoint(checkpoints, recipe, _digest(prepared.training, prepared.preprocessing))
+    backbone = _backbone_digest(prepared.network) if recipe.pretrained else ""
+    checkpoint = Checkpoint(checkpoints, recipe, _digest(prepared.training, prepared.preprocessing), backbone)
     epochs, steps = recipe.all_epochs, learner.steps_per_epoch
     if not recipe.pretrained and epochs * steps < _FEW_STEPS:
         advice = "Raise --epochs, lower --batch-size, or start from a pretrained --arch timm/NAME."
@@ -103,6 +105,14 @@ def _finite_mean(losses: list[Tensor]) -> float:
     if not math.isfinite(loss):
         raise ModelError("Training diverged: the loss is no longer finite. Lower --learning-rate.")
     return loss
+
+
+def _backbone_digest(network: Network) -> str:
+    """Without the new classifier, whose random weights can differ from one machine to another."""
+    digest = hashlib.sha256()
+    for key in sorted(network.weights.keys() - last_layer(network).weights.values()):
+        digest.update(network.weights[key].numpy(force=True).tobytes())
+    return digest.hexdigest()
 
 
 def _digest(data: Pixels, preprocessing: Preprocessing) -> str:

@@ -9,10 +9,12 @@ import torch
 from ap2serve.errors import DataError
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.class_names import read_classes
-from ap2zoo.frontends.loading import build_model
+from ap2zoo.frontends.loading import build_model, open_source
+from ap2zoo.frontends.source import LoadOptions
 from tests.zoo.models import assert_ap1_is_the_model, runtime_of
 
 SOURCE = """
+import torch
 from torch import nn
 
 def net(classes=2, activation="Tanh"):
@@ -23,6 +25,21 @@ class Net(nn.Linear):
         super().__init__(3, 2)
 
 ready, number = Net(), lambda: 7
+
+def loaded(keys=("weight", "bias")):
+    model = Net()
+    model.load_state_dict({key: torch.ones(getattr(model, key).shape) for key in keys}, strict=False)
+    return model
+
+def trained():
+    model = Net()
+    model(torch.ones(3)).square().sum().backward()
+    torch.optim.Adam(model.parameters()).step()
+    return model
+
+def seeded():
+    torch.manual_seed(0)
+    return nn.ParameterList([nn.init.trunc_normal_(torch.empty(3)), 0.02 * torch.randn(3).double()])
 """
 
 
@@ -76,6 +93,25 @@ def test_a_class_or_an_instance_may_be_named(path):
 
 
 @pytest.mark.parametrize(
+    ("name", "arguments", "random"),
+    [
+        ("Net", {}, "'weight', 'bias'"),
+        ("ready", {}, "'weight', 'bias'"),
+        ("seeded", {}, "'0', '1'"),
+        ("loaded", {"keys": ["weight"]}, "'bias'"),
+    ],
+)
+def test_weights_that_were_never_loaded_are_refused(name, arguments, random):
+    with pytest.raises(ModelError, match=f"never loaded: {random}. .*--weights"):
+        open_source(f"their_model.py:{name}", LoadOptions(arguments))
+
+
+@pytest.mark.parametrize("name", ["loaded", "trained"])
+def test_a_function_may_bring_its_own_weights(name):
+    assert open_source(f"their_model.py:{name}", LoadOptions()).name == "Net"
+
+
+@pytest.mark.parametrize(
     ("path", "message"),
     [
         ("their_model", "no import path"),
@@ -96,6 +132,60 @@ def test_class_names_are_read_from_any_editor_s_file(encoding, tmp_path):
     assert read_classes("classes.txt") == ["crème brûlée", "tench, Tinca tinca"]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0 red\n1 sea, green\n2 blue",
+        "1. red\n2. sea, green\n3. blue",
+        'id,name\n2,blue,\n0,red,\n1,"sea, green",\n,,',
+        "red\t0\nblue\t2\nsea, green\t1",
+        "names:\n  0: red\n  1: sea, green\n  2: blue",
+        "{0: 'red',\n 1: 'sea, green',\n 2: 'blue'}",
+        '["red", "sea, green", "blue"]',
+        '{"blue": 2, "red": 0, "sea, green": 1}',
+        '{"id2label": {"2": "blue", "0": "red", "1": "sea, green"}, "pruned": null}',
+    ],
+)
+def test_a_class_file_may_number_its_names(text, tmp_path):
+    (tmp_path / "classes.txt").write_text(text)
+    assert read_classes("classes.txt") == ["red", "sea, green", "blue"]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["1 star", "2 stars", "3 stars"],
+        ["grade 0", "grade 1"],
+        ["Boeing 737", "Airbus 320"],
+        ["0", "1", "10", "2"],
+        ["0_b", "1_a"],
+    ],
+)
+def test_numbers_that_belong_to_the_names_stay(names, tmp_path):
+    (tmp_path / "classes.txt").write_text("\n".join(names))
+    assert read_classes("classes.txt") == names
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0,a\n2,b",
+        "0,a\n0,b",
+        "1 a\n10 b\n2 c",
+        "0,x,a\n1,y,b",
+        "{'a', 'b'}",
+        '{"a": "b"}',
+        '["a", null]',
+        "[" * 9999,
+    ],
+    ids=range(8),
+)
+def test_a_class_file_with_no_certain_order_is_refused(text, tmp_path):
+    (tmp_path / "classes.txt").write_text(text)
+    with pytest.raises(DataError, match="as a JSON list"):
+        read_classes("classes.txt")
+
+
 def test_a_class_name_with_a_control_character_is_refused():
     with pytest.raises(DataError, match="control characters"):
         read_classes("cat,dog\0")
@@ -114,8 +204,11 @@ def test_names_that_a_file_repeats_get_their_index(tmp_path):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["their_model.py:net"], "Give --input-shape, --mean, --std."),
-        (["their_model.py:net", "--input-shape", "1,10,10", "--mean", "0", "--std", "1"], "Give --classes"),
+        (["their_model.py:loaded"], "Give --input-shape, --mean, --std."),
+        (
+            ["their_model.py:loaded", "--input-shape", "1,10,10", "--mean", "0", "--std", "1"],
+            "Give --classes",
+        ),
         (["microsoft/resnet-50"], "hf/OWNER/NAME"),
         (["their_model.py"], "file.py:name"),
         (["best.pt"], "--weights best.pt"),

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from ap2serve import Predictor
@@ -55,11 +56,13 @@ def test_the_other_commands_take_the_same_options(ap2, scans, command):
 def test_export_takes_them_too(ap2, scans, tmp_path):
     model = "from torch import nn\nnet = nn.Sequential(nn.Flatten(), nn.Dropout(0.1), nn.Linear(100, 3))"
     (tmp_path / "reading_net.py").write_text(model)
+    torch.save({"2.weight": torch.eye(3, 100), "2.bias": torch.zeros(3)}, tmp_path / "best.pt")
     (tmp_path / "classes.txt").write_text("\n".join(NAMES), "cp1251")
     result = ap2(
         *("export", f"{tmp_path}/reading_net.py:net", "--out", tmp_path / "out", "--data", scans, *READING),
         *("--input-shape", "1,10,10", "--classes", tmp_path / "classes.txt", "--mean", 0.3, "--std", 0.2),
         *("--white-level", 4095, "--no-antialias", "--no-input-noise", "--effort", 0.02),
+        *("--weights", tmp_path / "best.pt"),
     )
     assert result.exit_code == 0, result.output
     manifest = json.loads((tmp_path / "out" / "1" / "manifest.json").read_text("utf-8"))

@@ -1,6 +1,7 @@
 """Tiny models that transformers saved, against its own pipeline."""
 
 import json
+from dataclasses import replace
 
 import huggingface_hub
 import numpy as np
@@ -13,8 +14,9 @@ import ap2zoo
 from ap2serve import Predictor
 from ap2serve.errors import Ap2Error
 from ap2zoo.frontends.inputs import preprocessing_for
+from ap2zoo.frontends.library_check import check_pictures
 from ap2zoo.frontends.loading import open_source
-from ap2zoo.frontends.source import Wishes
+from ap2zoo.frontends.source import LoadOptions
 from tests.zoo.shapes import CLASSES, bars, class_folders
 
 NAMES = dict(enumerate(["hen", "crane", "crane"]))
@@ -70,7 +72,7 @@ PROCESSORS = {
 @pytest.mark.parametrize("kind", PROCESSORS)
 def test_preprocessing_is_the_processor_s_own(kind, tmp_path):
     folder = saved(tmp_path, resnet(), kind, **PROCESSORS[kind])
-    ours = preprocessing_for(open_source(folder, Wishes()), {})
+    ours = preprocessing_for(open_source(folder, LoadOptions()), {})
     processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
     for picture in pictures():
         np.testing.assert_allclose(
@@ -79,7 +81,9 @@ def test_preprocessing_is_the_processor_s_own(kind, tmp_path):
 
 
 def test_a_crop_that_pads_is_refused_unless_a_resize_is_chosen(tmp_path, caplog):
-    source = open_source(saved(tmp_path, resnet(), **CROPPING | {"size": {"shortest_edge": 12}}), Wishes())
+    source = open_source(
+        saved(tmp_path, resnet(), **CROPPING | {"size": {"shortest_edge": 12}}), LoadOptions()
+    )
     with pytest.raises(Ap2Error, match=r"a bundle cannot \(BitImageProcessor.*--resize"):
         preprocessing_for(source, {})
     assert preprocessing_for(source, {"resize": 16}).resize == 16
@@ -87,13 +91,15 @@ def test_a_crop_that_pads_is_refused_unless_a_resize_is_chosen(tmp_path, caplog)
 
 
 def test_options_override_the_source(tmp_path):
-    source = open_source(saved(tmp_path, resnet()), Wishes(size=(32, 32)))
+    source = open_source(saved(tmp_path, resnet()), LoadOptions(size=(32, 32)))
     ours = preprocessing_for(source, {"input_shape": (3, 32, 32), "mean": 0.1, "resize": None})
     assert (ours.resize, ours.mean, ours.interpolation) == (42, (0.1, 0.1, 0.1), "bicubic")
 
 
 def test_a_folder_without_a_processor_asks_for_the_options(tmp_path):
-    source = open_source(saved(tmp_path, resnet(problem_type="multi_label_classification"), None), Wishes())
+    source = open_source(
+        saved(tmp_path, resnet(problem_type="multi_label_classification"), None), LoadOptions()
+    )
     assert source.problem_type == "multi_label_classification"
     with pytest.raises(Ap2Error, match="Give --input-shape, --mean, --std"):
         preprocessing_for(source, {})
@@ -106,13 +112,15 @@ def test_a_saved_folder_answers_as_the_pipeline_does(tmp_path):
     photos = class_folders(tmp_path / "photos", 120, ["hen", "crane (1)", "crane (2)"])
     version = ap2zoo.export(model=folder, out=tmp_path / "ours", calibration_data=photos, effort=0.02)
     predictor = Predictor.load(version)
-    reply = predictor.predict(pictures(), method="ap1", calibration="none")
+    shown = [*pictures(), cutout := pictures()[0]]
+    cutout.putalpha(cutout.getchannel("R"))
+    reply = predictor.predict(shown, method="ap1", calibration="none")
     assert reply.classes == ["hen", "crane (1)", "crane (2)"]
     processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
     theirs = transformers.pipeline(
         "image-classification", str(folder), image_processor=processor, device="cpu"
     )
-    expected = [[answer["score"] for answer in answers] for answers in theirs(pictures())]
+    expected = [[answer["score"] for answer in answers] for answers in theirs(shown)]
     found = [sorted(answer.probabilities, reverse=True) for answer in reply.predictions]
     assert np.ptp(expected, axis=0).max() > 1e-2
     np.testing.assert_allclose(found, expected, atol=1e-5)
@@ -155,18 +163,47 @@ def test_a_backbone_is_not_exported_but_trained(ap2, tmp_path):
     )
 
 
+def test_an_adapter_is_never_ignored(tmp_path):
+    (saved(tmp_path, resnet()) / "adapter_config.json").write_text("{}")
+    for _ in ("beside its base model", "alone"):
+        with pytest.raises(Ap2Error, match=r"LoRA.*merge_and_unload"):
+            open_source(tmp_path, LoadOptions())
+        (tmp_path / "config.json").unlink(missing_ok=True)
+
+
+def test_weights_that_the_config_leaves_unused_are_refused(tmp_path):
+    model = resnet()
+    model.neck = torch.nn.Linear(16, 16)
+    with pytest.raises(Ap2Error, match=r"unused: 'neck\.bias', 'neck\.weight'"):
+        open_source(saved(tmp_path, model), LoadOptions())
+
+
+def test_the_user_s_files_are_compared_with_the_library_s_pixels(tmp_path):
+    source = open_source(saved(tmp_path, resnet()), LoadOptions())
+    ours, picture, exif = preprocessing_for(source, {}), pictures()[0], Image.Exif()
+    exif[274] = 6
+    picture.save(turned := tmp_path / "turned.jpg", exif=exif)
+    picture.putalpha(picture.getchannel("R"))
+    picture.save(cutout := tmp_path / "cutout.png")
+    check_pictures(source, ours, [turned, cutout])
+    with pytest.raises(Ap2Error, match=r"other pixels of \S+turned"):
+        check_pictures(replace(source, transform=lambda x: source.transform(x)[..., ::-1]), ours, [turned])
+    with pytest.raises(Ap2Error, match=r"cutout\.png has transparency.*--background none"):
+        check_pictures(source, preprocessing_for(source, {"background": (0, 0, 0)}), [turned, cutout])
+
+
 def test_the_author_s_code_never_runs(tmp_path):
     folder = saved(tmp_path, resnet())
     (folder / "theirs.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     edit_config(
         folder, auto_map={"AutoConfig": "theirs.Config", "AutoModelForImageClassification": "theirs.Model"}
     )
-    assert type(open_source(folder, Wishes()).model) is transformers.ResNetForImageClassification
+    assert type(open_source(folder, LoadOptions()).model) is transformers.ResNetForImageClassification
     edit_config(folder, model_type="theirs")
     with pytest.raises(Ap2Error, match="code of its own"):
-        open_source(folder, Wishes())
+        open_source(folder, LoadOptions())
     with pytest.raises(Ap2Error):
-        open_source(folder, Wishes({"trust_remote_code": True}))
+        open_source(folder, LoadOptions({"trust_remote_code": True}))
     assert not (tmp_path / "ran").exists()
 
 
@@ -181,4 +218,4 @@ def test_the_author_s_code_never_runs(tmp_path):
 def test_a_folder_that_gives_no_classifier_is_refused(fields, arguments, message, tmp_path):
     edit_config(saved(tmp_path, resnet()), **fields)
     with pytest.raises(Ap2Error, match=message):
-        open_source(tmp_path, Wishes(arguments))
+        open_source(tmp_path, LoadOptions(arguments))

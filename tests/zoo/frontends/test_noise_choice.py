@@ -84,6 +84,13 @@ def test_posterior_switches_the_models_own_dropout_off(data, tmp_path):
     assert noise_of(version) == ("posterior", ["a posterior over the last layer's weights"])
 
 
+def test_noise_that_meets_a_layer_with_no_rule_gives_way_to_a_posterior(data, tmp_path):
+    model, options = Around(lambda m, x: F.mish(dropped(m, x))), {"calibration_data": data, "effort": 0.01}
+    assert noise_of(export(model, tmp_path, **options))[0] == "posterior"
+    with pytest.raises(Ap2Error, match="no moment rule"):
+        export(model, tmp_path, noise="dropout", **options)
+
+
 def test_most_classes_may_have_no_calibration_image(data, tmp_path):
     model = nn.Sequential(nn.Flatten(), nn.Linear(100, 200))
     names = [*CLASSES, *map(str, range(197))]

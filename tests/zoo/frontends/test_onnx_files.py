@@ -11,11 +11,15 @@ from torch import nn
 
 from ap2serve import Predictor
 from ap2serve.errors import Ap2Error
+from ap2serve.format.preprocessing import Preprocessing
+from ap2zoo.frontends.class_names import class_names
 from ap2zoo.frontends.loading import open_source
-from ap2zoo.frontends.source import Wishes
+from ap2zoo.frontends.pytorch.agreement import check_agreement
+from ap2zoo.frontends.source import LoadOptions
 from ap2zoo.ir.network import INPUT
 from ap2zoo.ir.run import run_plain
 from ap2zoo.ops.opaque import GRAPH, STEM
+from ap2zoo.tasks.image_task import made_up_pictures
 from tests.zoo.shapes import CLASSES, class_folders
 
 SHAPE = (3, 8, 12)
@@ -59,7 +63,7 @@ def saved(model, folder, batch=None, example=None, **options):
 
 
 def imported(path, size=None):
-    return open_source(path, Wishes(size=size)).traced(SHAPE)
+    return open_source(path, LoadOptions(size=size)).traced(SHAPE)
 
 
 def loops(network):
@@ -133,7 +137,7 @@ def test_a_file_and_a_module_say_how_they_end(last, ending, tmp_path):
     assert_gives_the_logits(traced.network, convnet())
     assert (traced.ending, traced.network.output.op == "sigmoid") == (ending, ending == "sigmoid")
     module = nn.Sequential(nn.Flatten(), nn.Linear(288, 3), last)
-    assert open_source(module, Wishes()).traced(SHAPE).ending == ending
+    assert open_source(module, LoadOptions()).traced(SHAPE).ending == ending
 
 
 def normed():
@@ -158,10 +162,66 @@ def test_the_last_layer_is_found(head, tmp_path):
     assert_gives_the_logits(imported(saved(model, tmp_path, do_constant_folding=False)).network, model)
 
 
+POOLED = {
+    "SqueezeNet": lambda: (nn.Conv2d(16, 3, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()),
+    "a window": lambda: (nn.Conv2d(16, 3, 3, 2, 1), nn.AvgPool2d((2, 3)), nn.Flatten()),
+    "a maximum": lambda: (nn.Conv2d(16, 3, 2), Apply(lambda x: x.amax((2, 3)) / 2)),
+    "rectified scores": lambda: (nn.Flatten(), nn.Linear(240, 3), nn.ReLU()),
+}
+AFTER_THE_SCORES = {
+    "a label": lambda x: x.argmax(1),
+    "the best two": lambda x: x.softmax(1).topk(2),
+    "percentages": lambda x: 100 * x.softmax(1),
+    "exp of log": lambda x: x.log_softmax(1).exp(),
+    "written out": lambda x: (e := (x - x.amax(1, keepdim=True)).exp()) / e.sum(1, keepdim=True),
+    "log written out": lambda x: x - x.logsumexp(1, keepdim=True),
+}
+
+
+@torch.no_grad()
+def assert_exports_as(path, model):
+    source, x = open_source(path, LoadOptions()), torch.randn(5, *SHAPE)
+    network = source.traced(SHAPE).network
+    np.testing.assert_allclose(run_plain(network, {INPUT: x})[network.output.name], model(x), atol=1e-5)
+    preprocessing = Preprocessing(input_shape=SHAPE, mean=(0.5,) * 3, std=(0.2,) * 3)
+    check_agreement(source.model, network, preprocessing, made_up_pictures(preprocessing, 2), "softmax")
+
+
+@pytest.mark.parametrize("head", POOLED)
+def test_a_relu_and_a_pool_may_follow_the_last_layer(head, tmp_path):
+    model = convnet(*POOLED[head]())
+    assert_exports_as(saved(model, tmp_path), model)
+
+
+@pytest.mark.parametrize("ending", AFTER_THE_SCORES)
+def test_the_scores_are_found_behind_other_endings(ending, tmp_path):
+    assert_exports_as(saved(nn.Sequential(convnet(), Apply(AFTER_THE_SCORES[ending])), tmp_path), convnet())
+
+
+@pytest.mark.parametrize("fed", [torch.float16, torch.float32])
+def test_half_precision_weights_are_used_in_float32(fed, tmp_path):
+    model = nn.Sequential(Apply(torch.Tensor.half), convnet().half())
+    path = saved(model, tmp_path, example=torch.zeros(2, *SHAPE, dtype=fed))
+    assert_exports_as(path, convnet().half().float())
+
+
+def test_the_file_s_own_names_are_used_and_may_not_change_places(tmp_path):
+    model = onnx.load(path := saved(convnet(), tmp_path))
+    helper.set_model_props(
+        model, {"labels": "{see the card", "names": str({0: "Red", 1: "green", 2: "blue"})}
+    )
+    onnx.save(model, path)
+    source = open_source(path, LoadOptions())
+    assert class_names(source, None) == ["Red", "green", "blue"]
+    assert class_names(source, ["red", "grün", "blau"]) == ["red", "grün", "blau"]
+    with pytest.raises(Ap2Error, match="'red' in another place"):
+        class_names(source, ["blau", "green", "red"])
+
+
 def test_channels_last_and_whole_levels(tmp_path):
     model = nn.Sequential(Apply(lambda x: x.permute(0, 3, 1, 2).float() / 64), convnet())
     path = saved(model, tmp_path, 1, torch.zeros(1, 8, 12, 3, dtype=torch.uint8))
-    source = open_source(path, Wishes())
+    source = open_source(path, LoadOptions())
     assert source.preprocessing == {"input_shape": SHAPE, "mean": 0, "std": 1 / 255}
     x = torch.randint(256, (2, *SHAPE)).float()
     found = run_plain(source.traced(SHAPE).network, {INPUT: x - 1e-4})["classifier"]
@@ -210,10 +270,10 @@ def test_a_newer_opset_than_the_bundle_s(tmp_path):
 @pytest.mark.parametrize(
     ("inputs", "body", "message"),
     [
-        (IMAGES, "f = Flatten(x) z = MatMul(f, w) y = Relu(z)", "does not end in a linear layer: Relu"),
+        (IMAGES, "f = Flatten(x) z = MatMul(f, w) y = Sin(z)", "does not end in a linear layer: Sin"),
         (IMAGES, "g = com.microsoft.Gelu(x) f = Flatten(g) y = MatMul(f, w)", "'com.microsoft.Gelu'"),
         (IMAGES + ", float[n] age", LINEAR, "one input, the images, and has 'x', 'age'"),
-        ("float16[n, 3, 8, 12] x", LINEAR, "float16"),
+        ("int32[n, 3, 8, 12] x", LINEAR, "int32"),
         ("float[n, 288] x", LINEAR, r"takes \(any, 288\)"),
         (IMAGES, "r = RandomUniformLike(x) f = Flatten(r) y = MatMul(f, w)", "evaluation mode"),
     ],

@@ -51,6 +51,8 @@ LAYOUTS = {
     },
     "the loss inside": lambda state: state | {"loss_fn.pos_weight": torch.ones(2)},
     "an average beside": lambda state: {"ema": net().state_dict(), "model": state},
+    "an average inside": lambda state: under("model.", state) | under("model_ema.", net().state_dict()),
+    "a teacher and tensors": lambda state: {"model": state, "teacher": state, "rng": torch.get_rng_state()},
     "AveragedModel": lambda state: {"n_averaged": torch.tensor(4)} | under("module.", state),
     "settings and scores": lambda state: {"state_dict": state, **SCORES},
     "any other objects": lambda state: {"state_dict": state, **OTHERS},
@@ -85,10 +87,20 @@ def test_a_wrapper_takes_the_weights_of_what_it_wraps(name, tmp_path):
     assert_loads(tmp_path / "best.pt", state, nn.ModuleDict({name: net()}))
 
 
-def test_what_is_left_out_is_named(tmp_path, caplog):
-    torch.save(under("backbone.", net().state_dict()) | {"head.weight": torch.ones(2)}, tmp_path / "best.pt")
-    load_weights(net(), tmp_path / "best.pt")
-    assert "left out 'head'" in caplog.text
+@pytest.mark.parametrize(
+    ("layout", "unused"),
+    [
+        (lambda state: under("backbone.", state) | {"head.weight": torch.ones(2)}, "head.weight"),
+        (lambda state: under("net.", state) | {"temperature": torch.ones(1)}, "temperature"),
+        (lambda state: {"model": state, "head": {"weight": torch.ones(2)}}, "head.weight"),
+        (lambda state: under("model.", state) | under("second.", state), "second.features.weight"),
+        (lambda state: state | {"blossoms.weight": torch.ones(2)}, "blossoms.weight"),
+    ],
+)
+def test_no_weight_may_go_unused(layout, unused, tmp_path):
+    torch.save(layout(net().state_dict()), tmp_path / "best.pt")
+    with pytest.raises(ModelError, match=f"'{unused}'"):
+        load_weights(net(), tmp_path / "best.pt")
 
 
 class Calls:

@@ -3,6 +3,7 @@
 import logging
 import mmap
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -45,6 +46,15 @@ def trained(network, folder, data=None, **choices):
     data = data or Pixels(pixels[:, None], labels.astype(np.int64))
     recipe = Recipe(**{"epochs": 2, "batch_size": 16} | choices)
     return loop.train(Prepared(network, PREPROCESSING, data, data.take(slice(4))), recipe, SOFTMAX, folder)
+
+
+def test_a_backbone_whose_weights_changed_starts_a_new_run(network, tmp_path):
+    changed = replace(network, weights=network.weights | {"conv.bias": network.weights["conv.bias"] + 1})
+    options = {"arch": "timm/local-dir:mine", "tune": "head", "epochs": 1}
+    for backbone, checkpoints in ((network, 1), (network, 1), (changed, 2)):
+        after = trained(backbone, tmp_path, **options).weights
+        assert len(list(tmp_path.iterdir())) == checkpoints
+    torch.testing.assert_close(after, trained(changed, tmp_path / "fresh", **options).weights)
 
 
 @pytest.mark.parametrize(

@@ -1,28 +1,33 @@
 """Reads a classifier's ONNX file."""
 
 import logging
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 import torch
-from onnx import GraphProto, ModelProto, TensorProto, inliner
+from onnx import GraphProto, ModelProto, TensorProto, helper, inliner
 from torch import Tensor, nn
 
-from ap2serve.errors import OptionError
+from ap2serve.errors import DataError, OptionError
 from ap2serve.internal import OPSET, counted, import_onnxruntime
 from ap2zoo.data.class_matching import listed
 from ap2zoo.errors import ModelError
-from ap2zoo.frontends.onnx_files.last_layer import ENDINGS, LastLayer, last_layer
-from ap2zoo.frontends.onnx_files.stems import Feed, Stem, all_nodes, float_value
+from ap2zoo.frontends.class_files import NAME_FIELDS, names_in
+from ap2zoo.frontends.onnx_files.last_layer import ENDINGS, LastLayer, last_layer, scores_behind
+from ap2zoo.frontends.onnx_files.stems import Feed, Stem, all_nodes, float_value, widen
 from ap2zoo.frontends.pytorch.trace import Traced
-from ap2zoo.frontends.source import Source, Wishes, explained
+from ap2zoo.frontends.source import LoadOptions, Source, explained
 from ap2zoo.ir.network import INPUT, Network, Node
+from ap2zoo.ir.run import run_plain
 from ap2zoo.ops.opaque import GRAPH, STEM, as_weight, take_weights
+from ap2zoo.ops.pooling import window
 
 log = logging.getLogger(__name__)
 
@@ -33,14 +38,17 @@ _LEAST_SCALE = 1e-3  # onnxruntime's Sigmoid is off by 1e-7, however small its r
 
 
 class OnnxClassifier(nn.Module):
-    """The file itself, as onnxruntime runs it, for an export to be compared with."""
+    """The file itself, as onnxruntime runs it, for an export to be compared with.
 
-    def __init__(self, path: Path, feed: Feed, output: str) -> None:
+    `edited` takes its place if it is in half precision, or does not give its scores out.
+    """
+
+    def __init__(self, path: Path, feed: Feed, output: str, edited: bytes | None) -> None:
         super().__init__()
-        self.path, self.feed, self.output = path, feed, output
+        self.path, self.feed, self.output, self._edited = path, feed, output, edited
 
     def forward(self, images: Tensor) -> Tensor:
-        session, size = _quiet_session(self.path), self.feed.batch or 1
+        session, size = _quiet_session(self._edited or self.path), self.feed.batch or 1
         fed = images.permute(0, 2, 3, 1) if self.feed.channels_last else images
         fed = fed.round().byte() if self.feed.whole_levels else fed
         padded = np.resize(fed.numpy(), (-(-len(images) // size), size, *self.feed.shape))
@@ -48,11 +56,11 @@ class OnnxClassifier(nn.Module):
         return torch.from_numpy(np.concatenate(rows)[: len(images)])
 
 
-def onnx_classifier(path: Path, wishes: Wishes) -> Source:
-    if wishes.arguments or wishes.weights:
+def onnx_classifier(path: Path, options: LoadOptions) -> Source:
+    if options.arguments or options.weights:
         raise OptionError(f"{path} holds its own weights, so it takes no --weights or --arg.")
-    original, layer, model, weights = _read(path, wishes.size)
-    feed, width = original.feed, layer.weight.shape[1]
+    original, layer, model, weights = _read(path, options.size)
+    feed, width = original.feed, None if layer.pool else layer.weight.shape[1]
     with explained(f"{path} cannot be converted to ONNX opset {OPSET}", f"Export it with opset {OPSET}."):
         shapes = {name: weight.shape for name, weight in weights.items()}
         stem = Stem(model, shapes, feed, layer.features, width)
@@ -63,7 +71,19 @@ def onnx_classifier(path: Path, wishes: Wishes) -> Source:
     traced = Traced(
         network, "sigmoid" if "Sigmoid" in layer.endings else "softmax" if layer.endings else None
     )
-    return Source(path.name, original, supplied, imported=traced)
+    return Source(path.name, original, supplied, _own_names(model, len(layer.bias)), imported=traced)
+
+
+def _own_names(model: ModelProto, count: int) -> list[str] | None:
+    """From the metadata, where Ultralytics and others write them."""
+    for entry in model.metadata_props:
+        with suppress(DataError):  # the field may mean something else, and --classes is then asked for
+            if entry.key.lower() in NAME_FIELDS and len(names := names_in(entry.value, entry.key)) in (
+                count,
+                max(count, 2),
+            ):
+                return names
+    return None
 
 
 def _read(
@@ -84,15 +104,23 @@ def _read(
     foreign = {
         f"{node.domain}.{node.op_type}" for node in all_nodes(graph) if node.domain not in ("", "ai.onnx")
     }
-    if foreign:
+    if foreign := foreign - {"ai.onnx.ml.ZipMap"}:
         raise ModelError(
             f"{path} uses ops that are not standard ONNX: {listed(sorted(foreign), 5)}. "
             "Give the file as it was exported, before any optimiser."
         )
-    original = OnnxClassifier(path, _feed(graph, path, size), _output(graph, path))
-    _lift_constants(graph)
     with explained(f"The last layer of {path} cannot be read"):
-        layer = last_layer(graph, original.output, str(path))
+        is_edited = widen(graph)
+        feed, output = _feed(graph, path, size), _output(graph)
+        _lift_constants(graph)
+        if (scores := scores_behind(graph, output)) not in [value.name for value in graph.output]:
+            graph.output.append(helper.make_empty_tensor_value_info(scores))
+            is_edited = True
+        model.ir_version = max(
+            model.ir_version, 4
+        )  # before that, every constant had to be listed as an input
+        original = OnnxClassifier(path, feed, scores, model.SerializeToString() if is_edited else None)
+        layer = last_layer(graph, scores, str(path))
     weights = take_weights(graph)
     for node in all_nodes(graph):  # exporters' notes hold paths of the user's files
         node.ClearField("doc_string")
@@ -140,12 +168,10 @@ def _written(shape: Sequence[int]) -> str:
     return f"({', '.join(str(size or 'any') for size in shape)})"
 
 
-def _output(graph: GraphProto, path: Path) -> str:
-    """As for a module: the one called `logits`, or else the first that is no label."""
+def _output(graph: GraphProto) -> str:
+    """As for a module: the one called `logits`, or else the first that is no label, if there is one."""
     names = [value.name for value in graph.output if value.type.tensor_type.elem_type == TensorProto.FLOAT]
-    if not names:
-        raise ModelError(f"{path} has no float32 output. It must give logits or probabilities.")
-    return "logits" if "logits" in names else names[0]
+    return "logits" if "logits" in names else (names or [graph.output[0].name])[0]
 
 
 def _checked(original: OnnxClassifier, stem: Stem, weights: dict[str, Tensor], layer: LastLayer) -> Network:
@@ -162,29 +188,31 @@ def _checked(original: OnnxClassifier, stem: Stem, weights: dict[str, Tensor], l
             f"{len(layer.bias)}. It must give one for each class."
         )
     scale = expected.abs().max().clamp_min(_LEAST_SCALE)
+    head = _head(stem.feature_shape, layer)
     for candidate in stem.candidates():
         with suppress(Exception):  # a wrong shape can fail in onnxruntime or in torch
-            found = _answers(candidate, weights, layer, images)
+            found = run_plain(head, {INPUT: _features(candidate, weights, images)})[head.output.name]
+            for ending in reversed(layer.endings):
+                found = ENDINGS[ending](found)
             if found.shape == expected.shape and (found - expected).abs().max() <= _TOLERANCE * scale:
                 if candidate.functions:
                     log.info("%s runs in batches of %d, in a loop.", original.path, original.feed.batch or 1)
-                return _network(stem, weights | {GRAPH: as_weight(candidate)}, layer)
+                return _network(
+                    stem, weights | {GRAPH: as_weight(candidate)}, head, "Sigmoid" in layer.endings
+                )
     raise ModelError(
         f"{original.path} gives other answers once it is split at its last layer. "
         "It must have been exported in evaluation mode, and treat each image alone."
     )
 
 
-def _answers(stem: ModelProto, weights: dict[str, Tensor], layer: LastLayer, images: Tensor) -> Tensor:
+def _features(stem: ModelProto, weights: dict[str, Tensor], images: Tensor) -> Tensor:
     """The weights are fed as inputs, which spares a copy of them."""
     model = deepcopy(stem)
     model.graph.input.extend(float_value(name, weight.shape) for name, weight in weights.items())
     feeds = {name: value.numpy() for name, value in {stem.graph.input[0].name: images, **weights}.items()}
     (features,) = _quiet_session(model.SerializeToString()).run(None, feeds)
-    answers = torch.from_numpy(features @ layer.weight.T + layer.bias)
-    for ending in reversed(layer.endings):
-        answers = ENDINGS[ending](answers)
-    return answers
+    return torch.from_numpy(features)
 
 
 def _quiet_session(model: Path | bytes) -> Any:
@@ -195,17 +223,41 @@ def _quiet_session(model: Path | bytes) -> Any:
     return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 
-def _network(stem: Stem, stem_weights: dict[str, Tensor], layer: LastLayer) -> Network:
-    """As for a module, a final softmax is left to the bundle, and a final sigmoid stays."""
-    outputs, width = layer.weight.shape
-    stem_keys = {role: f"{STEM}/{role}" for role in stem_weights}
+def _head(feature_shape: tuple[int, ...], layer: LastLayer) -> Network:
+    """From the stem's row of features to the logits."""
+    nodes: list[Node] = []
+
+    def then(name: str, op: str, shape: Sequence[int], **fields: Any) -> None:
+        nodes.append(Node(name, op, (nodes[-1].name if nodes else INPUT,), tuple(shape), **fields))
+
     keys = {role: f"{_CLASSIFIER}.{role}" for role in ("weight", "bias")}
-    nodes = [
-        Node(STEM, "opaque", (INPUT,), (width,), {"largest_activation": stem.largest_activation}, stem_keys),
-        Node(_CLASSIFIER, "linear", (STEM,), (outputs,), {}, keys),
-    ]
-    if "Sigmoid" in layer.endings:
-        nodes.append(Node("sigmoid", "sigmoid", (_CLASSIFIER,), (outputs,)))
-    weights = {stem_keys[role]: weight for role, weight in stem_weights.items()}
-    weights |= {keys["weight"]: torch.from_numpy(layer.weight), keys["bias"]: torch.from_numpy(layer.bias)}
-    return Network(stem.image_shape, tuple(nodes), weights)
+    weights = {keys["weight"]: torch.from_numpy(layer.weight), keys["bias"]: torch.from_numpy(layer.bias)}
+    if layer.pool:
+        names = {"stride": ("strides", 1), "padding": ("pads", 0), "dilation": ("dilations", 1)}
+        geometry = {ours: layer.attributes.get(key, [usual] * 2)[:2] for ours, (key, usual) in names.items()}
+        maps = torch.conv2d(torch.zeros(feature_shape), weights[keys["weight"]], **geometry).shape
+        then("maps", "reshape", feature_shape)
+        then(_CLASSIFIER, "conv2d", maps, attributes=geometry | {"groups": 1}, weights=keys)
+    else:
+        then(_CLASSIFIER, "linear", layer.bias.shape, weights=keys)
+    if layer.rectified:
+        then("relu", "leaky_relu", nodes[-1].shape, attributes={"alpha": 0.0})
+    if layer.pool:
+        whole = window(list(maps[1:]), list(maps[1:]), [0], False)
+        whole |= {"count_include_pad": True} if layer.pool == "avg_pool2d" else {}
+        then("pool", layer.pool, (maps[0], 1, 1), attributes=whole)
+        then("scores", "reshape", maps[:1])
+    return Network((math.prod(feature_shape),), tuple(nodes), weights)
+
+
+def _network(stem: Stem, stem_weights: dict[str, Tensor], head: Network, sigmoid: bool) -> Network:
+    """As for a module, a final softmax is left to the bundle, and a final sigmoid stays."""
+    keys = {role: f"{STEM}/{role}" for role in stem_weights}
+    opaque = Node(
+        STEM, "opaque", (INPUT,), head.input_shape, {"largest_activation": stem.largest_activation}, keys
+    )
+    nodes = [opaque, replace(head.nodes[0], inputs=(STEM,)), *head.nodes[1:]]
+    if sigmoid:
+        nodes.append(Node("sigmoid", "sigmoid", (head.output.name,), head.output.shape))
+    weights = {keys[role]: weight for role, weight in stem_weights.items()}
+    return Network(stem.image_shape, tuple(nodes), weights | head.weights)

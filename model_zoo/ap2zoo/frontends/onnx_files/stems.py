@@ -22,6 +22,7 @@ from ap2serve.internal import OPSET
 
 _DOMAIN = "ap2.imported"
 _IR_VERSION = 10
+_HALF = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _IMAGES, _FEATURES = "ap2/images", "ap2/features"  # no exporter names a value so
 
 
@@ -36,12 +37,20 @@ class Feed(NamedTuple):
 
 
 class Stem:
-    """`weights` are the shapes of the large tensors, which the graphs name but do not hold."""
+    """`weights` are the shapes of the large tensors, which the graphs name but do not hold.
+
+    With no `width`, the features are maps, whose shape is inferred.
+    """
 
     def __init__(
-        self, model: ModelProto, weights: Mapping[str, Iterable[int]], feed: Feed, features: str, width: int
+        self,
+        model: ModelProto,
+        weights: Mapping[str, Iterable[int]],
+        feed: Feed,
+        features: str,
+        width: int | None,
     ) -> None:
-        self._feed, self._width = feed, width
+        self._feed = feed
         nodes = _needed(model.graph.node, features)
         read = {name for node in nodes for name in _reads(node)}
         self.weights = [name for name in weights if name in read]
@@ -58,6 +67,11 @@ class Stem:
             shape_inference.infer_shapes(cut, data_prop=True), OPSET
         )
         self._graph: GraphProto = converted.graph
+        inferred = self._graph.output[0].type.tensor_type.shape.dim[1:]
+        self.feature_shape = (width,) if width else tuple(dim.dim_value for dim in inferred)
+        if not width and (len(inferred) != 3 or not all(self.feature_shape)):
+            raise ValueError("the shape that its last convolution reads is unknown")
+        self._width = math.prod(self.feature_shape)
 
     @property
     def largest_activation(self) -> int:
@@ -161,6 +175,26 @@ def all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
         yield node
         for inner in _subgraphs(node):
             yield from all_nodes(inner)
+
+
+def widen(graph: GraphProto) -> bool:
+    """Makes all that is in half precision float32, and tells whether anything was."""
+    values = [value.type.tensor_type for value in (*graph.input, *graph.output, *graph.value_info)]
+    attributes = [attribute for node in graph.node for attribute in node.attribute]
+    tensors = [*graph.initializer, *(attribute.t for attribute in attributes)]
+    found = [widen(inner) for node in graph.node for inner in _subgraphs(node)]
+    for tensor in (tensor for tensor in tensors if tensor.data_type in _HALF):
+        tensor.CopyFrom(
+            numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name)
+        )
+        found.append(True)
+    for value in (value for value in values if value.elem_type in _HALF):
+        value.elem_type = TensorProto.FLOAT
+        found.append(True)
+    for cast in (each for each in attributes if each.name in ("to", "dtype") and each.i in _HALF):
+        cast.i = TensorProto.FLOAT
+        found.append(True)
+    return any(found)
 
 
 def _subgraphs(node: NodeProto) -> Iterator[GraphProto]:

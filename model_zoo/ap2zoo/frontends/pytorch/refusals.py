@@ -12,6 +12,10 @@ from ap2zoo.frontends.pytorch.conversion import Conversion, Lost
 _MOST_LISTED = 20
 
 
+class NoRuleError(ModelError):
+    """Noise would have to pass through a layer that has no moment rule."""
+
+
 def check_noise_from(needed: Sequence[fx.Node], layer: str) -> None:
     inside = (at for at, call in enumerate(needed) if f"{calls.module_path(call)}.".startswith(f"{layer}."))
     if (start := next(inside, None)) is None:
@@ -47,9 +51,10 @@ def refusal(
         opening = f"--noise-from {layer} would work: it keeps only the noise from that layer on. {opening}"
     advice = (
         "Register rules with ap2zoo.rule, or keep dropout after these layers: "
-        "whatever comes before the first dropout runs as it is."
+        "whatever comes before the first dropout runs as it is. With --calibration-data and no --noise, "
+        "a posterior over the last layer takes the place of the model's noise."
     )
-    return ModelError("\n".join([opening, *lines, advice]))
+    return NoRuleError("\n".join([opening, *lines, advice]))
 
 
 def _earliest_start(needed: Sequence[fx.Node], conversion: Conversion) -> str | None:

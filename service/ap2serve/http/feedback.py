@@ -22,12 +22,7 @@ from ap2serve.serving.registry import Registry
 router = APIRouter(tags=["Predict"])
 
 _MAX_VALUES = 1_500_000  # a whole reply for 256 images of 1,000 classes
-_EXAMPLE = {
-    "options": {"max_error": 0.02, "coverage": 0.95},
-    "predictions": [{"label": "Shirt", "decision": "accept", "prediction_set": ["Shirt", "Coat"]}],
-    "labels": ["Coat"],
-}
-_BODY = {"application/json": {"schema": {"$ref": "#/components/schemas/Feedback"}, "example": _EXAMPLE}}
+_BODY = {"application/json": {"schema": {"$ref": "#/components/schemas/Feedback"}}}
 
 
 class Counted(BaseModel):

@@ -1,7 +1,7 @@
 """The parts of the OpenAPI document that FastAPI cannot infer, since these routes read their own bodies."""
 
 import base64
-import functools
+import copy
 import io
 import re
 from typing import Any
@@ -14,6 +14,7 @@ from ap2serve.http.errors import ErrorReply
 from ap2serve.http.tensors import InferenceRequest
 from ap2serve.inference.options import OPTIONS, Options
 from ap2serve.serving.feedback import Feedback
+from ap2serve.serving.registry import Registry
 
 Json = dict[str, Any]
 
@@ -37,18 +38,18 @@ def errors(*statuses: int) -> dict[int | str, Json]:
 def path_parameters(path: str) -> list[Json]:
     """FastAPI would infer these from a dependency, but that adds 0.1 ms, a tenth of a small request."""
     schemas = {"model": {"type": "string"}, "version": {"type": "integer", "minimum": 1}}
-    examples = {"model": "fashion-mnist", "version": 2}
     return [
-        {"name": name, "in": "path", "required": True, "schema": schemas[name], "example": examples[name]}
+        {"name": name, "in": "path", "required": True, "schema": schemas[name]}
         for name in re.findall(r"{(\w+)}", path)
     ]
 
 
 def complete(app: FastAPI, with_keys: bool) -> None:
-    """Adds, at first use, the API key and the schemas that only `openapi_extra` refers to."""
+    """Adds the examples, the API key, and the schemas that only `openapi_extra` refers to."""
 
     def document() -> Json:
-        spec = FastAPI.openapi(app)
+        spec = copy.deepcopy(FastAPI.openapi(app))
+        _add_examples(spec["paths"], app.state.service.registry)
         for body in (InferenceRequest, Feedback):
             schema = body.model_json_schema(ref_template="#/components/schemas/{model}")
             spec["components"]["schemas"] |= schema.pop("$defs") | {body.__name__: schema}
@@ -57,7 +58,29 @@ def complete(app: FastAPI, with_keys: bool) -> None:
             spec["security"] = [{"apiKey": []}]
         return spec
 
-    app.openapi = functools.cache(document)  # type: ignore[method-assign]
+    app.openapi = document  # type: ignore[method-assign]
+
+
+def _add_examples(paths: Json, registry: Registry) -> None:
+    """For a model that is in service now, so that "Try it out" works with what it fills in."""
+    newest = [registry.find(name) for name in registry.models]
+    model = min(newest, key=lambda model: (model.task.reads != "image", model.name != registry.default))
+    named: Json = {"model": model.name, "version": model.version}
+    options = model.task.plain_options(Method.AP2).model_dump(exclude_defaults=True) | {"method": Method.AP2}
+    tensor = {"name": "image", "datatype": "BYTES", "shape": [1], "data": [_IMAGE]}
+    bodies = {
+        "predict": {"images": [_IMAGE], "model": model.name, **options},
+        "infer": {"inputs": [tensor], "parameters": options},
+        # With no true label, trying it counts nothing.
+        "feedback": {**named, "predictions": [{"label": model.task.output_names[0]}], "labels": [None]},
+    }
+    for path, operations in paths.items():
+        for operation in operations.values():
+            for parameter in operation.get("parameters", ()):
+                if parameter["in"] == "path":
+                    parameter["example"] = named[parameter["name"]]
+            if body := bodies.get(path.rpartition("/")[2]):
+                operation["requestBody"]["content"]["application/json"]["example"] = body
 
 
 def _option_schemas() -> dict[str, Json]:
@@ -93,9 +116,7 @@ PREDICT: Json = {
     "requestBody": {
         "required": True,
         "content": {
-            "multipart/form-data": {
-                "schema": {"type": "object", "properties": {"file": _FILES}, "required": ["file"]}
-            },
+            # First, since Swagger UI fills a form's file with the word "string".
             "application/json": {
                 "schema": {
                     "type": "object",
@@ -103,24 +124,14 @@ PREDICT: Json = {
                     "required": ["images"],
                     "additionalProperties": False,
                 },
-                "example": {"images": [_IMAGE], "compare": "ap1,mc-100", "top_k": 3},
+            },
+            "multipart/form-data": {
+                "schema": {"type": "object", "properties": {"file": _FILES}, "required": ["file"]}
             },
             "application/octet-stream": {"schema": _BINARY},
         },
     },
 }
 INFER_REPLIES = errors(*_ERRORS) | {200: {"content": {"application/octet-stream": {"schema": _BINARY}}}}
-INFER: Json = {
-    "requestBody": {
-        "required": True,
-        "content": {
-            "application/json": {
-                "schema": {"$ref": "#/components/schemas/InferenceRequest"},
-                "example": {
-                    "inputs": [{"name": "image", "datatype": "BYTES", "shape": [1], "data": [_IMAGE]}],
-                    "parameters": {"method": Method.AP2},
-                },
-            }
-        },
-    }
-}
+_INFERENCE = {"application/json": {"schema": {"$ref": "#/components/schemas/InferenceRequest"}}}
+INFER: Json = {"requestBody": {"required": True, "content": _INFERENCE}}

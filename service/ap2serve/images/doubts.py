@@ -1,6 +1,7 @@
 """Files that can be decoded, but of which the model may see something else than their owner does."""
 
 from dataclasses import dataclass
+from typing import IO
 
 import numpy as np
 from PIL import Image
@@ -11,6 +12,10 @@ SEVERAL_FRAMES = (
     "The file has several frames or pages, and the model saw only the first. Save each by itself."
 )
 
+HDR = "The picture is in HDR, which the model sees washed out. Save it in sRGB."
+
+_HEADER_BYTES = 4096
+_PQ_OR_HLG = (b"\x10", b"\x12")  # the transfer curves of HDR, by their numbers in H.273
 _SAMPLED_SIDE = 256
 _INVISIBLE, _FAINT = 16, 64  # differences from the background, in levels of 255
 _CUT_OUT_FROM = 0.1  # the transparent share of a picture, beyond rounded corners and the like
@@ -23,6 +28,16 @@ class Decoding:
     name: str
     preprocessing: Preprocessing
     review_reason: str | None = None
+
+
+def is_hdr(file: IO[bytes]) -> bool:
+    """By the first description of colours in a PNG, an AVIF or a HEIC, which Pillow does not pass on."""
+    header = file.read(_HEADER_BYTES)
+    file.seek(0)
+    if header.startswith(b"\x89PNG"):
+        return header.partition(b"IDAT")[0].partition(b"\x04cICP")[2][1:2] in _PQ_OR_HLG
+    colours = header.partition(b"colr")[2] if header[4:8] == b"ftyp" else b""
+    return colours.startswith(b"nclx") and colours[7:8] in _PQ_OR_HLG
 
 
 def check_ink(shown: Image.Image, alpha: Image.Image, decoding: Decoding) -> None:

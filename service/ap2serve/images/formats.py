@@ -11,6 +11,7 @@ import pi_heif
 from PIL import Image, TiffImagePlugin, UnidentifiedImageError, features
 
 from ap2serve.errors import Ap2Error, ImageError, LimitError
+from ap2serve.images.doubts import is_hdr
 from ap2serve.images.tiff import Tiff
 
 Opened = Image.Image | Tiff
@@ -35,10 +36,13 @@ def open_image(file: IO[bytes], name: str, max_megapixels: float) -> Opened:
             file = io.BytesIO(file.read())
         start = file.read(16)
         file.seek(0)
+        hdr = is_hdr(file)
         try:
             image = Tiff(file, name, max_megapixels) if is_tiff(start) else Image.open(file, formats=FORMATS)
         except UnidentifiedImageError:
             raise _unidentified(start, name) from None
+    if hdr and isinstance(image, Image.Image):
+        image.info["hdr"] = True
     check_size(image.size, name, max_megapixels)
     return image
 

@@ -14,7 +14,7 @@ from ap2serve.format.preprocessing import Extent, Preprocessing
 from ap2serve.images import png
 from ap2serve.images.appearance import as_shown
 from ap2serve.images.depth import check_sixteen_bits
-from ap2serve.images.doubts import SEVERAL_FRAMES, Decoding
+from ap2serve.images.doubts import HDR, SEVERAL_FRAMES, Decoding
 from ap2serve.images.formats import DEFAULT_MAX_MEGAPIXELS, Opened, check_size, explained, open_image
 from ap2serve.images.jpeg import reduce_jpeg
 from ap2serve.images.tiff import Tiff
@@ -65,6 +65,8 @@ def decode(image: Opened, preprocessing: Preprocessing, name: str) -> Picture:
         if image.format not in ("MPO", "HEIF") and getattr(image, "is_animated", False):
             decoding.review_reason = SEVERAL_FRAMES
         frame = image.picture(decoding) if isinstance(image, Tiff) else image
+        if frame.info.get("hdr"):
+            decoding.review_reason = HDR
         with closing(frame):
             return Picture(
                 _pixels(frame, decoding, reduce_jpeg(frame, preprocessing)), decoding.review_reason
@@ -88,7 +90,11 @@ def _loaded(image: Image.Image, decoding: Decoding) -> Image.Image:
     if image.format == "PNG":
         png.rescale_colour_key(image, _stored_as(image))
     image.load()
-    if deep_colour and image.mode != "CMYK":
+    if deep_colour and image.mode != "CMYK" and decoding.preprocessing.white_level:
+        decoding.review_reason = (
+            "Pillow cannot scale this picture by the white level. Pass its path or its bytes."
+        )
+    elif deep_colour and image.mode != "CMYK":
         check_sixteen_bits(int(np.max(image.getextrema()[:3])) << 8, decoding)
     return image
 

@@ -438,10 +438,23 @@ def test_a_server_that_hangs_is_named(visit, server, expected):
     tab.expect_answer(expected[TROUSER])
 
 
-def test_an_upload_from_the_docs(visit, server, expected):
+def test_the_docs_work_with_their_own_values_and_with_an_upload(visit, server, expected):
+    def execute():
+        with tab.page.expect_response("**/predict*") as answered:
+            tab.page.get_by_role("button", name="Execute").click()
+        return answered.value.json()["predictions"][0]["label"]
+
     tab = visit(server, "/docs")
     tab.page.get_by_text("/predict", exact=True).first.click()
+    assert execute() == "Trouser"
+    tab[".body-param-content-type select"].select_option("multipart/form-data")
     tab.upload("a.png", SAMPLES[0], "input[type=file]")
-    with tab.page.expect_response("**/predict*") as answered:
-        tab.page.get_by_role("button", name="Execute").click()
-    assert answered.value.json()["predictions"][0]["label"] == expected[0]["label"]
+    assert execute() == expected[0]["label"]
+
+
+def test_every_example_in_the_docs_suits_the_models_in_service(zoo):
+    for path, operations in zoo.get("/openapi.json").json()["paths"].items():
+        for verb, operation in operations.items():
+            named = {one["name"]: one.get("example") for one in operation.get("parameters", ())}
+            body = operation.get("requestBody", {}).get("content", {}).get("application/json", {})
+            assert zoo.client.request(verb, path.format(**named), json=body.get("example")).status_code == 200

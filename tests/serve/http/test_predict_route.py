@@ -138,10 +138,3 @@ def test_models_describes_the_bundle(server, predictor):
         predictor.classes,
     )
     assert (model["provider"], model["capabilities"]["input_noise"]) == ("CPUExecutionProvider", True)
-
-
-def test_the_examples_in_the_openapi_document_work(server):
-    for path, operations in server.get("/openapi.json").json()["paths"].items():
-        if "post" in operations:
-            example = operations["post"]["requestBody"]["content"]["application/json"]["example"]
-            assert server.post(path.format(model="fashion-mnist", version=2), json=example).status_code == 200

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 import tifffile
 from click.testing import CliRunner
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from ap2serve.cli import main
 from tests.serve.helpers import SAMPLE_FILES, SAMPLES, b64, encoded, in_fourteen_bits
@@ -62,6 +62,22 @@ def test_neither_channels_nor_a_thumbnail_are_further_pictures():
         writer.write(CLEAN)
         writer.write(CLEAN[::2, ::2])
     assert [read(file.getvalue()).review_reason for file in (channels, pyramid)] == [None, None]
+
+
+@pytest.mark.parametrize(("curve", "doubted"), [(13, False), (16, True), (18, True)])
+def test_hdr_is_doubted(curve, doubted):
+    chunks = PngImagePlugin.PngInfo()
+    chunks.add(b"cICP", bytes([9, curve, 0, 1]))
+    heic = encoded(PICTURE, "HEIF", save_nclx_profile=True, transfer_characteristics=curve)
+    for file in (encoded(PICTURE, pnginfo=chunks), heic):
+        assert ("HDR" in str(read(file).review_reason)) == doubted
+
+
+def test_deep_colour_that_pillow_has_opened_is_not_passed_off_as_scaled():
+    file = io.BytesIO()
+    tifffile.imwrite(file, CLEAN * np.uint16(128))
+    assert read(file.getvalue(), white_level=32767).review_reason is None
+    assert "Pass its path" in read(Image.open(file), white_level=32767).review_reason
 
 
 def test_a_doubtful_reading_is_accepted_at_no_door(predictor, server, tmp_path):

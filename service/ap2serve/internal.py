@@ -17,6 +17,8 @@ from ap2serve.format.bundle import (
     SAMPLE_PREFIX,
     WEIGHTS,
     Bundle,
+    find_bundles,
+    has_manifest,
     resolve,
     versions_in,
 )
@@ -33,7 +35,7 @@ from ap2serve.format.manifest import Manifest
 from ap2serve.format.methods import Method
 from ap2serve.format.op_definitions import DOMAIN, DOMAIN_VERSION, OPSET, functions
 from ap2serve.format.preprocessing import Interpolation, Preprocessing
-from ap2serve.format.staging import staging, write_durably
+from ap2serve.format.staging import check_replaceable, replace_own, staging, write_durably
 from ap2serve.images.folders import image_files, is_stray
 from ap2serve.images.formats import DEFAULT_MAX_MEGAPIXELS, EXTENSIONS, align_pillow_limit, open_image
 from ap2serve.images.png import as_png

@@ -7,15 +7,17 @@ from typing import Any
 import click
 import torch
 
-from ap2serve.errors import OptionError
+from ap2serve.errors import DataError, OptionError
 from ap2serve.internal import (
     DEFAULT_COVERAGE,
     DEFAULT_MODEL,
     Runtime,
+    check_replaceable,
     choose_device,
     device_option,
     open_bundle,
     parse_options,
+    replace_own,
     resolve,
 )
 from ap2zoo.commands.common import DATA_HELP, refuse_other_options, zoo_command
@@ -80,6 +82,8 @@ def evaluate(
     coverage = parse_options([("coverage", coverage)]).coverage
     if out and not out.parent.is_dir():
         raise OptionError(f"The report cannot be written: there is no folder {out.parent}.")
+    if out:
+        check_replaceable(out)
     runtime: Runtime = Runtime(open_bundle(resolve(model)), choose_device(device, torch.get_num_threads()))
     task = TASKS[runtime.manifest.task]
     refuse_other_options(task, "evaluate")
@@ -99,10 +103,9 @@ def _emit(text: str, out: Path | None) -> None:
         click.echo(text)
         return
     try:
-        out.write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
-    except OSError as error:
+        replace_own(out, f"{text}\n".encode(errors="backslashreplace"))
+    except (OSError, DataError) as error:
         click.echo(text)  # a long run is not lost
-        raise OptionError(
-            f"{out} cannot be written: {error.strerror}. The result was printed instead."
-        ) from error
+        cause = f"{out} cannot be written: {error.strerror}." if isinstance(error, OSError) else error
+        raise OptionError(f"{cause} The result was printed instead.") from error
     log.info("Wrote %s", out)

@@ -6,7 +6,7 @@ import io
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
@@ -93,7 +93,7 @@ class Bundle(Generic[AnyManifest]):
 
 def read_bundle(path: Path, schemas: Mapping[str, type[Manifest]]) -> Bundle:
     """`schemas` are the manifests' classes, by task."""
-    fields = {"task": "classification"} | _manifest_fields(path)
+    fields = {"task": "classification"} | _manifest_fields(path) | {"name": model_name(path)}
     if (schema := schemas.get(str(fields["task"]))) is None:
         raise BundleError(f"{path} has a task that this release does not know. Upgrade ap2serve.")
     try:
@@ -103,6 +103,15 @@ def read_bundle(path: Path, schemas: Mapping[str, type[Manifest]]) -> Bundle:
     return Bundle(
         path, manifest, {name: _verified(path / name, sha) for name, sha in manifest.checksums.items()}
     )
+
+
+def model_name(version: Path) -> str | None:
+    """All versions in a folder are one model. It is named after the folder in which the newest was written."""
+    for path in reversed(versions_in(version.parent) if _number(version) else [version]):
+        with suppress(BundleError):  # half copied, say
+            if isinstance(name := _manifest_fields(path).get("name"), str) and name:
+                return name
+    return None
 
 
 def _verified(path: Path, checksum: str) -> bytes | LargeFile:
@@ -119,14 +128,14 @@ def find_bundles(folder: Path) -> list[Path]:
     """The version folders in a bundle, a model's folder or a folder of models, oldest version first."""
     if os.path.isdir(folder) and not os.access(folder, os.R_OK | os.X_OK):  # noqa: PTH112
         raise BundleError(f"{folder} cannot be read: permission denied. Let this user read and enter it.")
-    if _has_manifest(folder):
+    if has_manifest(folder):
         return [folder]
     versions = versions_in(folder)
-    if any(map(_has_manifest, versions)):
+    if any(map(has_manifest, versions)):
         return versions
     found = []
     for child in _subfolders(folder):
-        found += [child] if _has_manifest(child) else versions_in(child)
+        found += [child] if has_manifest(child) else versions_in(child)
     # Half-copied versions count too, so that they are refused by name and not passed over.
     return sorted(found or versions, key=lambda path: (path.parent, _number(path), path.name))
 
@@ -144,7 +153,7 @@ def resolve(model: str | Path, version: int | None = None) -> Path:
         folder = built_in / model
     if folder.name == MANIFEST:
         folder = folder.parent
-    if os.path.isfile(folder) and _has_manifest(folder.parent):  # noqa: PTH113
+    if os.path.isfile(folder) and has_manifest(folder.parent):  # noqa: PTH113
         raise BundleError(f"{model} is one file of a bundle. Name its folder, {folder.parent}.")
     candidates = find_bundles(folder) if os.path.isdir(folder) else []  # noqa: PTH112
     if not candidates and (advice := export_advice(str(model), folder)):
@@ -179,7 +188,7 @@ def _refusal(manifest: Path, error: ValidationError) -> BundleError:
     return BundleError(f"{manifest} is invalid at {problem.path or 'its top level'}: {problem.message}")
 
 
-def _has_manifest(folder: Path) -> bool:
+def has_manifest(folder: Path) -> bool:
     return os.access(folder / MANIFEST, os.F_OK)  # `exists` raises in a folder that may not be entered
 
 

@@ -14,7 +14,7 @@ from queue import Empty, SimpleQueue
 from ap2serve.backend.devices import Device
 from ap2serve.backend.memory import release_freed_memory
 from ap2serve.errors import Ap2Error, BundleError, OptionError
-from ap2serve.format.bundle import DEFAULT_MODEL, find_bundles, resolve
+from ap2serve.format.bundle import DEFAULT_MODEL, find_bundles, model_name, resolve
 from ap2serve.inference.model import Model
 from ap2serve.serving.defaults import announce_default_max_error
 from ap2serve.serving.logs import log, logger
@@ -212,6 +212,8 @@ class Registry:
 
     def _checked(self, path: Path, place: Path) -> _Entry:
         known, fingerprint = self._entries.get(path), _fingerprint(path)
+        if not _name_from_folder(path, place):  # a new version can rename the model
+            fingerprint += ((model_name(path) or "", 0, 0, 0),)
         if known and known.fingerprint == fingerprint:
             return replace(known, missing=False)
         try:

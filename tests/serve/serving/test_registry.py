@@ -174,3 +174,12 @@ def test_only_the_newest_versions_that_load_are_kept(tmp_path, open_registry):
     for _ in range(2):
         registry.refresh()
     assert served(registry)["birds"] == [2, 3]
+
+
+def test_a_copied_model_takes_its_folders_name_with_its_next_version(tmp_path, open_registry):
+    copy_bundle(tmp_path / "birds/1")
+    running = open_registry(tmp_path / "birds")
+    copy_bundle(tmp_path / "birds/2", name="birds")
+    running.refresh()
+    for registry in (running, open_registry(tmp_path / "birds"), open_registry()):
+        assert (served(registry), registry.find(None).version) == ({"birds": [1, 2]}, 2)

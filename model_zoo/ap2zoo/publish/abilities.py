@@ -1,0 +1,34 @@
+"""What clients can ask of a version, so that the next one does not take it from them."""
+
+from contextlib import suppress
+
+from ap2serve.errors import OptionError
+from ap2serve.internal import DEFAULT_COVERAGE, TASKS, Manifest, parse_options
+
+# The usual rates stand for all. The lowest one that can be certified moves a little with every calibration.
+_REQUESTS = [
+    *(("max_error", rate) for rate in (0.01, 0.02, 0.05, 0.1)),
+    ("coverage", DEFAULT_COVERAGE),
+    ("coverage_per_class", "true"),
+    ("embedding", "true"),
+    ("input_variance", 0.01),
+    ("method", "ap2"),
+]
+_FITS = {
+    "decisions": "decisions",
+    "novelty_quantiles": "novelty",
+    "accuracy_estimate": "the estimate of accuracy",
+}
+
+
+def abilities(manifest: Manifest) -> list[str]:
+    """In the words of a message."""
+    task, found = TASKS[manifest.task](manifest), [manifest.task]
+    for name, value in _REQUESTS:
+        with suppress(OptionError):
+            task.check_options(options := parse_options([(name, value)]))
+            task.graph(options.method, options.calibration, options.input_variance)
+            found.append(f"{name}={value}")
+    fits = getattr(manifest, "calibration", None)
+    found += [words for field, words in _FITS.items() if getattr(fits, field, None)]
+    return found + [f"the output {name!r}" for name in task.output_names]

@@ -34,3 +34,12 @@ def decisive_bundle(target, **changes):
     }
     (target / "manifest.json").write_text(json.dumps(manifest))
     return target
+
+
+def copy_without_decisions(model, target):
+    """A calibration on few images may follow it, since it has no max_error to lose."""
+    path = shutil.copytree(model, target) / "1/manifest.json"
+    manifest = json.loads(path.read_text("utf-8"))
+    manifest["calibration"]["decisions"] = {}
+    path.write_text(json.dumps(manifest))
+    return target

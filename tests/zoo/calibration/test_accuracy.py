@@ -1,7 +1,6 @@
 """The accuracy estimate's fit, and the commands that make and use it."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -14,7 +13,7 @@ from ap2serve.tasks.accuracy import AccuracyFit
 from ap2zoo.calibration.accuracy import by_predicted_class, damaged_copies, with_slopes
 from ap2zoo.data import damage
 from ap2zoo.ir.run import Tuning
-from tests.serve.decisive import RELEASED
+from tests.serve.decisive import RELEASED, copy_without_decisions
 from tests.zoo.shapes import bars, class_folders
 
 
@@ -87,7 +86,7 @@ def test_evaluate_says_why_it_cannot_estimate(ap2, trained, tmp_path, count, wor
 
 
 def test_keep_match_changes_the_fits_to_labels_and_not_the_match(ap2, trained, tmp_path):
-    model = shutil.copytree(trained, tmp_path / "bars")
+    model = copy_without_decisions(trained, tmp_path / "bars")
     photos = class_folders(tmp_path / "photos", 90, ["0", "1", "2"])
     result = ap2("calibrate", "--model", model, "--data", photos, "--effort", 0.005, "--keep-match")
     assert result.exit_code == 0, result.output

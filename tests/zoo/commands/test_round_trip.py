@@ -1,7 +1,6 @@
 """Train, export, serve, recalibrate and evaluate a tiny model."""
 
 import json
-import shutil
 
 import numpy as np
 import onnx
@@ -17,6 +16,7 @@ from ap2zoo.data.images import Pixels
 from ap2zoo.evaluation.fidelity import Yardstick
 from ap2zoo.evaluation.scoring import score
 from ap2zoo.ir.storage import read_network
+from tests.serve.decisive import copy_without_decisions
 from tests.serve.helpers import serving
 from tests.zoo.shapes import bars, class_folders
 
@@ -74,7 +74,7 @@ def test_every_graph_is_valid_and_runs_on_stock_onnxruntime(trained):
 
 
 def test_calibrate_adds_a_version_and_leaves_the_old_one(ap2, trained, tmp_path):
-    model = shutil.copytree(trained, tmp_path / "bars")
+    model = copy_without_decisions(trained, tmp_path / "bars")
     before = contents(model / "1")
     photos = class_folders(tmp_path / "photos", 90, NUMBERS)
     (photos / "1" / "broken.png").write_bytes(b"not a picture")

@@ -55,4 +55,4 @@ from ap2serve.tasks.image_task import Calibration, ImageManifest, ImageTask
 from ap2serve.tasks.multilabel import PRESENT_ABOVE
 from ap2serve.tasks.scores import UNFAMILIAR_ABOVE, Scores, concatenate
 from ap2serve.text import counted, printable, quoted
-from ap2serve.text_files import DELIMITERS, ENCODING_ADVICE, Row, codec_name, csv_rows, read_text
+from ap2serve.text_files import DELIMITERS, Row, codec_name, csv_rows, read_text

@@ -10,9 +10,6 @@ import charset_normalizer
 
 from ap2serve.errors import DataError, OptionError
 
-ENCODING_ADVICE = (
-    "name its encoding: --encoding cp1252 for Excel's Western CSV, cp1251 for Cyrillic, cp932 for Shift-JIS"
-)
 DELIMITERS = ",;\t|"
 
 
@@ -41,7 +38,8 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         raise DataError(f"{path} cannot be read: {error.strerror}.") from error
     if text is None:
         raise DataError(
-            f"{path} is not text in {' or '.join(offered)}. Save it as CSV or text in UTF-8, or {ENCODING_ADVICE}."
+            f"{path} is not text in {' or '.join(offered)}. Save it as CSV or text in UTF-8, or name its "
+            "encoding: --encoding cp1252 for Excel's Western CSV, cp1251 for Cyrillic, cp932 for Shift-JIS."
         )
     return str(text)
 

@@ -108,9 +108,10 @@ class FolderReader:
             if not named and "train" in labelled:
                 log.warning("%s is not used, since %s is.", path, origins["train"].name)
                 continue
+            optional = "train" in done or (named == "test" and bool(labelled))
             entries = [
                 entry._replace(split=entry.split or named or splits.get(_top(entry.file, folder)))
-                for entry in self._entries(path, guess, optional=named == "test" and bool(labelled or done))
+                for entry in self._entries(path, guess, optional=optional)
             ]
             for split, part in by_split(entries).items():
                 if labelled.setdefault(split, part) != part:
@@ -185,7 +186,7 @@ def _split_folders(folder: Path, *, flat: bool = True) -> dict[Path, Split]:
     others, several = len(children) - len(mentioned), len(set(mentioned.values())) > 1
     paired = others <= _MOST_BESIDE_SPLITS and differ_in_split(child.name for child in mentioned)
     lists = {split_mentioned(path.stem) for path in _label_files(folder)}
-    has_labels = lists or any(map(_has_parts, mentioned))
+    has_labels = any(lists) or (paired and lists) or any(map(_has_parts, mentioned))
     alone = not others and (several or len(children) == 1)
     weighty = alone or paired or (several and others <= len(mentioned))
     named = {split_named(child.name) for child in mentioned}

@@ -46,10 +46,16 @@ def total_rows(cells: Sequence[Sequence[str]], numbers: _Floats, targets: int) -
         others[[*found, *doubtful]] = False
         sums, filled = _sums_up(values[row], values[others]), np.count_nonzero(values[row])
         near = np.abs(values[row] - values[others].mean(0)) < 0.1 * values[others].std(0)
-        is_average = row in averages & doubtful and 2 * near.sum() > filled
+        is_average = row in averages and 2 * near.sum() > filled
+        # A file that is scored may have its total in a column that is not read.
+        is_blank = numbers.size and np.isnan(numbers[row]).all()
         named = row in labelled or not any(column[row] for column in cells)
         mostly = 2 * sums.sum() > filled
-        if is_average or (named and sums.any()) or (mostly and sums.sum() > 1):
+        if (
+            (row in doubtful and (is_average or is_blank))
+            or (named and sums.any())
+            or (mostly and sums.sum() > 1)
+        ):
             found.append(row)
         elif mostly or sums[len(sums) - targets :].any():
             doubtful.add(row)

@@ -205,6 +205,14 @@ def test_half_precision_weights_are_used_in_float32(fed, tmp_path):
     assert_exports_as(path, convnet().half().float())
 
 
+def test_a_file_that_onnxruntime_converted_to_half_precision(tmp_path):
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    path = saved(convnet(), tmp_path)
+    onnx.save(convert_float_to_float16(onnx.load(path), keep_io_types=True), path)
+    assert_exports_as(path, convnet().half().float())
+
+
 def test_the_file_s_own_names_are_used_and_may_not_change_places(tmp_path):
     model = onnx.load(path := saved(convnet(), tmp_path))
     helper.set_model_props(

@@ -21,7 +21,7 @@ from ap2zoo.data.class_matching import listed
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.class_files import NAME_FIELDS, names_in
 from ap2zoo.frontends.onnx_files.last_layer import ENDINGS, LastLayer, last_layer, scores_behind
-from ap2zoo.frontends.onnx_files.stems import Feed, Stem, all_nodes, float_value, widen
+from ap2zoo.frontends.onnx_files.stems import Feed, Stem, all_nodes, float_value, sort_nodes, widen
 from ap2zoo.frontends.pytorch.trace import Traced
 from ap2zoo.frontends.source import LoadOptions, Source, explained
 from ap2zoo.ir.network import INPUT, Network, Node
@@ -113,6 +113,7 @@ def _read(
         is_edited = widen(graph)
         feed, output = _feed(graph, path, size), _output(graph)
         _lift_constants(graph)
+        sort_nodes(graph)
         if (scores := scores_behind(graph, output)) not in [value.name for value in graph.output]:
             graph.output.append(helper.make_empty_tensor_value_info(scores))
             is_edited = True

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
+from graphlib import TopologicalSorter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -175,6 +176,16 @@ def all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
         yield node
         for inner in _subgraphs(node):
             yield from all_nodes(inner)
+
+
+def sort_nodes(graph: GraphProto) -> None:
+    """Into running order, which onnxruntime's converter to float16 does not keep."""
+    nodes = list(graph.node)
+    makers = {name: index for index, node in enumerate(nodes) for name in node.output}
+    sources = {index: [makers[name] for name in _reads(node) if name in makers] for index, node in enumerate(nodes)}
+    if any(source > index for index in sources for source in sources[index]):
+        graph.ClearField("node")
+        graph.node.extend(nodes[index] for index in TopologicalSorter(sources).static_order())
 
 
 def widen(graph: GraphProto) -> bool:

@@ -43,7 +43,7 @@ def feature_maps(network: Network) -> list[str]:
     for node in network.nodes:
         if isinstance(OPS[node.op], Weighted):
             name = node.inputs[0]
-            while name != INPUT and network.node(name).op == "reshape":
+            while node.op != "conv2d" and name != INPUT and network.node(name).op == "reshape":
                 name = network.node(name).inputs[0]
             names.append(name)
     return list(dict.fromkeys(names))

@@ -93,7 +93,7 @@ def test_a_transformer_with_a_fixed_batch_runs_in_a_loop(batch, tmp_path, capfd)
     assert not capfd.readouterr().err
 
 
-@pytest.mark.parametrize("make", [convnet, Attending])
+@pytest.mark.parametrize("make", [lambda: convnet(*POOLED["SqueezeNet"]()), Attending])
 def test_one_command_gives_a_calibrated_bundle(make, ap2, tmp_path):
     model = nn.Sequential(make(), nn.Softmax(1))
     options = ["--classes", ",".join(CLASSES), "--mean", 0.5, "--std", 0.1, "--effort", 0.02]

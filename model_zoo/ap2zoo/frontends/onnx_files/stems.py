@@ -182,7 +182,9 @@ def sort_nodes(graph: GraphProto) -> None:
     """Into running order, which onnxruntime's converter to float16 does not keep."""
     nodes = list(graph.node)
     makers = {name: index for index, node in enumerate(nodes) for name in node.output}
-    sources = {index: [makers[name] for name in _reads(node) if name in makers] for index, node in enumerate(nodes)}
+    sources = {
+        index: [makers[name] for name in _reads(node) if name in makers] for index, node in enumerate(nodes)
+    }
     if any(source > index for index in sources for source in sources[index]):
         graph.ClearField("node")
         graph.node.extend(nodes[index] for index in TopologicalSorter(sources).static_order())

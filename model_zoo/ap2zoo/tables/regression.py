@@ -229,7 +229,7 @@ def quality(
     """By target and measure, in the targets' own units. What a method has no output for is left out."""
     options = parse_options({"method": method, "calibration": calibration, "coverage": coverage}.items())
     outputs = runtime.task.columns(
-        runtime.run(rows.inputs, method, calibration=calibration, seed=1), method, options
+        runtime.run(rows.inputs, method, calibration=calibration, seed=1), options.method, options
     )
     errors = (rows.targets - outputs["mean"]) ** 2
     measures = {"rmse": np.sqrt(errors.mean(0))}

@@ -48,7 +48,7 @@ def check_ink(shown: Image.Image, alpha: Image.Image, decoding: Decoding) -> Non
         return
     background = decoding.preprocessing.background
     mode = "L" if decoding.preprocessing.input_shape[0] == 1 else "RGB"
-    colours = np.atleast_3d(shown.resize(size, Image.Resampling.NEAREST).convert(mode)).astype(np.int16)
+    colours = np.atleast_3d(np.asarray(shown.resize(size, Image.Resampling.NEAREST).convert(mode), np.int16))
     ink = opacity >= opacity.max() / 2
     if background is not None:
         behind = np.asarray(Image.new("RGB", (1, 1), background).convert(mode)).ravel()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field
 
@@ -45,7 +45,7 @@ def class_limits(
 
 
 def score_limits(
-    fitted: Mapping[str, Sequence[Sequence[float]]],
+    fitted: Mapping[Any, Sequence[Sequence[float]]],
     method: str,
     coverage: float | None,
     *,

@@ -65,25 +65,24 @@ class Task(ABC, Generic[AnyManifest, AnyScores]):
 
     manifest_type: ClassVar[Any]
     info_type: ClassVar[type[Info]]
-    tally: ClassVar[Callable[[], Tally]]
+    tally: ClassVar[type[Tally]]
     reads: ClassVar[Literal["image", "row"]]
     usage: ClassVar[str]  # follows the model's name, for whoever gave it the other kind of input
     checked_on: ClassVar[str]  # the array of checks.npz that holds the inputs
     # The options that it heeds. Any other is refused, so that a new promise is never passed over in silence.
     takes: ClassVar[frozenset[str]] = frozenset({*NAMING_A_MODEL, "method", "compare", "calibration", "seed"})
     gives: ClassVar[tuple[str, ...]]  # the fields of its answers, without those that come only with an option
+    input_shape: tuple[int, ...]
+    output_names: list[str]
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         super().__init_subclass__()
         if name:
             TASKS[name] = cls
 
-    def __init__(
-        self, manifest: AnyManifest, input_shape: tuple[int, ...], output_names: list[str], **info: Any
-    ) -> None:
-        """`info` are the fields that `info_type` adds."""
-        self.manifest, self.input_shape, self.output_names = manifest, input_shape, output_names
-        self.info = {"noise": manifest.noise, **info}
+    def __init__(self, manifest: AnyManifest) -> None:
+        self.manifest = manifest
+        self.info: dict[str, Any] = {"noise": manifest.noise}  # and the fields that `info_type` adds
         self.usual_graphs = [AP2, AP1, MC]  # these load at once, and the others at their first use
 
     @abstractmethod

@@ -109,16 +109,15 @@ class Regression(Task[RegressionManifest, Normal], name="regression"):
     takes, gives = Task.takes | {"coverage"}, ("mean", "variance", "interval")
 
     def __init__(self, manifest: RegressionManifest) -> None:
-        inputs, targets = manifest.inputs, [column.name for column in manifest.targets]
-        super().__init__(
-            manifest,
-            (len(inputs),),
-            targets,
-            inputs=[column.name for column in inputs],
-            targets=targets,
-            categories={column.name: list(column.categories) for column in inputs if column.categories},
-            may_be_empty=[column.name for column in inputs if column.may_be_empty],
-        )
+        super().__init__(manifest)
+        inputs = manifest.inputs
+        self.input_shape, self.output_names = (len(inputs),), [column.name for column in manifest.targets]
+        self.info |= {
+            "inputs": [column.name for column in inputs],
+            "targets": self.output_names,
+            "categories": {column.name: list(column.categories) for column in inputs if column.categories},
+            "may_be_empty": [column.name for column in inputs if column.may_be_empty],
+        }
 
     def signature(self) -> Signature:
         targets = len(self.manifest.targets)

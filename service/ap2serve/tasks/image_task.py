@@ -110,8 +110,9 @@ class ImageTask(Task[ImageManifest, Scores]):
     takes = Task.takes | {"input_variance", "top_k", "embedding"}
 
     def __init__(self, manifest: ImageManifest) -> None:
-        shown = {name: getattr(manifest, name) for name in ("classes", "preprocessing", "capabilities")}
-        super().__init__(manifest, manifest.preprocessing.input_shape, manifest.classes, **shown)
+        super().__init__(manifest)
+        self.input_shape, self.output_names = manifest.preprocessing.input_shape, manifest.classes
+        self.info |= {name: getattr(manifest, name) for name in ("classes", "preprocessing", "capabilities")}
         if not manifest.capabilities.dropout:
             self.info["noise"] = "input"  # format 1 does not say
             self.usual_graphs = [graph_for(Method.AP2, input_noise=True), AP1]

@@ -4,63 +4,67 @@ import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from ap2serve.errors import DataError
 from ap2serve.internal import MOST_CALIBRATION_IMAGES, Preprocessing
 from ap2zoo.data.class_matching import listed
 from ap2zoo.data.data_set import DataSet
+from ap2zoo.data.fingerprints import Fingerprints
 from ap2zoo.data.images import Pixels
-from ap2zoo.data.splits import split_by_class
+from ap2zoo.data.items import described, one_of_each, split_by_item, with_items
 
 log = logging.getLogger(__name__)
 
-LEAST_IMAGES = 40
-IMAGES_FOR_SETS = 50  # the held-out part of these supports the default coverage
-_IMAGES_A_CLASS = 5  # below this, a fair sample of the traffic misses some classes
+LEAST_ITEMS = 40
+ITEMS_FOR_SETS = 50  # the held-out part of these supports the default coverage
+_ITEMS_A_CLASS = 5  # below this, a fair sample of the traffic misses some classes
 _HELD_OUT_SHARE = 0.4
 _HELD_OUT_SHARE_WITHOUT_LABELS = 0.1
 
 
 class Parts(NamedTuple):
-    """Both in random order. `held_out` fits nothing but the prediction sets and the decisions' bounds."""
+    """One photo of each item, in random order. `held_out` fits only the prediction sets and the decisions' bounds."""
 
     fitting: Pixels
     held_out: Pixels
 
 
 def calibration_parts(
-    data: DataSet, preprocessing: Preprocessing, classes: Sequence[str], seed: int
+    data: DataSet,
+    preprocessing: Preprocessing,
+    classes: Sequence[str],
+    seed: int,
+    trained_on: Fingerprints | None = None,
 ) -> Parts:
-    return divide(data.for_calibration().load(preprocessing, classes), classes, seed)
+    images = data.load_unseen(data.for_calibration(), preprocessing, classes, trained_on)
+    parts = divide(images, seed)
+    check_classes(images, classes)
+    return parts
 
 
-def divide(data: Pixels, classes: Sequence[str], seed: int = 0) -> Parts:
-    if len(data) < LEAST_IMAGES:
+def divide(data: Pixels, seed: int = 0) -> Parts:
+    data = with_items(data)
+    trials = one_of_each(data, seed).take(slice(MOST_CALIBRATION_IMAGES))
+    if len(trials) < LEAST_ITEMS:
         raise DataError(
-            f"Calibration needs at least {LEAST_IMAGES} images that were not trained on, and has {len(data)}. "
-            "A few hundred are better."
+            f"Calibration needs at least {LEAST_ITEMS} items that were not trained on, and has {described(data)}. "
+            "Photos that are nearly alike, or in one group, are one item. A few hundred items are better."
         )
-    order = np.random.default_rng(seed).permutation(len(data))[:MOST_CALIBRATION_IMAGES]
-    if len({data.values[index].tobytes() for index in order[:1000]}) < LEAST_IMAGES / 2:
-        raise DataError(
-            "The calibration images are nearly all alike, as the model sees them. Give varied ones."
-        )
+    if len(trials) < len(data):
+        log.info("Calibration has %s, and counts one photo of each item.", described(data))
+    share = _HELD_OUT_SHARE_WITHOUT_LABELS if data.labels is None else _HELD_OUT_SHARE
+    return Parts(*split_by_item(trials, share, seed))
+
+
+def check_classes(data: Pixels, classes: Sequence[str]) -> None:
+    """Of calibration images that the user chose, which may have left a class out by mistake."""
     if data.labels is None:
-        rest, held_out = split_by_class(np.zeros_like(order), _HELD_OUT_SHARE_WITHOUT_LABELS, seed)
-    else:
-        several = data.labels.ndim == 2  # labels for each image, as booleans
-        present = set((data.labels.nonzero()[1] if several else data.labels).tolist())
-        is_sparse = several or len(data) < _IMAGES_A_CLASS * len(classes)
-        if missing := [name for index, name in enumerate(classes) if index not in present]:
-            lack = f"The calibration data has no images of {listed(missing)}, which"
-            if not is_sparse:
-                raise DataError(
-                    f"{lack} would then count as unfamiliar. Add some, or give a folder of unlabelled images."
-                )
-            log.warning("%s may then count as unfamiliar more often.", lack)
-        # Splitting each class would keep every class of one image out of the held-out part.
-        rest, held_out = split_by_class(
-            np.zeros_like(order) if is_sparse else data.labels[order], _HELD_OUT_SHARE, seed
-        )
-    return Parts(data.take(order[rest]), data.take(order[held_out]))
+        return
+    several = data.labels.ndim == 2  # labels for each image, as booleans
+    present = set((data.labels.nonzero()[1] if several else data.labels).tolist())
+    if missing := [name for index, name in enumerate(classes) if index not in present]:
+        lack = f"The calibration data has no images of {listed(missing)}, which"
+        if not several and len(data) >= _ITEMS_A_CLASS * len(classes):
+            raise DataError(
+                f"{lack} would then count as unfamiliar. Add some, or give a folder of unlabelled images."
+            )
+        log.warning("%s may then count as unfamiliar more often.", lack)

@@ -61,9 +61,8 @@ def diagnose(
     if not noise and not manifest.capabilities.dropout:
         raise OptionError(f"{manifest.name} has no dropout, so all samples are alike. Give --input-variance.")
     task = image_task(manifest.task)
-    unlabelled = Images(
-        open_data(data, reading, multilabel=task.several_labels).for_evaluation().sources, None
-    )
+    opened = open_data(data, reading, multilabel=task.several_labels)
+    unlabelled = Images((opened.test or opened.validation or opened.main).sources, None)
     chosen = unlabelled.take(np.random.default_rng(seed).permutation(len(unlabelled))[:images])
     clean = torch.from_numpy(preprocessing.normalise(chosen.load(preprocessing, ()).values))
     inputs = noisy_input(clean, torch.tensor(noise), preprocessing) if noise else Moments(clean)

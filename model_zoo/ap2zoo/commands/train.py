@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 import click
+import numpy as np
 from pydantic import ValidationError
 
 from ap2serve.errors import OptionError, first_problem
@@ -22,6 +23,8 @@ from ap2zoo.commands.common import (
     zoo_command,
 )
 from ap2zoo.commands.reading import data_options, pixel_options
+from ap2zoo.data.fingerprints import fingerprints
+from ap2zoo.data.items import described
 from ap2zoo.data.options import DataOptions
 from ap2zoo.data.sources import open_data
 from ap2zoo.ir.anatomy import suits_input_noise
@@ -40,6 +43,7 @@ from ap2zoo.training.recipe import (
     TUNING_LAYERS,
     DropoutIn,
     DropoutMode,
+    Framing,
     Normalisation,
     Optimiser,
     Recipe,
@@ -95,6 +99,11 @@ def _recipe_option(flag: str, text: str, **details: Any) -> Callable[[Command], 
     "else that of IDX images, or 32]",
     type=int,
 )
+@_recipe_option(
+    "--framing",
+    "How a picture fills the input: stretched, padded, or cropped to its centre.  [default: stretch]",
+    type=click.Choice(get_args(Framing)),
+)
 @_recipe_option("--width", "Multiplies the number of channels and hidden units.")
 @_recipe_option(
     "--normalisation",
@@ -131,7 +140,7 @@ def _recipe_option(flag: str, text: str, **details: Any) -> Callable[[Command], 
 @_recipe_option("--balance", "Weigh the classes equally, however many images each has.", is_flag=True)
 @_recipe_option("--flip", "Mirror images at random.", is_flag=True)
 @_recipe_option("--shift", "Move images at random by up to this many pixels.")
-@_recipe_option("--validation-share", "Share of each class that is kept for validation and calibration.")
+@_recipe_option("--validation-share", "Share of the items that is kept for validation and calibration.")
 @click.option(
     "--keep",
     type=click.Choice(["best", "last"]),
@@ -188,15 +197,17 @@ def train(
         recipe = _recipe(
             choices, len(data_set.main), backbones.tuned_layers(untrained, recipe, data_set.main)
         )
-    parts = divide(validation, data_set.classes, recipe.seed)
-    test = data_set.test.load(preprocessing, data_set.classes) if data_set.test else None
-    log.info("Training on %d images, on %s", len(training), device)
+    parts, trained_on = divide(validation, recipe.seed), fingerprints(training.values)
+    test = data_set.load_unseen(data_set.test, preprocessing, data_set.classes, trained_on) if data_set.test else None
+    log.info("Training on %s, on %s", described(training), device)
     log.info(
-        "Of the others, %d fitting images judge the epochs and calibrate, and %d are held out.",
+        "Of the other items, %d fitting ones judge the epochs and calibrate, and %d are held out.",
         *(len(parts.fitting), len(parts.held_out)),
     )
+    # Choosing an epoch promises nothing, so it may use every photo of an item, but none of the held-out part.
+    judges = np.flatnonzero(np.isin(np.asarray(validation.items), np.asarray(parts.fitting.items)))
     network = loop.train(
-        prepared._replace(validation=parts.fitting),  # choosing an epoch must not touch the held-out part
+        prepared._replace(validation=validation.take(judges)),
         recipe,
         kind.likelihood,
         out / ".checkpoints",
@@ -209,6 +220,7 @@ def train(
         preprocessing,
         data_set.classes,
         input_noise and suits_input_noise(network),
+        trained_on=trained_on,
         samples=sample_pictures(validation, samples),
         provenance={"recipe": recipe.model_dump(), "training_images": len(training)},
     )

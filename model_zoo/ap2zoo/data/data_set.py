@@ -2,10 +2,13 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ap2serve.errors import DataError
-from ap2zoo.data.images import Images
+from ap2serve.internal import Preprocessing
+from ap2zoo.data.fingerprints import Fingerprints, fingerprints
+from ap2zoo.data.images import Images, Pixels
+from ap2zoo.data.items import unseen
 
 log = logging.getLogger(__name__)
 
@@ -26,10 +29,23 @@ class DataSet:
                 "The data has only a test split, and nothing is fitted to that. Give other images."
             )
         if self.main_is_training and not self.validation:
-            log.warning("Using the training split. If the model saw it, it will look surer than it is.")
+            raise DataError(
+                "The data has a training split and no validation split, and images that a model was trained on "
+                "would make it look better than it is. Put images that it never saw in val/, or give --data a "
+                "folder or a label file that holds only such images and names no split."
+            )
         return self.validation or self.main
 
     def for_evaluation(self) -> Images:
         if self.test or self.validation:
             log.info("Using the %s split", "test" if self.test else "validation")
         return self.test or self.for_calibration()
+
+    def load_unseen(
+        self, images: Images, preprocessing: Preprocessing, classes: Sequence[str], trained_on: Fingerprints | None
+    ) -> Pixels:
+        """Without the relatives of what a bundle was trained on, or if that is unknown, of the training split."""
+        loaded, training = images.load(preprocessing, classes), self.main if self.main_is_training else None
+        if training and trained_on is None:
+            trained_on = fingerprints(replace(training, labels=None).load(preprocessing, ()).values)
+        return unseen(loaded, trained_on, (training and training.groups) or ())

@@ -6,6 +6,7 @@ fixed camera, stay apart. docs/measurements/decisions.md says how well that work
 """
 
 import hashlib
+from functools import cache
 from itertools import product
 
 import numpy as np
@@ -24,7 +25,7 @@ _SHIFTS, _SCALES = (0, -0.03, 0.03), (1, 0.93, 1.07)
 _CANDIDATES, _CROWD = 32, 24  # nearest pictures
 _WIDER_CROWD, _SAMPLE = 0.025, 1000  # a share of all pictures, and how many stand for them
 # Relatives differ in fewer bits than the square of the crowd's distance over this. The wider crowd finds long bursts.
-_STRICTNESS, _WIDER_STRICTNESS = 170, 400
+_STRICTNESS, _WIDER_STRICTNESS = 150, 400
 _MOST_EXACT_PAIRS = 5e8
 _BATCH = 256
 
@@ -32,7 +33,7 @@ _BATCH = 256
 def fingerprints(pictures: NDArray[np.uint8]) -> Fingerprints:
     """`pictures` are shaped (images, channels, height, width)."""
     hashes = [
-        _hashes(_small(pictures[start : start + _BATCH]), 1, 0, 0) for start in range(0, len(pictures), _BATCH)
+        _hashes(_small(pictures[start : start + _BATCH])) for start in range(0, len(pictures), _BATCH)
     ]
     digests = b"".join(hashlib.sha256(picture.tobytes()).digest()[:_DIGEST_BYTES] for picture in pictures)
     return np.hstack([np.concatenate(hashes), np.frombuffer(digests, np.uint8).reshape(-1, _DIGEST_BYTES)])
@@ -60,7 +61,7 @@ def relatives(pictures: NDArray[np.uint8], known: Fingerprints) -> NDArray[np.in
 def _near(small: NDArray[np.float32], hashes: NDArray[np.uint8], index: Index | None) -> NDArray[np.int64]:
     """The search proposes candidates for each mirror image, and each is then tried against every crop."""
     count = min(_CANDIDATES, len(hashes))
-    candidates, distances, wider = [], [], []
+    candidates, distances = [], []
     for mirrored in (small, small[:, ::-1], small[:, :, ::-1], small[:, ::-1, ::-1]):
         crops = np.stack([_hashes(mirrored, *crop) for crop in product(_SCALES, _SHIFTS, _SHIFTS)])
         if index is None:
@@ -69,9 +70,8 @@ def _near(small: NDArray[np.float32], hashes: NDArray[np.uint8], index: Index | 
             matches = index.search(crops[0], count, threads=1)
         candidates.append(matches.keys.reshape(len(small), count).astype(np.int64))
         distances.append(_distances(crops[:, :, None], hashes[candidates[-1]]).min(0))
-        wider.append(_distances(crops[0][:, None], hashes[:_SAMPLE]))
     crowd = np.sort(distances)[..., min(_CROWD, count - 1)].min(0)
-    wider_crowd = np.quantile(np.min(wider, 0), _WIDER_CROWD, axis=1)
+    wider_crowd = np.quantile(_distances(_hashes(small)[:, None], hashes[:_SAMPLE]), _WIDER_CROWD, axis=1)
     limit = np.maximum(crowd**2 / _STRICTNESS, wider_crowd**2 / _WIDER_STRICTNESS)
     related = np.array(distances) + 1 < limit[:, None]
     return np.c_[related.nonzero()[1], np.array(candidates)[related]]
@@ -91,11 +91,12 @@ def _small(pictures: NDArray[np.uint8]) -> NDArray[np.float32]:
     return np.stack([np.asarray(grey.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR)) for grey in greys])
 
 
-def _hashes(small: NDArray[np.float32], scale: float, down: float, right: float) -> NDArray[np.uint8]:
+def _hashes(small: NDArray[np.float32], scale: float = 1, down: float = 0, right: float = 0) -> NDArray[np.uint8]:
     fine, coarse = (_blur(scale, down, blur) @ small @ _blur(scale, right, blur).T for blur in (_FINE, _COARSE))
     return np.packbits((fine - coarse > _FLAT).reshape(len(small), -1), axis=1)
 
 
+@cache
 def _blur(scale: float, shift: float, deviation: float) -> NDArray[np.float32]:
     """Gaussian weights, shaped (places, pixels), along one side."""
     places = _SIDE * (0.5 + shift + scale * _SPAN * ((np.arange(_GRID) + 0.5) / _GRID - 0.5))

@@ -30,19 +30,21 @@ class Pixels:
     values: NDArray[np.uint8]  # (images, channels, height, width)
     labels: NDArray[Any] | None  # class numbers, or booleans (images, classes) for multi-label
     files: NDArray[Any] | None = None  # the names of those that came from files
+    groups: NDArray[Any] | None = None  # as in `Images`
+    items: NDArray[np.int64] | None = None  # a number that related photos share, once `with_items` has looked
 
     def __len__(self) -> int:
         return len(self.values)
 
     def take(self, indices: NDArray[np.int64] | slice) -> "Pixels":
-        labels = None if self.labels is None else self.labels[indices]
-        files = None if self.files is None else self.files[indices]
+        columns = self.labels, self.files, self.groups, self.items
+        others = [None if column is None else column[indices] for column in columns]
         if isinstance(indices, slice) or not isinstance(self.values, np.memmap):
-            return Pixels(self.values[indices], labels, files)
+            return Pixels(self.values[indices], *others)
         values = _allocate((len(indices), *self.values.shape[1:]))  # a large part must stay on disk too
         for row, index in enumerate(indices):
             values[row] = self.values[index]
-        return Pixels(values, labels, files)
+        return Pixels(values, *others)
 
     def inputs(self, preprocessing: Preprocessing, batch: int = 32) -> Iterator[NDArray[np.float32]]:
         """The network's inputs, a batch at a time."""
@@ -88,7 +90,8 @@ class Images:
                 raise DataError("The only image cannot be read.")
             raise DataError(f"None of the {len(self)} images can be read.")
         files = np.array(names, object) if isinstance(self.sources[0], Path) else None
-        return Pixels(values[: len(readable)], None if labels is None else labels[readable], files)
+        groups = None if self.groups is None else np.array(self.groups, object)[readable]
+        return Pixels(values[: len(readable)], None if labels is None else labels[readable], files, groups)
 
     def _encoded(self, classes: Sequence[str]) -> NDArray[Any]:
         sets = self.label_sets()

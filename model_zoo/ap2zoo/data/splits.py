@@ -1,4 +1,4 @@
-"""The names that splits go by, and seeded splits that keep the classes' shares."""
+"""The names that splits go by, and fair, seeded splits that keep the classes' shares."""
 
 import re
 from collections import Counter, defaultdict
@@ -45,16 +45,17 @@ def _splits_by_word(name: str) -> dict[str, Split | None]:
 def split_by_class(
     labels: Sequence[str | tuple[str, ...]] | NDArray[Any], share: float, seed: int
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Indices of the rest and of about `share` of each class. A class of two or more is on both sides.
+    """Indices of the rest and of about `share` of each class. Split images with `split_by_item`, which calls this.
 
+    Each class's count is rounded at random, so that a rare class has the same chance as any other to be chosen.
     An image with several labels, as a tuple of names or a row of booleans, counts for its rarest.
     """
     random = np.random.default_rng(seed)
     _, codes = np.unique(_one_each(labels), return_inverse=True)
     chosen = np.zeros(len(codes), bool)
-    for code in range(codes.max() + 1):
-        members = random.permutation(np.flatnonzero(codes == code))
-        chosen[members[: min(max(round(share * len(members)), 1), len(members) - 1)]] = True
+    ends = share * np.cumsum([0, *np.bincount(codes)]) + np.random.default_rng([seed, 1]).random()
+    for code, count in enumerate(np.diff(ends.astype(int))):
+        chosen[random.permutation(np.flatnonzero(codes == code))[:count]] = True
     return np.flatnonzero(~chosen), np.flatnonzero(chosen)
 
 

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ap2serve.internal import PRESENT_ABOVE, Bundle, Floats, Runtime, choose_device, counted
+from ap2serve.internal import Bundle, Floats, Runtime, choose_device, counted
 from ap2zoo.data.images import Pixels
 from ap2zoo.evaluation import intervals
+from ap2zoo.evaluation.class_order import check_class_order, claims, presence
 from ap2zoo.evaluation.fidelity import Yardstick
 from ap2zoo.evaluation.scoring import ImageRuntime, Quality, score
 
@@ -35,7 +36,7 @@ _TIMED_ROUNDS, _TURN_S = 3, 0.03
 def measure(
     runtime: ImageRuntime, data: Pixels, kind: str, cost: float, quality_of: Quality, spare: Pixels
 ) -> dict[str, Any]:
-    """`data` is in random order, and is called `kind`. `cost` is that of one sample, divided by the effort.
+    """`data` has one photo of each item, in random order, and is called `kind`. `cost` is that of one sample, divided by the effort.
 
     `spare` images, which were not trained on either, add to the recall of classes that are scarce in `data`.
     """
@@ -45,11 +46,12 @@ def measure(
         for method in ["ap1", "ap2"] if has_noise else ["ap1"]:
             probabilities = score(runtime, data, method).probabilities
             found[method] = quality_of(probabilities, data.labels)
-        _report_quality(found[method], probabilities, data.labels, kind, quality_of)
         labels = data.labels
-        if extra := _of_scarce_classes(spare, _presence(labels, probabilities.shape[1])):
+        if extra := _of_scarce_classes(spare, presence(labels, probabilities.shape[1])):
             probabilities = np.concatenate([probabilities, score(runtime, extra, method).probabilities])
             labels = np.concatenate([labels, np.asarray(extra.labels)])
+        check_class_order(probabilities, labels, runtime.manifest.classes)
+        _report_quality(found[method], probabilities[: len(data)], data.labels, kind, quality_of)
         _report_recall(probabilities, labels, runtime.manifest.classes, len(labels) - len(data))
     if has_noise and cost > _DEAREST_SAMPLE:
         log.info("Comparing one pass with sampling would take long here; ap2 evaluate does it.")
@@ -89,25 +91,19 @@ def _ece_by_chance(probabilities: Floats, several: bool, quality_of: Quality) ->
     return float(np.mean([quality_of(probabilities, drawn())["ece"] for _ in range(_CHANCE_DRAWS)]))
 
 
-def _presence(labels: NDArray[Any], classes: int) -> NDArray[np.bool_]:
-    """As (images, classes), whether an image has one label or several."""
-    return labels if labels.ndim == 2 else labels[:, None] == np.arange(classes)
-
-
 def _of_scarce_classes(spare: Pixels, present: NDArray[np.bool_]) -> Pixels:
     """Those of the scarcest classes come first."""
     counts = present.sum(0)
     if spare.labels is None:
         return spare.take(slice(0))
-    rarest = np.where(_presence(spare.labels, len(counts)), counts, _IMAGES_FOR_RECALL).min(1)
+    rarest = np.where(presence(spare.labels, len(counts)), counts, _IMAGES_FOR_RECALL).min(1)
     order = np.argsort(rarest, kind="stable")
     return spare.take(order[rarest[order] < _IMAGES_FOR_RECALL][:_MOST_SPARE_IMAGES])
 
 
 def _report_recall(probabilities: Floats, labels: NDArray[Any], classes: Sequence[str], added: int) -> None:
-    present = _presence(labels, len(classes))
-    claimed = probabilities > PRESENT_ABOVE if labels.ndim == 2 else probabilities.argmax(1)
-    hits, counts = (present & _presence(claimed, len(classes))).sum(0), present.sum(0)
+    present = presence(labels, len(classes))
+    hits, counts = (present & claims(probabilities, labels.ndim == 2)).sum(0), present.sum(0)
     recalls = {k: intervals.wilson(hits[k] / counts[k], counts[k]) for k in np.flatnonzero(counts).tolist()}
     # Among many classes, those that are surely weak matter, and not those whose one image was wrong.
     shown = sorted(recalls, key=lambda k: recalls[k]["high"])[:_CLASSES_SHOWN]

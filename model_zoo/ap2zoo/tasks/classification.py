@@ -25,7 +25,7 @@ from ap2serve.tasks.classification import class_scores
 from ap2zoo.calibration.accuracy import accuracy_estimate
 from ap2zoo.calibration.decisions import decision_rules
 from ap2zoo.calibration.head import Head, HeadInputs, amended, amendments_for
-from ap2zoo.calibration.parts import IMAGES_FOR_SETS, Parts
+from ap2zoo.calibration.parts import ITEMS_FOR_SETS, Parts
 from ap2zoo.calibration.stages import ONE_PASS_METHODS, Evidence, temperatures
 from ap2zoo.data.class_matching import listed
 from ap2zoo.data.images import Pixels
@@ -140,7 +140,7 @@ class Classification(ImageTask, name="classification"):
                 log.info(
                     "Only if you will use coverage_per_class: at %s it needs about %d calibration images of each "
                     "class. With so few, every prediction set will hold %s: they have under %d held-out images each.",
-                    *(DEFAULT_COVERAGE, IMAGES_FOR_SETS, listed(scarce), needed),
+                    *(DEFAULT_COVERAGE, ITEMS_FOR_SETS, listed(scarce), needed),
                 )
         return task
 

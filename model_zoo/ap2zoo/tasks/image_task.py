@@ -29,12 +29,15 @@ from ap2zoo.calibration.fits import Fits, Match
 from ap2zoo.calibration.head import Head, HeadInputs, head_inputs, pooled
 from ap2zoo.calibration.kept import read_matches
 from ap2zoo.calibration.novelty import distance, novelty_features
-from ap2zoo.calibration.parts import Parts, divide
+from ap2zoo.calibration.parts import Parts, calibration_parts
 from ap2zoo.calibration.pipeline import calibrate
 from ap2zoo.calibration.posterior import with_posterior, without_posterior
 from ap2zoo.calibration.stages import Stage
 from ap2zoo.data.data_set import DataSet
+from ap2zoo.data.fingerprints import Fingerprints
 from ap2zoo.data.images import Pixels
+from ap2zoo.data.items import described, one_of_each
+from ap2zoo.evaluation.class_order import check_class_order
 from ap2zoo.data.options import DataOptions
 from ap2zoo.data.sources import open_data
 from ap2zoo.errors import ModelError
@@ -52,7 +55,7 @@ from ap2zoo.moments.base import Moments
 from ap2zoo.passes.noise import noise_kind
 from ap2zoo.publish import findings
 from ap2zoo.publish.assembly import VERIFIED_INPUTS, verified
-from ap2zoo.publish.held_out import with_file_names
+from ap2zoo.publish.origins import read_trained_on, with_trained_on, without_paths
 from ap2zoo.publish.reference import verify_kept
 from ap2zoo.publish.task import Arrays, Settings, Task, recalibrated
 from ap2zoo.publish.writing import check_writable, write_bundle
@@ -81,6 +84,7 @@ class ImageTask(Task):
     classes: Sequence[str]
     input_noise: bool = True
     fits: Fits = field(default_factory=Fits)
+    trained_on: Fingerprints | None = None  # unknown for a model that was trained elsewhere
 
     @abstractmethod
     def ap1_outputs(self, logits: Tensor) -> dict[str, Tensor]:
@@ -202,7 +206,7 @@ class ImageTask(Task):
     def publish(self, out: Path, parts: Parts | None, settings: Settings, test: Pixels | None = None) -> Path:
         """Calibrates, verifies, measures (on `test` if there is any) and writes the next version in `out`."""
         check_writable(out)
-        task = replace(self, provenance={**self.provenance, "calibration": vars(settings)})
+        task = replace(self, provenance={**without_paths(self.provenance), "calibration": vars(settings)})
         if parts is None:
             log.warning("With no calibration data, variances are too small and there are no sets or novelty.")
             bundle, quality = task._verified(out, None)[0], {}
@@ -213,11 +217,11 @@ class ImageTask(Task):
             cost = anatomy.cost(task.network, anatomy.noisy_nodes(task.network)) / min(settings.effort, 1)
             data, kind = parts.held_out, "held-out"
             if test is not None:
-                data, kind = test.take(np.random.default_rng(0).permutation(len(test))), "test"
+                data, kind = _trials(test), "test"
             quality = findings.measure(runtime, data, kind, cost, self.quality, parts.fitting)
-            bundle = with_file_names(bundle, parts)
             del runtime  # the cost is measured by another, and each holds the weights
         findings.report_cost(bundle)
+        bundle = with_trained_on(bundle, self.trained_on)
         path = write_bundle(
             replace(bundle, manifest=bundle.manifest.model_copy(update={"quality": quality})), out
         )
@@ -248,6 +252,7 @@ class ImageTask(Task):
             manifest.capabilities.input_noise,
             provenance=recalibrated(manifest),
             samples=bundle.samples(),
+            trained_on=read_trained_on(bundle),
         )
         if keep_match:
             task = replace(task, fits=read_matches(bundle, task.network))
@@ -260,8 +265,8 @@ class ImageTask(Task):
     ) -> Path:
         manifest, task = bundle.manifest, cls.reopened(bundle, keep_match=settings.keep_match)
         opened = open_data(data, reading, multilabel=cls.several_labels)
-        images = opened.for_calibration().load(manifest.preprocessing, manifest.classes)
-        return task.publish(out, divide(images, manifest.classes, settings.seed), settings)
+        parts = calibration_parts(opened, manifest.preprocessing, manifest.classes, settings.seed, task.trained_on)
+        return task.publish(out, parts, settings)
 
     @classmethod
     def evaluate(cls, runtime: ImageRuntime, data: str, reading: DataOptions, request: Request) -> str:
@@ -271,10 +276,12 @@ class ImageTask(Task):
         manifest, images = runtime.manifest, _shuffled_images(opened, runtime, request.limit)
         if images.labels is None:
             return cls.without_labels(runtime, images, data, request)
+        images = _trials(images)
         has_noise, labels = manifest.capabilities.dropout, np.asarray(images.labels)
         variants = request.variants or [v for v in USUAL_VARIANTS if has_noise or v.method == "ap1"]
 
         def measure(variant: Variant, scores: Scores) -> dict[str, Any]:
+            check_class_order(scores.probabilities, labels, manifest.classes)
             further = cls.further_quality(runtime, variant, scores, labels, request.coverage)
             return cls.quality(scores.probabilities, labels) | further
 
@@ -302,7 +309,15 @@ def _shuffled_images(data: DataSet, runtime: ImageRuntime, limit: int | None) ->
     """In random order, so that the first few are a fair sample."""
     images = data.for_evaluation()
     chosen = images.take(np.random.default_rng(0).permutation(len(images))[:limit])
-    return chosen.load(runtime.manifest.preprocessing, runtime.manifest.classes)
+    manifest = runtime.manifest
+    return data.load_unseen(chosen, manifest.preprocessing, manifest.classes, read_trained_on(runtime.bundle))
+
+
+def _trials(data: Pixels) -> Pixels:
+    trials = one_of_each(data)
+    if len(trials) < len(data):
+        log.info("There are %s to measure on, and one photo of each item counts.", described(data))
+    return trials
 
 
 def made_up_pictures(preprocessing: Preprocessing, count: int, seed: int = 0) -> NDArray[np.uint8]:

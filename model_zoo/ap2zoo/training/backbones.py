@@ -21,7 +21,7 @@ from ap2zoo.ir.network import Network
 from ap2zoo.ir.op import OPS, Weighted
 from ap2zoo.training.dropout_sites import branch_ends, inner_activations, stage_inputs, with_dropout
 from ap2zoo.training.freezing import last_blocks, trained_nodes
-from ap2zoo.training.recipe import Recipe, TunedLayers
+from ap2zoo.training.recipe import Framing, Recipe, TunedLayers
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ def _traced(recipe: Recipe, classes: int, size: int | None) -> tuple[Network, Pr
     torch.manual_seed(recipe.seed)  # of the new classifier
     backbone = timm_backbone if recipe.arch.startswith(TIMM_PREFIX) else transformers_backbone
     source = backbone(recipe.arch, (size, size) if size else None, classes, recipe.dropout)
-    preprocessing = _preprocessing(source, size)
+    preprocessing = _preprocessing(source, size, recipe.framing)
     return source.traced(preprocessing.input_shape).network, preprocessing
 
 
@@ -97,7 +97,7 @@ def _with_dropout(network: Network, recipe: Recipe) -> Network:
     return with_dropout(network, ends, recipe.dropout)
 
 
-def _preprocessing(source: Source, size: int | None) -> Preprocessing:
+def _preprocessing(source: Source, size: int | None, framing: Framing | None) -> Preprocessing:
     if not source.preprocessing:
         raise ModelError(
             f"{source.name} has no preprocessor_config.json. Save its image processor there too."
@@ -110,4 +110,6 @@ def _preprocessing(source: Source, size: int | None) -> Preprocessing:
             "resize": size,
             "interpolation": "bicubic",
         }
+    if framing:
+        fields |= {"resize": None, "pad": framing == "pad"}
     return Preprocessing.model_validate(fields)

@@ -10,11 +10,13 @@ import torch
 from ap2serve.errors import DataError, OptionError
 from ap2serve.internal import Preprocessing
 from ap2zoo import architectures
-from ap2zoo.calibration.parts import IMAGES_FOR_SETS, LEAST_IMAGES
+from ap2zoo.calibration.parts import ITEMS_FOR_SETS, LEAST_ITEMS, check_classes
 from ap2zoo.data.class_matching import listed
 from ap2zoo.data.data_set import DataSet
 from ap2zoo.data.images import Images, Pixels
-from ap2zoo.data.splits import split_by_class
+from ap2zoo.data.items import described, first_photos, split_by_item, unseen, with_items
+from ap2zoo.data.fingerprints import fingerprints
+from ap2zoo.evaluation.class_order import presence
 from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.ir.network import Network
 from ap2zoo.passes.normalisation import normalised, with_gains
@@ -36,7 +38,7 @@ class Prepared(NamedTuple):
 
 
 def prepare(data: DataSet, recipe: Recipe) -> Prepared:
-    training_images, validation_images = _split(data, recipe)
+    _check_labels(data, recipe)
     pixel_settings = recipe.model_dump(include={"antialias", "white_level"}, exclude_defaults=True)
     if recipe.pretrained:
         if recipe.width != 1 or recipe.normalisation not in (None, "frozen") or recipe.dropout_mode == "none":
@@ -44,10 +46,9 @@ def prepare(data: DataSet, recipe: Recipe) -> Prepared:
                 f"{recipe.arch} is pretrained, so it takes no --width or --dropout-mode none, "
                 "and no --normalisation but frozen or batch."
             )
-        network, preprocessing = backbones.pretrained(recipe, len(data.classes), training_images)
+        network, preprocessing = backbones.pretrained(recipe, len(data.classes), data.main)
         preprocessing = preprocessing.model_copy(update=pixel_settings)
-        loaded = (images.load(preprocessing, data.classes) for images in (training_images, validation_images))
-        return Prepared(network, preprocessing, *loaded)
+        return Prepared(network, preprocessing, *_loaded(data, preprocessing, recipe))
     if recipe.tune != "all":
         raise OptionError(
             f"{recipe.arch} is not pretrained, so --tune {recipe.tune} would leave random layers."
@@ -59,9 +60,9 @@ def prepare(data: DataSet, recipe: Recipe) -> Prepared:
     shape = _input_shape(data.main, recipe.size)
     torch.manual_seed(recipe.seed)
     network = untrained(recipe, shape, len(data.classes))
-    unscaled = Preprocessing(input_shape=shape, mean=(0,) * shape[0], std=(1,) * shape[0], **pixel_settings)
-    training = training_images.load(unscaled, data.classes)
-    validation = validation_images.load(unscaled, data.classes)
+    pixel_settings |= {"pad": recipe.framing == "pad", "resize": max(shape[1:]) if recipe.framing == "crop" else None}
+    unscaled = Preprocessing(input_shape=shape, mean=(0.5,) * shape[0], std=(1,) * shape[0], **pixel_settings)
+    training, validation = _loaded(data, unscaled, recipe)
     return Prepared(network, _standardising(unscaled, training), training, validation)
 
 
@@ -80,7 +81,7 @@ def untrained(recipe: Recipe, shape: Sequence[int], classes: int) -> Network:
     return with_gains(network) if recipe.normalisation == "analytic" else network
 
 
-def _split(data: DataSet, recipe: Recipe) -> tuple[Images, Images]:
+def _check_labels(data: DataSet, recipe: Recipe) -> None:
     if not data.main:
         raise DataError("The data has no training split with labels. Add one, in a folder such as train/.")
     counts = data.main.counts()
@@ -92,23 +93,37 @@ def _split(data: DataSet, recipe: Recipe) -> tuple[Images, Images]:
     if most >= _UNBALANCED_FROM * fewest and not recipe.balance:
         advice = "The model will learn these odds; --balance makes it treat the classes as equally likely."
         log.warning("%r has %d images, and %r only %d. %s", commonest, most, rarest, fewest, advice)
-    if data.validation:
-        return data.main, data.validation
-    if single := sorted(name for name, count in counts.items() if count == 1):
+
+
+def _loaded(data: DataSet, preprocessing: Preprocessing, recipe: Recipe) -> tuple[Pixels, Pixels]:
+    main = with_items(data.main.load(preprocessing, data.classes))
+    if not data.validation:
+        return split_for_training(main, data.classes, recipe)
+    validation = data.load_unseen(data.validation, preprocessing, data.classes, fingerprints(main.values))
+    check_classes(validation, data.classes)
+    return main, validation
+
+
+def split_for_training(data: Pixels, classes: Sequence[str], recipe: Recipe) -> tuple[Pixels, Pixels]:
+    """The training images, and the validation images, which are a fair sample of the other items."""
+    data = with_items(data)
+    present, items = presence(np.asarray(data.labels), len(classes)), np.asarray(data.items)
+    if single := [name for name, own in zip(classes, present.T, strict=True) if len(set(items[own])) == 1]:
         raise DataError(
-            f"There is only one image of {listed(single)}, which leaves none for validation. Add more, or leave "
-            "the class out."
+            f"There is only one item of {listed(single)}, which cannot be both learned and checked. Related "
+            "photos are one item. Add photos of others, or leave the class out."
         )
-    # A small set gives up to half of its images, so that calibration has enough however the classes round.
-    wanted = max(IMAGES_FOR_SETS + len(counts), 2 * len(counts))
-    share = max(recipe.validation_share, min(wanted / len(data.main), 0.5))
-    rest, held_out = split_by_class(data.main.labels, share, recipe.seed)
-    if len(held_out) < max(LEAST_IMAGES, len(counts) + 1):
+    # Few items give up as much as half of their number, so that calibration has enough.
+    wanted = max(ITEMS_FOR_SETS + len(classes), 2 * len(classes))
+    share = max(recipe.validation_share, min(wanted / len(first_photos(data)), 0.5))
+    training, validation = split_by_item(data, share, recipe.seed)
+    if (kept := len(first_photos(validation))) < max(LEAST_ITEMS, len(classes)):
         raise DataError(
-            f"{len(data.main)} images leave only {len(held_out)} for calibration, which needs {LEAST_IMAGES} and "
-            f"two of each class. Give at least {2 * max(LEAST_IMAGES, 2 * len(counts))}."
+            f"{described(data)} leave only {kept} for calibration, which needs {LEAST_ITEMS}. Related photos "
+            f"are one item. Give at least {2 * max(LEAST_ITEMS, len(classes))} items."
         )
-    return data.main.take(rest), data.main.take(held_out)
+    # A long chain of related photos, such as a video, is cut into several items. Its cuts must not leak.
+    return training, unseen(validation, fingerprints(training.values))
 
 
 def _input_shape(images: Images, side: int | None) -> tuple[Literal[1, 3], int, int]:
@@ -123,4 +138,6 @@ def _standardising(preprocessing: Preprocessing, training: Pixels) -> Preprocess
     levels = training.values[:: max(len(training) // _IMAGES_FOR_STATISTICS, 1)] / np.float32(255)
     mean = levels.mean((0, 2, 3), dtype=np.float64).round(3)
     std = levels.std((0, 2, 3), dtype=np.float64).round(3).clip(0.01)
+    if preprocessing.pad:  # the pictures are already padded in the colour of the mean
+        mean = np.array(preprocessing.mean)
     return preprocessing.model_copy(update={"mean": tuple(mean.tolist()), "std": tuple(std.tolist())})

@@ -11,6 +11,7 @@ _PRETRAINED = (TIMM_PREFIX, HUB_PREFIX)
 
 Tune = Literal["all", "last-stage", "head"]
 DropoutIn = Literal["tuned", "last-stage"]
+Framing = Literal["stretch", "pad", "crop"]
 DropoutMode = Literal["analytic", "standard", "none"]
 Normalisation = Literal["batch", "analytic", "analytic-init", "none", "frozen"]
 Optimiser = Literal["adamw", "sgd"]
@@ -18,6 +19,7 @@ Optimiser = Literal["adamw", "sgd"]
 # Where the defaults for a pretrained backbone differ.
 FINE_TUNING: dict[str, Any] = {
     "tune": "last-stage",
+    "framing": "stretch",
     "batch_size": 32,
     "learning_rate": 0.001,
     "validation_share": 0.2,
@@ -72,6 +74,7 @@ class Recipe(BaseModel):
     channel_dropout: float = Field(0.0, ge=0, lt=1)  # takes the place of `dropout` on feature maps
     blocks: int = Field(0, ge=0)  # the last ones of a transformer, which are trained and get dropout
     dropout_in: DropoutIn = "tuned"  # of a backbone's layers
+    framing: Framing | None = None  # None: a backbone's own crop, and otherwise a stretch
 
     @classmethod
     def chosen(cls, arch: str, images: int, tuned: TunedLayers | None = None, **choices: Any) -> Self:
@@ -86,6 +89,8 @@ class Recipe(BaseModel):
             return cls(arch=arch, **given)
         if given.get("normalisation") == "batch":
             given["normalisation"] = None  # a backbone's own
+        if given.get("framing") == "crop":
+            given["framing"] = None
         defaults: dict[str, Any] = {"epochs": _MOST_EPOCHS}  # a head on cached features can afford them
         if given.get("tune") != "head":
             defaults = TUNING_LAYERS | {"epochs": _epochs(_IMAGES_TO_SEE, images, _FEWEST_EPOCHS)}

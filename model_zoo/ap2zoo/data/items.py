@@ -1,0 +1,91 @@
+"""Related photos are one item, which lies on one side of every split and is one trial in every bound and interval."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ap2serve.errors import DataError
+from ap2serve.internal import counted
+from ap2zoo.data.fingerprints import Fingerprints, fingerprints, relatives
+from ap2zoo.data.images import Pixels
+from ap2zoo.data.splits import split_by_class
+
+log = logging.getLogger(__name__)
+
+
+def with_items(data: Pixels) -> Pixels:
+    """Numbers the items, from the groups that the user declared and the near copies among the pictures."""
+    if data.items is not None:
+        return data
+    firsts: dict[str | int, int] = {}
+    groups = [None] * len(data) if data.groups is None else data.groups
+    declared = np.array([firsts.setdefault(group or row, row) for row, group in enumerate(groups)])
+    links = declared[relatives(data.values, fingerprints(data.values))]
+    return replace(data, items=_leaders(links, len(data))[declared])
+
+
+def _leaders(links: NDArray[np.int64], count: int) -> NDArray[np.int64]:
+    """The best linked picture takes all that are within two links of it, and so on. So no chain grows into one item."""
+    neighbours = defaultdict(set)
+    for one, other in links.tolist():
+        neighbours[one].add(other)
+        neighbours[other].add(one)
+    leaders, free = np.arange(count), set(neighbours)
+    for leader in sorted(neighbours, key=lambda row: (-len(neighbours[row]), row)):
+        if leader in free:
+            near = neighbours[leader] & free
+            members = {leader}.union(near, *(neighbours[row] for row in near)) & free
+            leaders[list(members)] = leader
+            free -= members
+    return leaders
+
+
+def one_of_each(data: Pixels, seed: int = 0) -> Pixels:
+    """A random photo of each item, in random order. These are the independent trials that all statistics count."""
+    data = with_items(data)
+    order = np.random.default_rng(seed).permutation(len(data))
+    # An item of many photos would tend to come early, so the photos are drawn apart from the items' order.
+    _, drawn = np.unique(np.asarray(data.items)[order], return_index=True)
+    rows = np.sort(order[drawn])
+    return data.take(rows[np.random.default_rng(seed).permutation(len(rows))])
+
+
+def split_by_item(data: Pixels, share: float, seed: int) -> tuple[Pixels, Pixels]:
+    """The rest, and all photos of about `share` of the items. Every item has the same chance to be among those."""
+    data = with_items(data)
+    items, firsts = np.asarray(data.items), first_photos(data)
+    labels = np.zeros(len(firsts)) if data.labels is None else data.labels[firsts]
+    chosen = np.isin(items, items[firsts[split_by_class(labels, share, seed)[1]]])
+    return data.take(np.flatnonzero(~chosen)), data.take(np.flatnonzero(chosen))
+
+
+def first_photos(data: Pixels) -> NDArray[np.int64]:
+    """The row of each item's first."""
+    return np.sort(np.unique(np.asarray(with_items(data).items), return_index=True)[1])
+
+
+def unseen(data: Pixels, trained_on: Fingerprints | None, groups: Sequence[str | None] = ()) -> Pixels:
+    """Without the items that a model was trained on, which are known by their pictures or their declared groups."""
+    data, trained_groups = with_items(data), set(groups) - {None}
+    items, seen = np.asarray(data.items), np.zeros(len(data), bool)
+    if data.groups is not None:
+        seen[:] = [group in trained_groups for group in data.groups]
+    if trained_on is not None:
+        seen[relatives(data.values, trained_on)[:, 0]] = True
+    seen = np.isin(items, items[seen])
+    if seen.all():
+        raise DataError(
+            f"All {len(data)} images were trained on, or are related to such images. Give photos of other items."
+        )
+    if not seen.any():
+        return data
+    log.info("Left out %d of %d images, which were trained on or are related to such.", seen.sum(), len(data))
+    return data.take(np.flatnonzero(~seen))
+
+
+def described(data: Pixels) -> str:
+    return f"{counted(len(data), 'image')} of {counted(len(first_photos(data)), 'item')}"

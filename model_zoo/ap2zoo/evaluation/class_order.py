@@ -1,0 +1,49 @@
+"""Stops where the labels show that a model's classes are named in the wrong order."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ap2serve.errors import DataError
+from ap2serve.internal import PRESENT_ABOVE, Floats
+
+_LEAST_GAIN = 8  # images that the other order gets right, beyond the one that suggests each of its matches
+_SHOWN = 20
+
+
+def presence(labels: NDArray[np.generic], classes: int) -> NDArray[np.bool_]:
+    """As (images, classes), whether an image has one label or several."""
+    return np.asarray(labels if labels.ndim == 2 else labels[:, None] == np.arange(classes), bool)
+
+
+def claims(probabilities: Floats, several: bool) -> NDArray[np.bool_]:
+    return presence(probabilities > PRESENT_ABOVE if several else probabilities.argmax(1), probabilities.shape[1])
+
+
+def check_class_order(probabilities: Floats, labels: NDArray[np.generic], classes: Sequence[str]) -> None:
+    """A label belongs to another output if the two mostly go together, and no other label goes with that output.
+
+    So a weak model, which gives two classes the same answer, is not taken for one with misplaced names.
+    """
+    present = presence(labels, len(classes))
+    given = np.flatnonzero(present.any(0))
+    truth, claimed = present[:, given], claims(probabilities, labels.ndim == 2)
+    both = truth.T.astype(np.float32) @ claimed.astype(np.float32)
+    overlap = both / (truth.sum(0)[:, None] + claimed.sum(0) - both)
+    rows, outputs = np.arange(len(given)), overlap.argmax(1)
+    alone = np.bincount(outputs[overlap.max(1) > 0], minlength=len(classes))[outputs] == 1
+    moved = rows[(outputs != given) & (overlap.max(1) > 0.5) & alone]
+    # One class alone that is taken for another, of which there are no images, may be an honest confusion.
+    if len(moved) < 2 or (both[moved, outputs[moved]] - both[moved, given[moved]] - 1).sum() < _LEAST_GAIN:
+        return
+    lines = [
+        f"  output {outputs[row]} is named {classes[outputs[row]]!r}, but answers for {both[row, outputs[row]]:.0f} "
+        f"of the {truth[:, row].sum()} images of {classes[given[row]]!r}"
+        for row in sorted(moved, key=outputs.__getitem__)[:_SHOWN]
+    ]
+    order = dict(enumerate(classes)) | {outputs[row]: classes[given[row]] for row in moved}
+    is_whole = len(set(order.values())) == len(classes) <= _SHOWN
+    names = ",".join(order.values()) if is_whole else "in the order of its outputs"
+    advice = f"If the labels are right, export the model with --classes {names}"
+    raise DataError("\n".join(["The labels show that the model's classes are in the wrong order:", *lines, advice]))

@@ -19,7 +19,9 @@ from ap2zoo.data.sources import open_data
 from ap2zoo.data.splits import split_by_class
 from ap2zoo.evaluation.advice import MAX_ERRORS
 from ap2zoo.evaluation.scoring import score
+from ap2zoo.training.recipe import Recipe
 from benchmarks.limits import Limits
+from model_zoo.recalibrate import kept_back
 
 HELD_OUT_SHARE, COVERAGE = 0.4, 0.95
 
@@ -52,7 +54,7 @@ class Checks(Limits):
         self.runtime = Runtime(open_bundle(resolve(model)), choose_device("cpu", threads))
         self.manifest, self.splits = self.runtime.manifest, splits
         data, recipe = open_data(source), self.manifest.provenance["recipe"]
-        _, unseen = split_by_class(data.main.labels, recipe["validation_share"], recipe["seed"])
+        unseen = np.flatnonzero(kept_back(data.main, Recipe.model_validate(recipe)))
         calibration, test = (
             images.load(self.manifest.preprocessing, self.manifest.classes)
             for images in (data.main.take(unseen), data.test)

@@ -1,21 +1,36 @@
 """Makes a zoo model's next version, with this release's fits and the match to sampling that it has.
 
-It calibrates on the images that `ap2 train` kept back, divided as they were then, and measures on the test split.
+It calibrates on the images that `ap2 train` kept back, and measures on the test split.
 """
 
+from dataclasses import replace
 from pathlib import Path
 
 import click
+import numpy as np
+from numpy.typing import NDArray
 
 from ap2serve.format.bundle import resolve
 from ap2serve.tasks import open_bundle
 from ap2zoo.calibration.parts import divide
 from ap2zoo.commands.common import zoo_command
+from ap2zoo.data.fingerprints import fingerprints
+from ap2zoo.data.images import Images
+from ap2zoo.data.items import unseen
 from ap2zoo.data.sources import open_data
-from ap2zoo.data.splits import split_by_class
 from ap2zoo.publish.task import Settings
 from ap2zoo.tasks.classification import Classification
 from ap2zoo.training.recipe import Recipe
+
+
+def kept_back(images: Images, recipe: Recipe) -> NDArray[np.bool_]:
+    """Which images the zoo's models were not trained on. Their training rounded each class's count."""
+    labels, random = np.array(images.labels), np.random.default_rng(recipe.seed)
+    kept = np.zeros(len(labels), bool)
+    for name in np.unique(labels):
+        members = random.permutation(np.flatnonzero(labels == name))
+        kept[members[: round(recipe.validation_share * len(members))]] = True
+    return kept
 
 
 @click.command(help=__doc__)
@@ -26,15 +41,20 @@ def main(model: Path, data: str) -> None:
     bundle, images = open_bundle(resolve(model)), open_data(data)
     manifest = bundle.manifest
     recipe = Recipe.model_validate(manifest.provenance["recipe"])
-    training, kept_back = split_by_class(images.main.labels or [], recipe.validation_share, recipe.seed)
-    if len(training) != manifest.provenance["training_images"] or images.test is None:
+    kept = kept_back(images.main, recipe)
+    if (~kept).sum() != manifest.provenance["training_images"] or images.test is None:
         raise click.ClickException(f"{data} is not the data set that {manifest.name} was trained on.")
-    validation, test = (
+    training, validation, test = (
         part.load(manifest.preprocessing, manifest.classes)
-        for part in (images.main.take(kept_back), images.test)
+        for part in (
+            images.main.take(np.flatnonzero(~kept)),
+            images.main.take(np.flatnonzero(kept)),
+            images.test,
+        )
     )
-    parts = divide(validation, manifest.classes, recipe.seed)
-    task = Classification.reopened(bundle, keep_match=True)
+    trained_on = fingerprints(training.values)
+    parts, test = divide(unseen(validation, trained_on), recipe.seed), unseen(test, trained_on)
+    task = replace(Classification.reopened(bundle, keep_match=True), trained_on=trained_on)
     click.echo(task.publish(model, parts, Settings(seed=recipe.seed, keep_match=True), test))
 
 

@@ -57,7 +57,7 @@ def export(name):
     preprocessing = Preprocessing(input_shape=shape, mean=(0.5,) * shape[0], std=(0.29,) * shape[0])
     classes = [str(index) for index in range(count)]
     noise = np.random.default_rng(0).integers(256, size=(_IMAGES, *shape), dtype=np.uint8)
-    parts = divide(Pixels(noise, None), classes)
+    parts = divide(Pixels(noise, None))
     task = Classification(network, preprocessing, classes, input_noise=False)
     task = task.calibrated(parts, Settings(exact, effort=1e-3))
     shutil.rmtree(FOLDER / name, ignore_errors=True)

@@ -91,7 +91,7 @@ class Run:
 
     @cached_property
     def parts(self):
-        return divide(self.prepared.validation, self.data.classes)
+        return divide(self.prepared.validation)
 
     @cached_property
     def network(self):

@@ -46,7 +46,7 @@ def run(data, images, recipe, folder):
         random.permutation(len(data.main)), [images, images + VALIDATION_IMAGES]
     )
     prepared = prepare(DataSet(data.main.take(training), data.classes, data.main.take(validation)), recipe)
-    parts = divide(prepared.validation, data.classes, recipe.seed)
+    parts = divide(prepared.validation, recipe.seed)
     # The last epoch is kept, as in the paper, so the reports on the way need only a few images.
     network = loop.train(prepared._replace(validation=parts.fitting.take(slice(50))), recipe, SOFTMAX, folder)
     task = Classification(simplify(network), prepared.preprocessing, data.classes, input_noise=False)

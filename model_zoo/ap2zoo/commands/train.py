@@ -198,7 +198,11 @@ def train(
             choices, len(data_set.main), backbones.tuned_layers(untrained, recipe, data_set.main)
         )
     parts, trained_on = divide(validation, recipe.seed), fingerprints(training.values)
-    test = data_set.load_unseen(data_set.test, preprocessing, data_set.classes, trained_on) if data_set.test else None
+    test = (
+        data_set.load_unseen(data_set.test, preprocessing, data_set.classes, trained_on)
+        if data_set.test
+        else None
+    )
     log.info("Training on %s, on %s", described(training), device)
     log.info(
         "Of the other items, %d fitting ones judge the epochs and calibrate, and %d are held out.",

@@ -42,7 +42,11 @@ class DataSet:
         return self.test or self.for_calibration()
 
     def load_unseen(
-        self, images: Images, preprocessing: Preprocessing, classes: Sequence[str], trained_on: Fingerprints | None
+        self,
+        images: Images,
+        preprocessing: Preprocessing,
+        classes: Sequence[str],
+        trained_on: Fingerprints | None,
     ) -> Pixels:
         """Without the relatives of what a bundle was trained on, or if that is unknown, of the training split."""
         loaded, training = images.load(preprocessing, classes), self.main if self.main_is_training else None

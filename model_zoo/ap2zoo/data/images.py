@@ -20,6 +20,7 @@ from ap2zoo.data.class_matching import class_indices
 log = logging.getLogger(__name__)
 
 _MAX_BYTES_IN_MEMORY = 1 << 30
+_MOST_DOUBTED_SHARE = 0.01
 _Element = TypeVar("_Element", bound=np.generic)
 
 
@@ -76,15 +77,26 @@ class Images:
         return Counter(name for names in self.label_sets() for name in names)
 
     def load(self, preprocessing: Preprocessing, classes: Sequence[str]) -> Pixels:
-        """Decodes every image once. An unreadable file is reported and left out."""
+        """Decodes every image once. An unreadable file is reported and left out, and so is a rare doubtful one."""
         labels = None if self.labels is None else self._encoded(classes)
         values = _allocate((len(self), *preprocessing.input_shape))
         readable: list[int] = []
         names: list[str] = []
+        doubted: list[str] = []
         for batch in read_batches(self.sources, preprocessing, unreadable=_report_skipped):
-            values[len(readable) : len(readable) + len(batch.indices)] = batch.pixels
-            readable += batch.indices
-            names += batch.names
+            for index, name, pixels, reason in zip(
+                batch.indices, batch.names, batch.pixels, batch.review_reasons, strict=True
+            ):
+                if reason:  # a server would never accept it, so it must neither train nor certify
+                    doubted.append(f"{name}. {reason}")
+                    continue
+                values[len(readable)] = pixels
+                readable.append(index)
+                names.append(name)
+        if len(doubted) > _MOST_DOUBTED_SHARE * len(self):
+            raise DataError(f"{len(doubted)} of {len(self)} images may be read wrongly, such as {doubted[0]}")
+        for doubt in doubted:
+            log.warning("Skipped: %s", doubt)
         if not readable:
             if len(self) == 1:
                 raise DataError("The only image cannot be read.")

@@ -18,7 +18,9 @@ def presence(labels: NDArray[np.generic], classes: int) -> NDArray[np.bool_]:
 
 
 def claims(probabilities: Floats, several: bool) -> NDArray[np.bool_]:
-    return presence(probabilities > PRESENT_ABOVE if several else probabilities.argmax(1), probabilities.shape[1])
+    return presence(
+        probabilities > PRESENT_ABOVE if several else probabilities.argmax(1), probabilities.shape[1]
+    )
 
 
 def check_class_order(probabilities: Floats, labels: NDArray[np.generic], classes: Sequence[str]) -> None:
@@ -46,4 +48,6 @@ def check_class_order(probabilities: Floats, labels: NDArray[np.generic], classe
     is_whole = len(set(order.values())) == len(classes) <= _SHOWN
     names = ",".join(order.values()) if is_whole else "in the order of its outputs"
     advice = f"If the labels are right, export the model with --classes {names}"
-    raise DataError("\n".join(["The labels show that the model's classes are in the wrong order:", *lines, advice]))
+    raise DataError(
+        "\n".join(["The labels show that the model's classes are in the wrong order:", *lines, advice])
+    )

@@ -36,7 +36,7 @@ _TIMED_ROUNDS, _TURN_S = 3, 0.03
 def measure(
     runtime: ImageRuntime, data: Pixels, kind: str, cost: float, quality_of: Quality, spare: Pixels
 ) -> dict[str, Any]:
-    """`data` has one photo of each item, in random order, and is called `kind`. `cost` is that of one sample, divided by the effort.
+    """`data` is from `one_of_each`, and is called `kind`. `cost` is that of one sample, divided by the effort.
 
     `spare` images, which were not trained on either, add to the recall of classes that are scarce in `data`.
     """

@@ -37,10 +37,10 @@ from ap2zoo.data.data_set import DataSet
 from ap2zoo.data.fingerprints import Fingerprints
 from ap2zoo.data.images import Pixels
 from ap2zoo.data.items import described, one_of_each
-from ap2zoo.evaluation.class_order import check_class_order
 from ap2zoo.data.options import DataOptions
 from ap2zoo.data.sources import open_data
 from ap2zoo.errors import ModelError
+from ap2zoo.evaluation.class_order import check_class_order
 from ap2zoo.evaluation.comparison import Request, Variant, add_corruptions, add_distances, compare
 from ap2zoo.evaluation.scoring import ImageRuntime
 from ap2zoo.evaluation.tables import Measures, Table, tables
@@ -265,7 +265,9 @@ class ImageTask(Task):
     ) -> Path:
         manifest, task = bundle.manifest, cls.reopened(bundle, keep_match=settings.keep_match)
         opened = open_data(data, reading, multilabel=cls.several_labels)
-        parts = calibration_parts(opened, manifest.preprocessing, manifest.classes, settings.seed, task.trained_on)
+        parts = calibration_parts(
+            opened, manifest.preprocessing, manifest.classes, settings.seed, task.trained_on
+        )
         return task.publish(out, parts, settings)
 
     @classmethod

@@ -13,9 +13,9 @@ from ap2zoo import architectures
 from ap2zoo.calibration.parts import ITEMS_FOR_SETS, LEAST_ITEMS, check_classes
 from ap2zoo.data.class_matching import listed
 from ap2zoo.data.data_set import DataSet
+from ap2zoo.data.fingerprints import fingerprints
 from ap2zoo.data.images import Images, Pixels
 from ap2zoo.data.items import described, first_photos, split_by_item, unseen, with_items
-from ap2zoo.data.fingerprints import fingerprints
 from ap2zoo.evaluation.class_order import presence
 from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.ir.network import Network
@@ -60,7 +60,10 @@ def prepare(data: DataSet, recipe: Recipe) -> Prepared:
     shape = _input_shape(data.main, recipe.size)
     torch.manual_seed(recipe.seed)
     network = untrained(recipe, shape, len(data.classes))
-    pixel_settings |= {"pad": recipe.framing == "pad", "resize": max(shape[1:]) if recipe.framing == "crop" else None}
+    pixel_settings |= {
+        "pad": recipe.framing == "pad",
+        "resize": max(shape[1:]) if recipe.framing == "crop" else None,
+    }
     unscaled = Preprocessing(input_shape=shape, mean=(0.5,) * shape[0], std=(1,) * shape[0], **pixel_settings)
     training, validation = _loaded(data, unscaled, recipe)
     return Prepared(network, _standardising(unscaled, training), training, validation)
@@ -116,14 +119,21 @@ def split_for_training(data: Pixels, classes: Sequence[str], recipe: Recipe) -> 
     # Few items give up as much as half of their number, so that calibration has enough.
     wanted = max(ITEMS_FOR_SETS + len(classes), 2 * len(classes))
     share = max(recipe.validation_share, min(wanted / len(first_photos(data)), 0.5))
-    training, validation = split_by_item(data, share, recipe.seed)
-    if (kept := len(first_photos(validation))) < max(LEAST_ITEMS, len(classes)):
+    while True:
+        training, validation = split_by_item(data, share, recipe.seed)
+        # A long chain of related photos, such as a video, is cut into several items. Its cuts must not leak.
+        if training and validation:
+            validation = unseen(validation, fingerprints(training.values))
+        kept = len(first_photos(validation))
+        if kept >= wanted - 1 or share >= 0.5:
+            break
+        share = min(1.1 * share, 0.5)
+    if kept < max(LEAST_ITEMS, len(classes)):
         raise DataError(
             f"{described(data)} leave only {kept} for calibration, which needs {LEAST_ITEMS}. Related photos "
             f"are one item. Give at least {2 * max(LEAST_ITEMS, len(classes))} items."
         )
-    # A long chain of related photos, such as a video, is cut into several items. Its cuts must not leak.
-    return training, unseen(validation, fingerprints(training.values))
+    return training, validation
 
 
 def _input_shape(images: Images, side: int | None) -> tuple[Literal[1, 3], int, int]:

@@ -44,7 +44,7 @@ class Runtime(Generic[AnyManifest, AnyScores]):
         self.manifest = bundle.manifest
         self.task: Task[AnyManifest, AnyScores] = TASKS[self.manifest.task](self.manifest)
         self.device = device
-        self._bundle, self._native = bundle, native
+        self.bundle, self._native = bundle, native
         self._loaded: dict[Graph, Session] = {}
         self._loading = threading.Lock()
         self._pass_size = max(_PASS_VALUES[device.name] // self.manifest.largest_activation, 1)
@@ -135,9 +135,9 @@ class Runtime(Generic[AnyManifest, AnyScores]):
     def _open_stem(self, whole: list[str]) -> Session:
         """`whole` are the graphs that repeat the stem."""
         with self._blaming(STEM):
-            stem = self._bundle.outline(STEM)
+            stem = self.bundle.outline(STEM)
             if is_worth_sharing(stem):
-                self._rewritten = {STEM: stem} | {name: self._bundle.outline(name) for name in whole}
+                self._rewritten = {STEM: stem} | {name: self.bundle.outline(name) for name in whole}
                 share_stem(stem, (self._rewritten[name] for name in whole))
             return self._session(stem)
 
@@ -158,13 +158,11 @@ class Runtime(Generic[AnyManifest, AnyScores]):
         return session
 
     def _outline(self, name: str) -> ModelProto:
-        return self._rewritten.get(name) or self._bundle.outline(name)
+        return self._rewritten.get(name) or self.bundle.outline(name)
 
     def _session(self, outline: ModelProto, max_rows: int | None = None) -> Session:
         max_rows = max_rows or min(self._pass_size, self.device.batch_size)
-        return Session(
-            self._bundle.with_weights(outline), self.device, native=self._native, max_rows=max_rows
-        )
+        return Session(self.bundle.with_weights(outline), self.device, native=self._native, max_rows=max_rows)
 
     @contextmanager
     def _blaming(self, name: str) -> Iterator[None]:
@@ -173,10 +171,10 @@ class Runtime(Generic[AnyManifest, AnyScores]):
         except Ap2Error:
             raise
         except Exception as error:  # onnxruntime's errors share no base class
-            raise BundleError(f"{self._bundle.path / name}.onnx does not run: {error}") from error
+            raise BundleError(f"{self.bundle.path / name}.onnx does not run: {error}") from error
 
     def _check(self, graph: Graph, session: Session) -> None:
-        task, stored, where = self.task, self._bundle.checks(), f"{self._bundle.path / graph.name}.onnx"
+        task, stored, where = self.task, self.bundle.checks(), f"{self.bundle.path / graph.name}.onnx"
         outputs = self.outputs_to_check(graph, session, stored[task.checked_on])
         if (width := next(iter(outputs.values())).shape[1]) != len(task.output_names):
             raise BundleError(f"{where} has {width} outputs, unlike its manifest.")

@@ -56,11 +56,11 @@ def test_the_head_starts_from_the_samples_covariance(classes, tolerance):
 
 def test_identical_images_are_refused():
     with pytest.raises(DataError, match="alike"):
-        divide(Pixels(np.zeros((100, 1, 2, 2), np.uint8), None), list("ab"))
+        divide(Pixels(np.zeros((100, 1, 2, 2), np.uint8), None))
 
 
 def test_no_image_is_both_fitted_to_and_held_out():
     numbers = np.arange(200, dtype=np.uint8)
-    fitting, held_out = divide(Pixels(numbers.reshape(-1, 1, 1, 1), numbers % 4), list("abcd"))
+    fitting, held_out = divide(Pixels(numbers.reshape(-1, 1, 1, 1), numbers % 4))
     assert sorted([*fitting.values.ravel(), *held_out.values.ravel()]) == numbers.tolist()
     np.testing.assert_array_equal(held_out.labels, held_out.values.ravel() % 4)

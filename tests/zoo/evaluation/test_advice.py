@@ -49,9 +49,7 @@ def calibrated(ap2, trained, tmp_path_factory):
         result = ap2("calibrate", "--model", trained, "--data", data, "--out", folder / "m", "--effort", 0.02)
     assert result.exit_code == 0, result.output
     manifest = open_bundle(folder / "m/1").manifest
-    held_out = divide(open_data(data).main.load(manifest.preprocessing, manifest.classes), manifest.classes)[
-        1
-    ]
+    held_out = divide(open_data(data).main.load(manifest.preprocessing, manifest.classes)).held_out
     return folder / "m/1", held_out, dict(zip(("ap1", "ap2"), seen, strict=True))
 
 

@@ -116,10 +116,10 @@ def test_a_small_unbalanced_set_leaves_enough_for_calibration(tmp_path, caplog):
     with caplog.at_level(logging.WARNING):
         prepared = prepare(open_data(data), Recipe(size=8))
     assert "'2' only 2" in caplog.text
-    assert set(prepared.training.labels) == set(prepared.validation.labels) == {0, 1, 2}
-    assert sum(map(len, divide(prepared.validation, ["1", "2", "10"]))) >= 40
+    assert set(prepared.training.labels) == {0, 1, 2}
+    assert sum(map(len, divide(prepared.validation))) >= 40
     next((data / "2").iterdir()).unlink()
-    with pytest.raises(DataError, match="only one image of '2'"):
+    with pytest.raises(DataError, match="only one item of '2'"):
         prepare(open_data(data), Recipe(size=8))
 
 

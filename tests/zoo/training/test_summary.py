@@ -1,8 +1,8 @@
 """What `ap2 train` tells a newcomer who has few, unbalanced photos."""
 
-import json
 import re
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +10,8 @@ import pytest
 from ap2serve import Predictor
 from ap2serve.inference.runtime import Runtime
 from ap2serve.tasks import open_bundle
+from ap2zoo.calibration.parts import divide
+from ap2zoo.commands import train
 from ap2zoo.evaluation import label_metrics, metrics
 from ap2zoo.publish import findings
 from ap2zoo.training.learner import Learner
@@ -27,16 +29,21 @@ def trained(ap2, tmp_path_factory):
         judged_on.extend(prepared.validation.files)
         build(learner, prepared, *arguments)
 
+    divided = []
     options = ["--size", 8, "--width", 0.25, "--epochs", 3, "--batch-size", 16, "--effort", 0.001]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Learner, "__init__", watched)
+        patch.setattr(train, "divide", lambda *given: divided.append(divide(*given)) or divided[0])
         result = ap2("train", "--data", photos, "--out", folder / "model", "--no-input-noise", *options)
     assert result.exit_code == 0, result.output
-    files = json.loads(open_bundle(folder / "model/1").file("held-out.json"))
+    files = {
+        name: sorted(Path(file).relative_to(photos).as_posix() for file in part.files)
+        for name, part in divided[0]._asdict().items()
+    }
     return folder, result.stderr, files, judged_on
 
 
-def test_the_recorded_files_give_the_recorded_figures(trained):
+def test_the_held_out_files_give_the_recorded_figures(trained):
     folder, _, files, _ = trained
     reply = Predictor.load(folder / "model").predict([folder / "photos" / name for name in files["held_out"]])
     probabilities = np.array([answer.probabilities for answer in reply.predictions])
@@ -61,6 +68,19 @@ def test_the_rare_class_s_recall_uses_all_its_validation_images(trained):
     )
     assert re.search(rf"rare +\d+% +\({hits} of {len(rare)};", printed)
     assert f"rough: with only {len(files['held_out'])} images" in printed
+
+
+def test_the_bundle_holds_no_names_or_paths(trained):
+    folder, _, files, _ = trained
+    content = b"".join(file.read_bytes() for file in (folder / "model/1").iterdir())
+    assert not any(name.encode() in content for name in [folder.name, *files["held_out"], *files["fitting"]])
+
+
+def test_a_later_evaluation_leaves_out_the_training_images(ap2, trained):
+    folder, _, files, _ = trained
+    quick = ["--methods", "ap1", "--reference-images", 0]
+    result = ap2("evaluate", "--model", folder / "model", "--data", folder / "photos", *quick)
+    assert f"Left out {225 - sum(map(len, files.values()))} of 225 images" in result.stderr
 
 
 def test_odds_of_four_to_one_bring_the_advice_to_balance(trained):

@@ -72,7 +72,7 @@ def test_a_damaged_checkpoint_is_named_and_kept(run, tmp_path):
 
 def test_a_small_set_keeps_enough_for_prediction_sets(tmp_path):
     data = open_data(class_folders(tmp_path / "enough", 200))
-    assert len(divide(prepare(data, RECIPE).validation, data.classes).held_out) >= 19
+    assert len(divide(prepare(data, RECIPE).validation).held_out) >= 19
     with pytest.raises(DataError, match="at least 80"):
         prepare(open_data(class_folders(tmp_path / "few", 60)), RECIPE)
 

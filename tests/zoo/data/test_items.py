@@ -100,7 +100,7 @@ def test_copies_do_not_count_as_trials():
 
 def broken_and_covered(world, items, share, rate):
     world = world._replace(photos=with_items(world.photos))
-    found, covered = zip(*(promises.draw(world, items, share, seed) for seed in range(8)), strict=True)
+    found, covered = zip(*(promises.draw(world, items, share, seed) for seed in range(12)), strict=True)
     return np.array(found)[:, promises.RATES.index(rate), 1].sum(), np.mean(covered)
 
 

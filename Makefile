@@ -41,6 +41,7 @@ check-ort-api: ; $(CXX) -std=c++17 -fsyntax-only -I "$(ORT_INCLUDE)" service/ker
 
 # The benchmarks, a line each. docs/measurements/ has their figures.
 check-uncertainty check-decisions: check-%: env-dev ; $(BENCHMARKS).$* $(ARGS)
+check-coverage-alert: env-dev ; $(BENCHMARKS).coverage_alert
 check-drift: env-timm ; $(BENCHMARKS).drift $(ARGS)
 check-own-model: env-dev ; $(BENCHMARKS).own_model.small $(ARGS)
 check-sources: env-timm ; $(BENCHMARKS).own_model.sources $(ARGS)

@@ -18,7 +18,7 @@ from ap2serve.backend.devices import choose_device
 from ap2serve.format.bundle import resolve
 from ap2serve.inference.runtime import Runtime
 from ap2serve.tasks import open_bundle
-from ap2serve.tasks.accuracy import estimate_accuracy, seen_in
+from ap2serve.tasks.accuracy import estimate_accuracy, traffic_of
 from ap2serve.tasks.scores import UNFAMILIAR_ABOVE
 from ap2zoo.data import damage
 from ap2zoo.data.images import Images, Pixels
@@ -96,7 +96,7 @@ def damaged_cases(test, count):
 
 def estimated(runtime, scores, rows=slice(None)):
     fit, unfamiliar = runtime.manifest.calibration.accuracy_estimate, scores.novelty[rows] > UNFAMILIAR_ABOVE
-    return estimate_accuracy(fit, seen_in(fit, "ap2", scores.probabilities[rows], unfamiliar))
+    return estimate_accuracy(fit, traffic_of(fit, "ap2", scores.probabilities[rows], unfamiliar))
 
 
 def under_damage(runtime, test, clean):

@@ -158,13 +158,14 @@ tests:
     interval: 1m
     input_series:
       - {series: 'ap2_promise_misses_total{job="ap2serve", model="broken", promise="coverage"}', values: 0+10x40}
-      - {series: 'ap2_promise_allowed_misses_total{job="ap2serve", model="broken", promise="coverage"}', values: 0+3x40}
+      - {series: 'ap2_promise_tolerated_misses_total{job="ap2serve", model="broken", promise="coverage"}', values: 0+5x40}
       - {series: 'ap2_promise_misses_total{job="ap2serve", model="sound", promise="coverage"}', values: 0+600x40}
-      - {series: 'ap2_promise_allowed_misses_total{job="ap2serve", model="sound", promise="coverage"}', values: 0+500x40}
+      - {series: 'ap2_promise_allowed_misses_total{job="ap2serve", model="sound", promise="coverage"}', values: 0+250x40}
+      - {series: 'ap2_promise_tolerated_misses_total{job="ap2serve", model="sound", promise="coverage"}', values: 0+750x40}
       - {series: 'ap2_promise_misses_total{job="ap2serve", model="sound", promise="coverage_per_class", class="Shirt"}', values: 0+4x40}
-      - {series: 'ap2_promise_allowed_misses_total{job="ap2serve", model="sound", promise="coverage_per_class", class="Shirt"}', values: 0+1x40}
+      - {series: 'ap2_promise_tolerated_misses_total{job="ap2serve", model="sound", promise="coverage_per_class", class="Shirt"}', values: 0+2x40}
       - {series: 'ap2_promise_misses_total{job="ap2serve", model="sound", promise="coverage_per_class", class="Bag"}', values: 0x40}
-      - {series: 'ap2_promise_allowed_misses_total{job="ap2serve", model="sound", promise="coverage_per_class", class="Bag"}', values: 0+9x40}
+      - {series: 'ap2_promise_tolerated_misses_total{job="ap2serve", model="sound", promise="coverage_per_class", class="Bag"}', values: 0+9x40}
     alert_rule_test:
       - {eval_time: 30m, alertname: Ap2MaxErrorBroken}
       - eval_time: 30m

@@ -111,12 +111,12 @@ groups:
         annotations:
           summary: "More of the images that {{ $labels.model }} accepts are wrong than max_error allows."
 
-      # Coverage is promised on average over calibrations, so a sound bundle may miss somewhat more than allowed.
+      # Coverage is promised on average over calibrations, so the server tolerates more misses than it allows.
       - alert: Ap2CoverageBroken
         expr: |-
           (sum by (model, promise, class) (increase(ap2_promise_misses_total{job="ap2serve", promise!="max_error"}[1d]))
-            - 1.5 * sum by (model, promise, class) (increase(ap2_promise_allowed_misses_total{job="ap2serve"}[1d])))
-          / sqrt(1 + 1.5 * sum by (model, promise, class) (increase(ap2_promise_allowed_misses_total{job="ap2serve"}[1d])))
+            - sum by (model, promise, class) (increase(ap2_promise_tolerated_misses_total{job="ap2serve"}[1d])))
+          / sqrt(1 + sum by (model, promise, class) (increase(ap2_promise_tolerated_misses_total{job="ap2serve"}[1d])))
           > 3
         for: 5m
         labels: {severity: warning}

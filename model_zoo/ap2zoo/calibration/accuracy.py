@@ -1,13 +1,16 @@
 """Learns from damaged copies of the fitting images how accuracy follows what a server can see."""
 
+import logging
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ap2serve.internal import UNFAMILIAR_ABOVE, AccuracyFit, Calibration, seen_in, signs
+from ap2serve.internal import UNFAMILIAR_ABOVE, AccuracyFit, Calibration, signs, traffic_of, why_no_estimate
 from ap2zoo.calibration.stages import ONE_PASS_METHODS, Evidence, Observed
 from ap2zoo.data import damage
+
+log = logging.getLogger(__name__)
 
 # Each kind with a middling, a strong and a slight level: a small budget reaches only the first of them.
 _DAMAGE: dict[damage.Damage, tuple[float, float, float]] = {
@@ -28,9 +31,9 @@ _DAMAGE: dict[damage.Damage, tuple[float, float, float]] = {
 _WORK = 3e12  # multiply-adds: about 650 images of a ResNet-50
 _FEWEST_A_CASE, _MOST_A_CASE = 32, 300
 _PRIOR_IMAGES = 3  # hold each class to the mean of all
-_SMALL_DROP = (
-    0.1  # errors count relative to a case's drop plus this, so that ruined cases do not rule the fit
-)
+_SMALL_DROP = 0.1  # errors count relative to a case's drop plus this, so that ruined cases do not rule
+_ALERT_ABOVE = 0.05  # the gap at which Ap2AccuracyDrop fires
+_MOST_UNNOTICED = 0.1  # of the accuracy that is lost in clear drops
 
 
 class _Answers(NamedTuple):
@@ -39,9 +42,18 @@ class _Answers(NamedTuple):
     right: NDArray[Any]
 
 
+class Trial(NamedTuple):
+    """What one kind and level of damage did to one method's answers."""
+
+    kind: str
+    change: NDArray[Any]  # in shortfall, collapse and lost accuracy
+    lost: NDArray[Any]  # for each image, 1 if its answer became wrong, and −1 if it became right
+
+
 def damaged_copies(cost: int | None, available: int, effort: float) -> int:
     """How many images the fit may run. `cost` is None where it is unknown, as for an opaque stem."""
-    return int(effort * (available if cost is None else min(_WORK / cost, 10 * available)))
+    affordable = available if cost is None else min(_WORK / cost, 10 * available)
+    return int(effort * max(affordable, len(_DAMAGE) * min(_FEWEST_A_CASE, available)))
 
 
 def accuracy_estimate(evidence: Evidence, earlier: Calibration) -> dict[str, Any]:
@@ -59,13 +71,31 @@ def accuracy_estimate(evidence: Evidence, earlier: Calibration) -> dict[str, Any
 
     clean = answers(evidence.fitting)
     fit = _undamaged(clean, evidence.fitting.labels.numpy())
-    changes = []
+    trials = []
     for rows, kind, level in _cases(len(evidence.fitting.labels), evidence.copies):
         for method, damaged in answers(evidence.damaged(rows, kind, level)).items():
             # Against the same images undamaged, so that their own difficulty cancels.
             before = _Answers(*(part[rows] for part in clean[method]))
-            changes.append(_measured(fit, method, damaged) - _measured(fit, method, before))
-    return {"accuracy_estimate": with_slopes(fit, np.reshape(changes, (-1, 3)))}
+            change = _measured(fit, method, damaged) - _measured(fit, method, before)
+            trials.append(Trial(kind.__name__, change, before.right.astype(int) - damaged.right))
+    fit = with_slopes(fit, np.reshape([trial.change for trial in trials], (-1, 3)))
+    if unnoticed := unnoticed_damage(fit, trials):
+        log.info("The model gets no estimate of its accuracy without labels. %s", why_no_estimate(unnoticed))
+        return {"unnoticed_damage": unnoticed}
+    return {"accuracy_estimate": fit}
+
+
+def unnoticed_damage(fit: AccuracyFit, trials: list[Trial]) -> list[str]:
+    """The kinds of damage that clearly cost accuracy and raised no alert, if they add up to more than a fluke."""
+    clear = [
+        trial
+        for trial in trials
+        if trial.lost.mean() > max(_SMALL_DROP, 2 * trial.lost.std() / np.sqrt(len(trial.lost)))
+    ]
+    slopes = [fit.shortfall_slope, fit.collapse_slope]
+    unnoticed = [trial for trial in clear if trial.change[:2] @ slopes <= _ALERT_ABOVE]
+    hidden, lost = (sum(trial.lost.mean() for trial in some) for some in (unnoticed, clear))
+    return sorted({trial.kind for trial in unnoticed}) if hidden > _MOST_UNNOTICED * lost else []
 
 
 def with_slopes(fit: AccuracyFit, changes: NDArray[Any]) -> AccuracyFit:
@@ -106,7 +136,7 @@ def _undamaged(clean: dict[str, _Answers], labels: NDArray[Any]) -> AccuracyFit:
 
 
 def _measured(fit: AccuracyFit, method: str, answers: _Answers) -> NDArray[Any]:
-    found = signs(fit, seen_in(fit, method, answers.probabilities, answers.unfamiliar))
+    found = signs(fit, traffic_of(fit, method, answers.probabilities, answers.unfamiliar))
     return np.array([found.shortfall, found.collapse, found.baseline - answers.right.mean()])
 
 
@@ -114,5 +144,5 @@ def _cases(images: int, copies: int) -> list[tuple[NDArray[np.int64], damage.Dam
     """Each case takes the images after those of the one before."""
     cases = [(kind, levels[step]) for step in range(3) for kind, levels in _DAMAGE.items()]
     size = min(max(copies // len(cases), _FEWEST_A_CASE), _MOST_A_CASE, images)
-    chosen = cases[: copies // size] if size >= _FEWEST_A_CASE else []
+    chosen = cases[: copies // size]
     return [((np.arange(size) + index * size) % images, *case) for index, case in enumerate(chosen)]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ap2serve.errors import DataError, OptionError
-from ap2serve.internal import LEAST_ESTIMATED_IMAGES, UNFAMILIAR_ABOVE, counted, estimate_accuracy, seen_in
+from ap2serve.internal import LEAST_ESTIMATED_IMAGES, UNFAMILIAR_ABOVE, counted, estimate_accuracy, fingerprints, traffic_of, why_no_estimate
 from ap2zoo.data.images import Pixels
 from ap2zoo.evaluation.comparison import Request, Variant
 from ap2zoo.evaluation.scoring import ImageRuntime, score
@@ -43,22 +43,22 @@ def estimates(
     manifest, unlabelled = runtime.manifest, f"The images in {source} have no labels"
     if (fit := manifest.calibration.accuracy_estimate) is None:
         raise DataError(
-            f"{unlabelled}, and {manifest.name} cannot estimate its accuracy without them. Give class folders "
-            "or a label file, or run `ap2 calibrate` on labelled images first."
-        )
-    if len(data) < LEAST_ESTIMATED_IMAGES:
-        raise DataError(
-            f"{unlabelled}, and {counted(len(data), 'is', 'are')} too few to estimate accuracy. Give at least "
-            f"{LEAST_ESTIMATED_IMAGES}, or class folders or a label file."
+            f"{unlabelled}, and {manifest.name} cannot estimate its accuracy without them. "
+            f"{why_no_estimate(manifest.calibration.unnoticed_damage)} Class folders or a label file give labels."
         )
     if others := [str(variant) for variant in variants if str(variant) not in fit.confidences]:
         raise OptionError(f"{unlabelled}, so {others[0]} cannot be measured. Give --methods ap1,ap2.")
     found = {}
     for method, _ in variants:
         scores = score(runtime, data, method)
-        unfamiliar = np.asarray(scores.novelty) > UNFAMILIAR_ABOVE
-        accuracy = estimate_accuracy(fit, seen_in(fit, method, scores.probabilities, unfamiliar))
-        assert accuracy is not None
-        values = *accuracy, scores.probabilities.max(1).mean(), unfamiliar.mean()
+        rows = list({key: row for row, key in enumerate(fingerprints(vars(scores)))}.values())
+        if len(rows) < LEAST_ESTIMATED_IMAGES:
+            raise DataError(
+                f"{unlabelled}, and without copies {counted(len(rows), 'is', 'are')} too few to estimate accuracy. "
+                f"Give at least {LEAST_ESTIMATED_IMAGES}, or class folders or a label file."
+            )
+        probabilities, unfamiliar = scores.probabilities[rows], np.asarray(scores.novelty)[rows] > UNFAMILIAR_ABOVE
+        accuracy = estimate_accuracy(fit, traffic_of(fit, method, probabilities, unfamiliar))
+        values = *accuracy, probabilities.max(1).mean(), unfamiliar.mean()
         found[method] = dict(zip(_MEASURES, map(float, values), strict=True))
     return found

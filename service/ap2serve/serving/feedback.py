@@ -1,8 +1,11 @@
 """Earlier predictions with their true labels, counted against what they promised. Nothing is stored."""
 
+import collections
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from statistics import NormalDist
 from typing import Annotated, Literal
 
 from prometheus_client import Counter
@@ -14,6 +17,8 @@ from ap2serve.text import counted, quoted
 
 # A model with more classes has them all counted together, under an empty `class` label.
 MOST_LABELLED_CLASSES = 50
+_UNLUCKY_BUNDLES = 0.02  # the share of sound ones whose sets miss more than is tolerated, in any series
+_LEAST_TOLERANCE = 1.5  # times the allowed misses: real feedback is never quite a random sample
 
 
 class FeedbackError(Ap2Error):
@@ -70,6 +75,7 @@ class Verdict:
     labels: defaultdict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
     sets: defaultdict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
     accepted: Tally = field(default_factory=Tally)
+    tolerated: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # misses of sets
 
 
 def total(tallies: Iterable[Tally]) -> Tally:
@@ -89,6 +95,7 @@ def judge(feedback: Feedback, model: Model) -> Verdict:
             f"The feedback has {counted(len(feedback.predictions), 'prediction')} and "
             f"{counted(len(feedback.labels), 'label')}. Give one label for each, or null."
         )
+    tolerated = _tolerated_rates(model, options)
     for index, (prediction, truth) in enumerate(zip(feedback.predictions, feedback.labels, strict=True)):
         members = prediction.prediction_set
         for name in (prediction.label, truth, *(members or ())):
@@ -107,8 +114,36 @@ def judge(feedback: Feedback, model: Model) -> Verdict:
         if prediction.decision == "accept":
             verdict.accepted.add(prediction.label != truth)
         if members is not None:
-            verdict.sets[series[truth] if options.coverage_per_class else ""].add(truth not in members)
+            label = series[truth] if options.coverage_per_class else ""
+            verdict.sets[label].add(truth not in members)
+            verdict.tolerated[label] += tolerated[truth]
     return verdict
+
+
+def _tolerated_rates(model: Model, options: EarlierOptions) -> dict[str, float]:
+    """How often a sound bundle's sets may miss each class.
+
+    Coverage is promised on average over calibrations. One bundle strays further, the fewer images set its limit.
+    """
+    if options.coverage is None:
+        return {}
+    manifest, allowed = model.task.expect(Classification).manifest, 1 - options.coverage
+    if options.coverage_per_class:
+        counts = collections.Counter(next(iter(manifest.calibration.conformal_classes.values()), []))
+        series = len(set(_class_labels(model).values()))
+    else:
+        images = min(map(len, manifest.calibration.conformal_scores.values()), default=0)
+        counts, series = collections.Counter(dict.fromkeys(range(len(manifest.classes)), images)), 1
+    z = NormalDist().inv_cdf(1 - _UNLUCKY_BUNDLES / series)
+    return {
+        name: max(_LEAST_TOLERANCE * allowed, _wilson_bound(allowed, counts[k], z))
+        for k, name in enumerate(manifest.classes)
+    }
+
+
+def _wilson_bound(rate: float, trials: int, z: float) -> float:
+    events = rate * trials
+    return (events + z**2 / 2 + z * math.sqrt(events * (1 - rate) + z**2 / 4)) / (trials + z**2)
 
 
 def _class_labels(model: Model) -> dict[str, str]:
@@ -130,32 +165,38 @@ class FeedbackMetrics:
         self._allowed = counter(
             "ap2_promise_allowed_misses", "The misses that were allowed for.", *by_promise
         )
+        self._tolerated = counter(
+            "ap2_promise_tolerated_misses", "The most that a sound bundle would average.", *by_promise
+        )
 
     def start(self, model: Model) -> None:
         """Series begin at zero, or the first feedback would not count in a rate."""
         if "label" not in model.task.gives:
             return
         for promise in ("max_error", "coverage"):
-            self._count_promise((model.name, promise, ""), Tally(), 0)
+            self._count_promise((model.name, promise, ""), Tally(), 0, 0)
         for label in set(_class_labels(model).values()):
-            self._count_promise((model.name, "coverage_per_class", label), Tally(), 0)
+            self._count_promise((model.name, "coverage_per_class", label), Tally(), 0, 0)
             self._count_labels((model.name, label), Tally())
 
     def count(self, model: str, verdict: Verdict, options: EarlierOptions) -> None:
         for label, tally in verdict.labels.items():
             self._count_labels((model, label), tally)
         if options.max_error:
-            self._count_promise((model, "max_error", ""), verdict.accepted, options.max_error)
+            allowed = verdict.accepted.images * options.max_error  # already a bound for this very bundle
+            self._count_promise((model, "max_error", ""), verdict.accepted, allowed, allowed)
         if options.coverage:
             promise = "coverage_per_class" if options.coverage_per_class else "coverage"
             for label, tally in verdict.sets.items():
-                self._count_promise((model, promise, label), tally, 1 - options.coverage)
+                allowed = tally.images * (1 - options.coverage)
+                self._count_promise((model, promise, label), tally, allowed, verdict.tolerated[label])
 
     def _count_labels(self, series: tuple[str, str], tally: Tally) -> None:
         self._images(*series).inc(tally.images)
         self._errors(*series).inc(tally.errors)
 
-    def _count_promise(self, series: tuple[str, str, str], tally: Tally, allowed_rate: float) -> None:
+    def _count_promise(self, series: tuple[str, str, str], tally: Tally, allowed: float, tolerated: float) -> None:
         self._checks(*series).inc(tally.images)
         self._misses(*series).inc(tally.errors)
-        self._allowed(*series).inc(tally.images * allowed_rate)
+        self._allowed(*series).inc(allowed)
+        self._tolerated(*series).inc(tolerated)

@@ -102,7 +102,7 @@ class Metrics:
         columns = answers.columns[options.method]
         count = len(next(iter(columns.values())))
         self.observe_answers(model.name, columns, count)
-        self._accuracy.observe(model, options, columns)
+        self._accuracy.observe(model, options, columns, count)
         method = Method.MC if options.samples else options.method
         self.request_seconds(model.name, method).observe(time.perf_counter() - started)
         return count
@@ -129,7 +129,7 @@ class Metrics:
             merge = self._gauge_merges.get(metric.name, "sum")
             reading[metric.name] = Family(metric.type, metric.documentation, merge, values)
         for gauges, summarise, by_model in self._recent:
-            rows = {model: list(recent.rows) for model, recent in by_model.copy().items() if recent.rows}
+            rows = {model: recent.rows.copy() for model, recent in by_model.copy().items() if recent.rows}
             for place, (name, text) in enumerate(gauges.items()):
                 series: dict[Series, object] = {(name, (("model", model),)): rows[model] for model in rows}
                 reading[name] = Family("gauge", text, "recent", series, (summarise, place))

@@ -5,14 +5,15 @@ descriptors or disk space run out, or when the folder is cleaned up. These stay 
 """
 
 import time
-from collections import deque
-from collections.abc import Callable, Iterable
-from operator import add, itemgetter
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable
+from operator import add
 from typing import Any, Literal, NamedTuple
 
 from prometheus_client import Metric, generate_latest
 
 RECENT_ROWS = 1000
+STALE_AFTER_IMAGES = 10_000
 
 Merge = Literal["sum", "max", "recent"]
 Series = tuple[str, tuple[tuple[str, str], ...]]  # a sample's name and labels
@@ -24,26 +25,40 @@ class Family(NamedTuple):
     kind: str
     text: str
     merge: Merge
-    values: dict[Series, Any]  # numbers; for "recent", lists of times and rows
+    values: dict[Series, Any]  # numbers; for "recent", `Stamped` rows by their keys
     summary: tuple[Summarise, int] | None = None  # for "recent": a function, and which of its results
 
 
 Reading = dict[str, Family]
 
 
+class Stamped(NamedTuple):
+    time: float
+    images: int  # that its worker had answered by then
+    row: Row
+
+
 class Recent:
-    """A row for each of the latest images."""
+    """A row for each of the latest images. One that comes again takes its own earlier place."""
 
     def __init__(self) -> None:
-        self.rows: deque[tuple[float, Row]] = deque(maxlen=RECENT_ROWS)
+        self.rows: OrderedDict[Hashable, Stamped] = OrderedDict()
+        self._images = 0
 
-    def observe(self, rows: Iterable[Row]) -> None:
-        now = time.time()
-        self.rows.extend([(now, row) for row in rows])
+    def observe(self, keyed_rows: Iterable[tuple[Hashable, Row]], images: int) -> None:
+        """Old rows go even if no new ones come, so that a frozen camera does not leave good figures behind."""
+        rows, now = self.rows, time.time()
+        self._images += images
+        for key, row in keyed_rows:
+            rows[key] = Stamped(now, self._images, row)
+            rows.move_to_end(key)
+        stale = self._images - STALE_AFTER_IMAGES
+        while rows and (len(rows) > RECENT_ROWS or next(iter(rows.values())).images <= stale):
+            rows.popitem(last=False)
 
 
-def _newest(some: list[tuple[float, Row]], others: list[tuple[float, Row]]) -> list[tuple[float, Row]]:
-    return sorted(some + others, key=itemgetter(0))[-RECENT_ROWS:]
+def _newest(some: dict[Hashable, Stamped], others: dict[Hashable, Stamped]) -> dict[Hashable, Stamped]:
+    return dict(sorted((some | others).items(), key=lambda item: item[1].time)[-RECENT_ROWS:])
 
 
 _MERGES: dict[Merge, Callable[[Any, Any], Any]] = {"sum": add, "max": max, "recent": _newest}
@@ -77,7 +92,7 @@ class _Collector(NamedTuple):
             for (sample, labels), value in family.values.items():
                 if family.summary:
                     summarise, place = family.summary
-                    if (results := summarise([row for _, row in value])) is None:
+                    if (results := summarise([stamped.row for stamped in value.values()])) is None:
                         continue
                     value = results[place]
                 metric.add_sample(sample, dict(labels), value)

@@ -1,5 +1,6 @@
 """A classifier's accuracy on many images, estimated without labels. docs/monitoring.md explains the method."""
 
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from pydantic import Field, FiniteFloat, NonNegativeInt
 
 from ap2serve.format.manifest import Record
 
-LEAST_ESTIMATED_IMAGES = 200
+LEAST_ESTIMATED_IMAGES = 200  # distinct ones
 
 # The signs of damage count from the first figure of each pair, and count in full from the sum of both.
 _CHANCE_ERRORS, _CLEAR_SHORTFALL = 3, 0.05  # standard errors; confidence
@@ -31,7 +32,7 @@ class AccuracyFit(Record):
         return lengths == {classes} and sum(self.counts) > 1
 
 
-class Seen(NamedTuple):
+class Traffic(NamedTuple):
     """What the estimate reads of each image."""
 
     classes: NDArray[Any]  # predicted
@@ -44,6 +45,7 @@ class Signs(NamedTuple):
     guessing: float  # the accuracy if they said nothing of the true classes
     shortfall: float
     collapse: float  # how far the predictions' mix has moved, where there is other evidence of damage
+    damaged: bool  # there is such evidence
 
 
 class Accuracy(NamedTuple):
@@ -51,41 +53,56 @@ class Accuracy(NamedTuple):
     baseline: float
 
 
-def signs(fit: AccuracyFit, seen: Seen) -> Signs:
+def signs(fit: AccuracyFit, traffic: Traffic) -> Signs:
     """Damage drives images into a few classes, but so may a change of season. The evidence tells them apart."""
-    count, usual = len(seen.classes), np.array(fit.counts)
-    mix, usual_mix = np.bincount(seen.classes, minlength=len(usual)) / count, usual / usual.sum()
+    count, usual = len(traffic.classes), np.array(fit.counts)
+    mix, usual_mix = np.bincount(traffic.classes, minlength=len(usual)) / count, usual / usual.sum()
     # Two samples of one mix differ too, and with many classes that is most of their distance.
-    by_chance = (1 - mix @ mix) / (count - 1) + (1 - usual_mix @ usual_mix) / (usual.sum() - 1)
+    by_chance = (1 - mix @ mix) / max(count - 1, 1) + (1 - usual_mix @ usual_mix) / (usual.sum() - 1)
     moved = np.sqrt(max(np.square(mix - usual_mix).sum() - by_chance, 0))
-    shortfall = seen.shortfalls.mean()
-    error = seen.shortfalls.std() * np.sqrt(1 / count + (mix**2 / (usual + 1)).sum())
+    shortfall = traffic.shortfalls.mean()
+    error = traffic.shortfalls.std() * np.sqrt(1 / count + (mix**2 / (usual + 1)).sum())
     evidence = max(
         (shortfall - _CHANCE_ERRORS * error) / _CLEAR_SHORTFALL,
-        (seen.unfamiliar.mean() - _CHANCE_UNFAMILIAR) / _CLEAR_UNFAMILIAR,
+        (traffic.unfamiliar.mean() - _CHANCE_UNFAMILIAR) / _CLEAR_UNFAMILIAR,
     )
     return Signs(
         _share(float(mix @ fit.accuracies)),
         float(mix @ usual_mix),
         float(shortfall),
         float(moved) * _share(evidence),
+        bool(evidence > 0),
     )
 
 
-def estimate_accuracy(fit: AccuracyFit, seen: Seen) -> Accuracy | None:
-    """None for fewer than `LEAST_ESTIMATED_IMAGES`."""
-    if len(seen.classes) < LEAST_ESTIMATED_IMAGES:
-        return None
-    baseline, guessing, shortfall, collapse = signs(fit, seen)
+def estimate_accuracy(fit: AccuracyFit, traffic: Traffic) -> Accuracy:
+    baseline, guessing, shortfall, collapse, damaged = signs(fit, traffic)
     estimated = baseline - fit.shortfall_slope * shortfall - fit.collapse_slope * collapse
     # Where one class is nearly all there is, guessing it scores high, and must not hide a drop.
-    return Accuracy(_share(max(estimated, min(guessing, baseline / 2))), baseline)
+    estimated = _share(max(estimated, min(guessing, baseline / 2)))
+    # A shortfall within chance may only mean that calibration drew easy images of these classes.
+    return Accuracy(estimated, baseline if damaged else min(baseline, estimated))
 
 
-def seen_in(fit: AccuracyFit, method: str, probabilities: NDArray[Any], unfamiliar: NDArray[Any]) -> Seen:
+def fingerprints(columns: Mapping[str, Any]) -> list[tuple[float, ...]]:
+    """Equal for an image that is sent again. The rounding hides what the size of its batch changes."""
+    parts = columns["logit_means"].max(1), columns["entropy"], columns["novelty"]
+    return list(map(tuple, np.stack(parts, 1).round(4).tolist()))
+
+
+def why_no_estimate(unnoticed_damage: Sequence[str]) -> str:
+    if not unnoticed_damage:
+        return "It has no fit for that. Run `ap2 calibrate` on labelled images to get one."
+    return (
+        f"At calibration, damage ({', '.join(unnoticed_damage)}) cost it accuracy that the estimate did not show. "
+        "Label a random sample of its images instead."
+    )
+
+
+def traffic_of(fit: AccuracyFit, method: str, probabilities: NDArray[Any], unfamiliar: NDArray[Any]) -> Traffic:
     """From a method's fully calibrated probabilities."""
     classes = probabilities.argmax(1)
-    return Seen(classes, np.array(fit.confidences[method])[classes] - probabilities.max(1), unfamiliar)
+    return Traffic(classes, np.array(fit.confidences[method])[classes] - probabilities.max(1), unfamiliar)
 
 
 def _share(value: float) -> float:

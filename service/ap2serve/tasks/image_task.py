@@ -35,6 +35,7 @@ class Calibration(Record):
     novelty_quantiles: Ascending = Field(default_factory=list)
     ap1_novelty_quantiles: Ascending = Field(default_factory=list)
     accuracy_estimate: AccuracyFit | None = None
+    unnoticed_damage: list[str] = Field(default_factory=list)  # the kinds for which that was withheld
     images: dict[str, int] = Field(default_factory=dict)  # how many images each stage used
 
     @field_validator("conformal_scores")

@@ -34,7 +34,7 @@ def predict(server, **options):
 def counters(server):
     lines = server.get("/metrics").text.splitlines()
     pairs = (line.rsplit(" ", 1) for line in lines if line.startswith(("ap2_feedback", "ap2_promise")))
-    return {series: float(value) for series, value in pairs}
+    return {series: float(value) for series, value in pairs if "tolerated" not in series}
 
 
 def test_the_default_applies_where_it_can_and_the_log_says_where_not(server):
@@ -158,4 +158,4 @@ def test_a_thousand_classes_add_few_series():
         f for name, f in metrics.reading().items() if name.startswith(("ap2_feedback", "ap2_promise"))
     ]
     values = [value for family in families for value in family.values.values()]
-    assert len(values) == 11 and values.count(1000) == 4
+    assert len(values) == 14 and values.count(1000) == 4

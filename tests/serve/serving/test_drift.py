@@ -1,11 +1,13 @@
 """The gauges of accuracy without labels, on a real server."""
 
+import io
 import json
 
 import numpy as np
 import pytest
+from PIL import Image
 
-from tests.serve.helpers import BUNDLE, SAMPLES, b64, copy_bundle, eventually, serving
+from tests.serve.helpers import BUNDLE, SAMPLES, b64, copy_bundle, encoded, eventually, serving
 
 ACCURACIES = np.linspace(0.8, 0.98, 10)
 FIT = {
@@ -17,9 +19,15 @@ FIT = {
 }
 
 
-def bundle(folder, fit):
+def bundle(folder, fit, **more):
     calibration = json.loads((BUNDLE / "manifest.json").read_text())["calibration"]
-    return copy_bundle(folder, calibration=calibration | {"accuracy_estimate": fit})
+    return copy_bundle(folder, calibration=calibration | {"accuracy_estimate": fit, **more})
+
+
+def distinct(count, seed):
+    random, originals = np.random.default_rng(seed), [np.array(Image.open(io.BytesIO(s))) for s in SAMPLES]
+    shaded = (originals[k % 10] * random.uniform(0.7, 1, originals[0].shape) for k in range(count))
+    return [encoded(Image.fromarray(pixels.astype(np.uint8))) for pixels in shaded]
 
 
 def send(server, pictures, **options):
@@ -41,34 +49,39 @@ def await_gauges(server, *expected):
     )
 
 
-def test_the_gauges_cover_the_last_thousand_images_of_all_workers(tmp_path):
+def by_hand(answers, accuracies=ACCURACIES):
+    baseline = np.mean([accuracies[p["class_index"]] for p in answers])
+    return np.array([baseline - 0.5 * np.mean([1 - p["confidence"] for p in answers]), baseline])
+
+
+def test_the_gauges_cover_the_last_thousand_distinct_images_of_all_workers(tmp_path):
     bundle(tmp_path / "shop/1", FIT)
     with serving("--models", tmp_path, "--workers", 2) as server:
-        for options in ({"calibration": "none"}, {"method": "mc-2"}, {"input_variance": 0.01}):
-            send(server, SAMPLES, **options)
-        answers = [p for _ in range(19) for p in send(server, SAMPLES)]
+        for seed, options in enumerate(({"calibration": "none"}, {"method": "mc-2"}, {"input_variance": 0.01})):
+            send(server, distinct(10, seed), **options)
+        first = distinct(190, 3)
+        answers = send(server, first)
+        send(server, first)
         assert not is_shown(server)
-        for pictures, method in ((SAMPLES, "ap1"), *[(SAMPLES[:2] * 45, "ap2")] * 10):
-            answers += send(server, pictures, method=method)
-            if len(answers) not in (200, 1100):
-                continue
-            baseline = np.mean([ACCURACIES[p["class_index"]] for p in answers[-1000:]])
-            estimate = baseline - 0.5 * np.mean([1 - p["confidence"] for p in answers[-1000:]])
-            await_gauges(server, estimate, baseline)
+        answers += send(server, distinct(10, 4), method="ap1")
+        await_gauges(server, *by_hand(answers))
+        for seed in range(5, 15):
+            answers += send(server, distinct(90, seed))
+        probe = [send(server, [SAMPLES[4]] * 100) for _ in range(4)][0][0]
+        await_gauges(server, *by_hand([*answers[-999:], probe]))
 
 
-def test_the_gauges_follow_the_highest_version_alone_and_the_log_says_if_it_has_no_fit(tmp_path):
+def test_each_version_counts_by_its_own_fit_and_the_log_says_why_one_has_none(tmp_path):
     bundle(tmp_path / "models/shop/1", FIT)
+    bundle(tmp_path / "models/shop/2", FIT | {"accuracies": [0.6] * 10})
     with serving("--models", tmp_path / "models", "--reload-s", 0.1) as server:
-        send(server, SAMPLES * 20)
-        assert is_shown(server)
-        bundle(tmp_path / "next", FIT).rename(tmp_path / "models/shop/2")
+        older = by_hand(send(server, distinct(200, 0), version=1))
+        await_gauges(server, *older)
+        newer = by_hand(send(server, distinct(100, 1)), [0.6] * 10)
+        await_gauges(server, *(2 * older + newer) / 3)
+        bundle(tmp_path / "next", None, unnoticed_damage=["blur"]).rename(tmp_path / "models/shop/3")
         eventually(lambda: not is_shown(server))
-        send(server, SAMPLES * 20, version=1)
+        send(server, distinct(200, 2))
         assert not is_shown(server)
-        send(server, SAMPLES * 20)
-        assert is_shown(server)
-        bundle(tmp_path / "next", None).rename(tmp_path / "models/shop/3")
-        eventually(lambda: not is_shown(server))
         [notice] = server.events("no accuracy estimate")
-        assert notice["version"] == 3 and "ap2 calibrate" in notice["advice"]
+        assert notice["version"] == 3 and "blur" in notice["advice"]

@@ -1,7 +1,7 @@
 from prometheus_client.parser import text_string_to_metric_families
 
 from ap2serve.serving.metrics import Metrics
-from ap2serve.serving.readings import exposition, lasting, merged
+from ap2serve.serving.readings import Recent, exposition, lasting, merged
 
 
 def mean_and_count(rows):
@@ -28,9 +28,18 @@ def test_counts_outlive_a_worker_and_its_gauges_do_not():
 def test_recent_gauges_cover_the_newest_images_of_all_workers():
     workers = Metrics(), Metrics()
     first, second = (metrics.recent({"mean": "", "count": ""}, mean_and_count) for metrics in workers)
-    first("birds").observe([(1,)] * 900)
-    second("birds").observe([(0,)] * 600)
-    second("plants").observe([(1,)])
+    first("birds").observe([(key, (1,)) for key in range(900)], 900)
+    second("birds").observe([(key, (0,)) for key in range(800, 1400)] * 3, 1800)
+    second("plants").observe([(0, (1,))], 1)
     found = values(workers[0].reading(), workers[1].reading())
     assert (found["mean", "birds"], found["count", "birds"]) == (0.4, 1000)
     assert ("mean", "plants") not in found
+
+
+def test_a_repeated_image_keeps_one_row_and_the_others_go_stale():
+    recent = Recent()
+    recent.observe([(key, ()) for key in range(300)], 300)
+    recent.observe([("probe", ())] * 9999, 9999)
+    assert len(recent.rows) == 301
+    recent.observe([("probe", ())], 1)
+    assert list(recent.rows) == ["probe"]

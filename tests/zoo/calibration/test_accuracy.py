@@ -10,7 +10,7 @@ from ap2serve import Predictor
 from ap2serve.inference.runtime import Runtime
 from ap2serve.tasks import open_bundle
 from ap2serve.tasks.accuracy import AccuracyFit
-from ap2zoo.calibration.accuracy import by_predicted_class, damaged_copies, with_slopes
+from ap2zoo.calibration.accuracy import Trial, by_predicted_class, damaged_copies, unnoticed_damage, with_slopes
 from ap2zoo.data import damage
 from ap2zoo.ir.run import Tuning
 from tests.serve.decisive import RELEASED, copy_without_decisions
@@ -40,6 +40,34 @@ def test_the_slopes_follow_many_cases_and_keep_their_defaults_without_any():
 def test_a_large_or_opaque_network_runs_no_more_copies_than_it_has_images():
     resnet50 = 4_600_000_000
     assert damaged_copies(resnet50, 1000, 1) <= damaged_copies(None, 1000, 1) == 1000
+
+
+def test_every_kind_of_damage_is_tried_however_dear_the_network():
+    assert damaged_copies(10**11, 1000, 1) == 13 * 32
+
+
+def test_damage_goes_unnoticed_only_if_its_drop_is_clear_and_no_fluke_among_many():
+    def trial(kind, shortfall, lost, regained=0):
+        return Trial(kind, np.array([shortfall, 0, 0]), np.repeat([1, -1, 0], [lost, regained, 32 - lost - regained]))
+
+    fit, seen = AccuracyFit(confidences={}, accuracies=[], counts=[]), trial("noise", 0.3, 12)
+    assert unnoticed_damage(fit, [seen, trial("blur", -0.02, 12), trial("haze", 0.05, 9)]) == ["blur", "haze"]
+    assert unnoticed_damage(fit, [seen, trial("blur", -0.02, 9, 5), trial("haze", 0, 2)]) == []
+    assert unnoticed_damage(fit, [seen] * 12 + [trial("blur", -0.02, 8)]) == []
+
+
+def test_a_model_that_errs_with_its_usual_confidence_gets_no_estimate_and_evaluate_says_why(
+    ap2, trained, tmp_path, monkeypatch
+):
+    def swapping(pixels, level):
+        return np.roll(pixels, 1, 0)
+
+    monkeypatch.setattr("ap2zoo.calibration.accuracy._DAMAGE", {swapping: (1, 1, 1)})
+    photos, out = class_folders(tmp_path / "photos", 90, ["0", "1", "2"]), tmp_path / "out"
+    made = ap2("calibrate", "--model", trained, "--data", photos, "--out", out, "--keep-match", "--effort", 0.15)
+    assert open_bundle(out / "1").manifest.calibration.accuracy_estimate is None
+    refused = ap2("evaluate", "--model", out, "--data", unlabelled(tmp_path / "a", bars(200, 5)[0]))
+    assert refused.exit_code == 1 and "(swapping)" in refused.stderr and "(swapping)" in made.stderr
 
 
 def unlabelled(folder, pixels):
@@ -74,7 +102,7 @@ def test_evaluate_estimates_the_accuracy_of_a_folder_without_labels(ap2, trained
     [
         (199, [], "199 are too few"),
         (200, ["--methods", "ap2,mc-10"], "mc-10 cannot be measured"),
-        (200, ["--model", RELEASED], "run `ap2 calibrate`"),
+        (200, ["--model", RELEASED], "Run `ap2 calibrate`"),
     ],
 )
 def test_evaluate_says_why_it_cannot_estimate(ap2, trained, tmp_path, count, words, message):
@@ -83,6 +111,11 @@ def test_evaluate_says_why_it_cannot_estimate(ap2, trained, tmp_path, count, wor
     )
     assert result.exit_code == 1
     assert message in result.stderr
+
+
+def test_evaluate_counts_copies_once(ap2, trained, tmp_path):
+    result = ap2("evaluate", "--model", trained, "--data", unlabelled(tmp_path / "a", [*bars(3, 5)[0]] * 70))
+    assert "without copies 3 are too few" in result.stderr
 
 
 def test_keep_match_changes_the_fits_to_labels_and_not_the_match(ap2, trained, tmp_path):

@@ -20,9 +20,13 @@ def tolerated_misses(classes, images, coverage, per_class):
     """What the server counts for one image of each class, by series."""
     names, labels = [str(k) for k in range(classes)], list(range(classes)) * images
     fitted = Calibration(
-        temperatures={"ap2": 1}, conformal_scores={"ap2": [0] * len(labels)}, conformal_classes={"ap2": labels}
+        temperatures={"ap2": 1},
+        conformal_scores={"ap2": [0] * len(labels)},
+        conformal_classes={"ap2": labels},
     )
-    manifest = open_bundle(resolve("mnist")).manifest.model_copy(update={"classes": names, "calibration": fitted})
+    manifest = open_bundle(resolve("mnist")).manifest.model_copy(
+        update={"classes": names, "calibration": fitted}
+    )
     feedback = Feedback(
         options={"coverage": coverage, "coverage_per_class": per_class},
         predictions=[{"label": name, "prediction_set": [name]} for name in names],
@@ -32,9 +36,12 @@ def tolerated_misses(classes, images, coverage, per_class):
     return np.array(list(verdict.tolerated.values()))
 
 
-def share_alerted(classes, images, feedback, *, per_class, coverage=0.95, bundles=2000, first_misses=None):
+def share_alerted(classes, images, feedback, *, per_class, coverage=0.95, bundles=1000, first_misses=None):
     """On any of 30 days. `images` calibrate each class, and each gets `feedback` labels a day."""
-    random, tolerated = np.random.default_rng(0), feedback * tolerated_misses(classes, images, coverage, per_class)
+    random, tolerated = (
+        np.random.default_rng(0),
+        feedback * tolerated_misses(classes, images, coverage, per_class),
+    )
     count = images if per_class else images * classes
     rank = threshold(range(1, count + 1), coverage)
     # The share of fresh scores above the rank-th smallest of `count` has this law, whatever the model.
@@ -49,14 +56,16 @@ def share_alerted(classes, images, feedback, *, per_class, coverage=0.95, bundle
 
 if __name__ == "__main__":
     limits = Limits()
-    sizes = [(2, 20), (2, 120), (10, 20), (10, 240), (10, 2400), (50, 100), (100, 20)]
+    sizes = [(2, 20), (2, 120), (10, 20), (10, 240), (10, 2400), (50, 20), (50, 1000), (100, 20)]
     for (classes, images), per_class in itertools.product(sizes, (False, True)):
         share = max(
             share_alerted(classes, images, feedback, per_class=per_class, coverage=coverage)
-            for feedback in (10, 100, 1000, 100_000)
+            for feedback in (10, 30, 100, 1000, 100_000)
             for coverage in (0.9, 0.95)
         )
-        limits.check(f"{classes} classes of {images}, per class {per_class}: at most {share:.1%}", share <= 0.05)
+        limits.check(
+            f"{classes} classes of {images}, per class {per_class}: at most {share:.1%}", share <= 0.05
+        )
     for feedback in (100, 1000):
         found = share_alerted(10, 240, feedback, per_class=True, first_misses=0.15)
         print(f"One class of ten covered at 85%, with {feedback} labels a day: {found:.1%}")

@@ -47,7 +47,15 @@ from ap2serve.inference.runtime import Batch, Runtime, relative_error
 from ap2serve.inference.sampling import Sampler, chunk_rows, sample_keys
 from ap2serve.inference.task import TASKS, Floats
 from ap2serve.tasks import open_bundle
-from ap2serve.tasks.accuracy import LEAST_ESTIMATED_IMAGES, AccuracyFit, estimate_accuracy, seen_in, signs
+from ap2serve.tasks.accuracy import (
+    LEAST_ESTIMATED_IMAGES,
+    AccuracyFit,
+    estimate_accuracy,
+    fingerprints,
+    signs,
+    traffic_of,
+    why_no_estimate,
+)
 from ap2serve.tasks.classification import Classification
 from ap2serve.tasks.decisions import MOST_CALIBRATION_IMAGES, DecisionRule
 from ap2serve.tasks.doubts import CONFIDENCE, all_doubts

@@ -34,7 +34,9 @@ def filled(query):
 def send_everything(server):
     """Familiar and unfamiliar images by every method and route, feedback, a missed deadline and a shed request."""
     noise = np.random.default_rng(0).integers(0, 256, (200, 28, 28), np.uint8)
-    server.post("/predict", json={"images": [b64(encoded(Image.fromarray(one))) for one in noise]}).raise_for_status()
+    server.post(
+        "/predict", json={"images": [b64(encoded(Image.fromarray(one))) for one in noise]}
+    ).raise_for_status()
     server.predict(method="ap1")
     server.predict(method="mc-10")
     predictions = [server.predict(SAMPLES[1], max_error=0.05)] * 20

@@ -7,7 +7,15 @@ from typing import Any
 import numpy as np
 
 from ap2serve.errors import DataError, OptionError
-from ap2serve.internal import LEAST_ESTIMATED_IMAGES, UNFAMILIAR_ABOVE, counted, estimate_accuracy, fingerprints, traffic_of, why_no_estimate
+from ap2serve.internal import (
+    LEAST_ESTIMATED_IMAGES,
+    UNFAMILIAR_ABOVE,
+    counted,
+    estimate_accuracy,
+    fingerprints,
+    traffic_of,
+    why_no_estimate,
+)
 from ap2zoo.data.images import Pixels
 from ap2zoo.evaluation.comparison import Request, Variant
 from ap2zoo.evaluation.scoring import ImageRuntime, score
@@ -57,7 +65,10 @@ def estimates(
                 f"{unlabelled}, and without copies {counted(len(rows), 'is', 'are')} too few to estimate accuracy. "
                 f"Give at least {LEAST_ESTIMATED_IMAGES}, or class folders or a label file."
             )
-        probabilities, unfamiliar = scores.probabilities[rows], np.asarray(scores.novelty)[rows] > UNFAMILIAR_ABOVE
+        probabilities, unfamiliar = (
+            scores.probabilities[rows],
+            np.asarray(scores.novelty)[rows] > UNFAMILIAR_ABOVE,
+        )
         accuracy = estimate_accuracy(fit, traffic_of(fit, method, probabilities, unfamiliar))
         values = *accuracy, probabilities.max(1).mean(), unfamiliar.mean()
         found[method] = dict(zip(_MEASURES, map(float, values), strict=True))

@@ -45,7 +45,7 @@ class AccuracyWatch:
                 log(logging.INFO, "no accuracy estimate", model=name, version=version, advice=advice)
         for name, earlier in self._fits.items():
             if fits.get(name) != earlier:
-                self._recent(name).rows.clear()
+                self._recent(name).clear()
         self._fits = fits
 
     def observe(self, model: Model, options: Options, columns: Columns, count: int) -> None:

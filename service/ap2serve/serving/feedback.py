@@ -136,7 +136,7 @@ def _tolerated_rates(model: Model, options: EarlierOptions) -> dict[str, float]:
         counts, series = collections.Counter(dict.fromkeys(range(len(manifest.classes)), images)), 1
     z = NormalDist().inv_cdf(1 - _UNLUCKY_BUNDLES / series)
     return {
-        name: max(_LEAST_TOLERANCE * allowed, _wilson_bound(allowed, counts[k], z))
+        name: max(_LEAST_TOLERANCE * allowed, _wilson_bound(allowed, counts[k], z) if counts[k] else 0)
         for k, name in enumerate(manifest.classes)
     }
 
@@ -195,7 +195,9 @@ class FeedbackMetrics:
         self._images(*series).inc(tally.images)
         self._errors(*series).inc(tally.errors)
 
-    def _count_promise(self, series: tuple[str, str, str], tally: Tally, allowed: float, tolerated: float) -> None:
+    def _count_promise(
+        self, series: tuple[str, str, str], tally: Tally, allowed: float, tolerated: float
+    ) -> None:
         self._checks(*series).inc(tally.images)
         self._misses(*series).inc(tally.errors)
         self._allowed(*series).inc(allowed)

@@ -45,6 +45,9 @@ class Recent:
         self.rows: OrderedDict[Hashable, Stamped] = OrderedDict()
         self._images = 0
 
+    def clear(self) -> None:
+        self.rows = OrderedDict()  # not in place: another thread may be in `observe`
+
     def observe(self, keyed_rows: Iterable[tuple[Hashable, Row]], images: int) -> None:
         """Old rows go even if no new ones come, so that a frozen camera does not leave good figures behind."""
         rows, now = self.rows, time.time()

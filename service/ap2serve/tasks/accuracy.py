@@ -99,7 +99,9 @@ def why_no_estimate(unnoticed_damage: Sequence[str]) -> str:
     )
 
 
-def traffic_of(fit: AccuracyFit, method: str, probabilities: NDArray[Any], unfamiliar: NDArray[Any]) -> Traffic:
+def traffic_of(
+    fit: AccuracyFit, method: str, probabilities: NDArray[Any], unfamiliar: NDArray[Any]
+) -> Traffic:
     """From a method's fully calibrated probabilities."""
     classes = probabilities.argmax(1)
     return Traffic(classes, np.array(fit.confidences[method])[classes] - probabilities.max(1), unfamiliar)

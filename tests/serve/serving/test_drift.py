@@ -57,7 +57,9 @@ def by_hand(answers, accuracies=ACCURACIES):
 def test_the_gauges_cover_the_last_thousand_distinct_images_of_all_workers(tmp_path):
     bundle(tmp_path / "shop/1", FIT)
     with serving("--models", tmp_path, "--workers", 2) as server:
-        for seed, options in enumerate(({"calibration": "none"}, {"method": "mc-2"}, {"input_variance": 0.01})):
+        for seed, options in enumerate(
+            ({"calibration": "none"}, {"method": "mc-2"}, {"input_variance": 0.01})
+        ):
             send(server, distinct(10, seed), **options)
         first = distinct(190, 3)
         answers = send(server, first)
@@ -67,7 +69,8 @@ def test_the_gauges_cover_the_last_thousand_distinct_images_of_all_workers(tmp_p
         await_gauges(server, *by_hand(answers))
         for seed in range(5, 15):
             answers += send(server, distinct(90, seed))
-        probe = [send(server, [SAMPLES[4]] * 100) for _ in range(4)][0][0]
+        for _ in range(4):
+            probe = send(server, [SAMPLES[4]] * 100)[0]
         await_gauges(server, *by_hand([*answers[-999:], probe]))
 
 

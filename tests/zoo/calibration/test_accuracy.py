@@ -10,7 +10,13 @@ from ap2serve import Predictor
 from ap2serve.inference.runtime import Runtime
 from ap2serve.tasks import open_bundle
 from ap2serve.tasks.accuracy import AccuracyFit
-from ap2zoo.calibration.accuracy import Trial, by_predicted_class, damaged_copies, unnoticed_damage, with_slopes
+from ap2zoo.calibration.accuracy import (
+    Trial,
+    by_predicted_class,
+    damaged_copies,
+    unnoticed_damage,
+    with_slopes,
+)
 from ap2zoo.data import damage
 from ap2zoo.ir.run import Tuning
 from tests.serve.decisive import RELEASED, copy_without_decisions
@@ -48,7 +54,9 @@ def test_every_kind_of_damage_is_tried_however_dear_the_network():
 
 def test_damage_goes_unnoticed_only_if_its_drop_is_clear_and_no_fluke_among_many():
     def trial(kind, shortfall, lost, regained=0):
-        return Trial(kind, np.array([shortfall, 0, 0]), np.repeat([1, -1, 0], [lost, regained, 32 - lost - regained]))
+        return Trial(
+            kind, np.array([shortfall, 0, 0]), np.repeat([1, -1, 0], [lost, regained, 32 - lost - regained])
+        )
 
     fit, seen = AccuracyFit(confidences={}, accuracies=[], counts=[]), trial("noise", 0.3, 12)
     assert unnoticed_damage(fit, [seen, trial("blur", -0.02, 12), trial("haze", 0.05, 9)]) == ["blur", "haze"]
@@ -64,7 +72,9 @@ def test_a_model_that_errs_with_its_usual_confidence_gets_no_estimate_and_evalua
 
     monkeypatch.setattr("ap2zoo.calibration.accuracy._DAMAGE", {swapping: (1, 1, 1)})
     photos, out = class_folders(tmp_path / "photos", 90, ["0", "1", "2"]), tmp_path / "out"
-    made = ap2("calibrate", "--model", trained, "--data", photos, "--out", out, "--keep-match", "--effort", 0.15)
+    made = ap2(
+        "calibrate", "--model", trained, "--data", photos, "--out", out, "--keep-match", "--effort", 0.15
+    )
     assert open_bundle(out / "1").manifest.calibration.accuracy_estimate is None
     refused = ap2("evaluate", "--model", out, "--data", unlabelled(tmp_path / "a", bars(200, 5)[0]))
     assert refused.exit_code == 1 and "(swapping)" in refused.stderr and "(swapping)" in made.stderr

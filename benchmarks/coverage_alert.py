@@ -1,6 +1,8 @@
 """How many sound bundles raise Ap2CoverageBroken, by simulation. Exits with 1 if that is ever over 5%."""
 
 import itertools
+import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,6 +16,8 @@ from ap2serve.tasks.image_task import Calibration
 from benchmarks.limits import Limits
 
 DAYS = 30
+_RULES = (Path(__file__).parents[1] / "deploy/chart/monitoring/alerts.yaml").read_text("utf-8")
+STANDARD_DEVIATIONS = float(re.search(r"Ap2CoverageBroken.*?> (\S+)", _RULES, re.S)[1])
 
 
 def tolerated_misses(classes, images, coverage, per_class):
@@ -51,7 +55,7 @@ def share_alerted(classes, images, feedback, *, per_class, coverage=0.95, bundle
     misses = random.binomial(feedback, rates, (DAYS, bundles, classes))
     if len(tolerated) == 1:
         misses = misses.sum(2, keepdims=True)
-    return np.mean(((misses - tolerated) / np.sqrt(1 + tolerated) > 3).any((0, 2)))
+    return np.mean(((misses - tolerated) / np.sqrt(1 + tolerated) > STANDARD_DEVIATIONS).any((0, 2)))
 
 
 if __name__ == "__main__":

@@ -112,12 +112,13 @@ groups:
           summary: "More of the images that {{ $labels.model }} accepts are wrong than max_error allows."
 
       # Coverage is promised on average over calibrations, so the server tolerates more misses than it allows.
+      # Each class is tested again and again, which takes a higher bar.
       - alert: Ap2CoverageBroken
         expr: |-
           (sum by (model, promise, class) (increase(ap2_promise_misses_total{job="ap2serve", promise!="max_error"}[1d]))
             - sum by (model, promise, class) (increase(ap2_promise_tolerated_misses_total{job="ap2serve"}[1d])))
           / sqrt(1 + sum by (model, promise, class) (increase(ap2_promise_tolerated_misses_total{job="ap2serve"}[1d])))
-          > 3
+          > 4
         for: 5m
         labels: {severity: warning}
         annotations:

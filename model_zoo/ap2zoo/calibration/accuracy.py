@@ -123,15 +123,15 @@ def by_predicted_class(
 
 
 def _undamaged(clean: dict[str, _Answers], labels: NDArray[Any]) -> AccuracyFit:
-    classes = clean["ap2"].probabilities.shape[1]
+    classes = clean[Method.AP2].probabilities.shape[1]
     predicted = {method: answers.probabilities.argmax(1) for method, answers in clean.items()}
     return AccuracyFit(
         confidences={
             method: by_predicted_class(answers.probabilities.max(1), predicted[method], labels, classes)
             for method, answers in clean.items()
         },
-        accuracies=by_predicted_class(clean["ap2"].right, predicted["ap2"], labels, classes),
-        counts=np.bincount(predicted["ap2"], minlength=classes).tolist(),
+        accuracies=by_predicted_class(clean[Method.AP2].right, predicted[Method.AP2], labels, classes),
+        counts=np.bincount(predicted[Method.AP2], minlength=classes).tolist(),
     )
 
 

@@ -127,7 +127,7 @@ def _tolerated_rates(model: Model, options: EarlierOptions) -> dict[str, float]:
     """
     if options.coverage is None:
         return {}
-    manifest, allowed = model.task.expect(Classification).manifest, 1 - options.coverage
+    manifest, allowed = model.task.manifest, 1 - options.coverage
     if options.coverage_per_class:
         counts = collections.Counter(next(iter(manifest.calibration.conformal_classes.values()), []))
         series = len(set(_class_labels(model).values()))

@@ -6,7 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ap2serve.internal import UNFAMILIAR_ABOVE, AccuracyFit, Calibration, signs, traffic_of, why_no_estimate
+from ap2serve.internal import (
+    UNFAMILIAR_ABOVE,
+    AccuracyFit,
+    Calibration,
+    Method,
+    signs,
+    traffic_of,
+    why_no_estimate,
+)
 from ap2zoo.calibration.stages import ONE_PASS_METHODS, Evidence, Observed
 from ap2zoo.data import damage
 

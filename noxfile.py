@@ -1,6 +1,5 @@
 """What the Makefile's commands need. Each entry is made again only when its steps or its inputs change."""
 
-import hashlib
 import os
 from pathlib import Path
 
@@ -21,7 +20,7 @@ def entry(name, folder, *steps, inputs=PROJECT, using=None):
     @nox.session(name=name, python=False, default=False, requires=[using] if using else [])
     def update(session):
         files = sorted(file for pattern in inputs.split() for file in Path().glob(pattern) if file.is_file())
-        wanted = hashlib.sha256(b"".join([repr(steps).encode(), *map(Path.read_bytes, files)])).hexdigest()
+        wanted = repr([str(FOLDERS[name]), steps, [(str(file), file.stat().st_mtime) for file in files]])
         stamp = Path(folder, ".installed")
         if stamp.exists() and stamp.read_text() == wanted:
             return

@@ -125,8 +125,13 @@ def test_the_driver_is_killed_and_the_same_command_goes_on(cluster, photos, loca
     for name in done:  # scored again, they would become errors
         Path(name).write_bytes(b"")
     assert "Finish it with --ray" in predict(*job).stderr
-    finished(*job, "--ray", cluster.address)
-    assert_same_rows(pd.read_parquet("ray.parquet"), local_rows)
+    finished(Path(photos).absolute(), *job[1:], "--ray", cluster.address)  # the same files, spelled otherwise
+    rows = pd.read_parquet("ray.parquet")
+    rows["name"] = rows["name"].str.removeprefix(f"{Path.cwd()}/")
+    failed = [
+        found.assign(error=found["error"].notna()) for found in (rows, local_rows)
+    ]  # it quotes the name
+    assert_same_rows(*failed)
     assert not list(Path("ray.parquet").glob("_ray*"))
 
 

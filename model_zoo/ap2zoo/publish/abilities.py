@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from ap2serve.errors import OptionError
-from ap2serve.internal import DEFAULT_COVERAGE, TASKS, Manifest, parse_options
+from ap2serve.internal import DEFAULT_COVERAGE, TASKS, Manifest, Method, parse_options
 
 # The usual rates stand for all. The lowest one that can be certified moves a little with every calibration.
 _REQUESTS = [
@@ -12,7 +12,7 @@ _REQUESTS = [
     ("coverage_per_class", "true"),
     ("embedding", "true"),
     ("input_variance", 0.01),
-    ("method", "ap2"),
+    ("method", Method.AP2),
 ]
 _FITS = {
     "decisions": "decisions",

@@ -13,10 +13,10 @@ from ap2serve.text import encodable
 class Backlog:
     def __init__(self, paths: Iterable[str]) -> None:
         self._database = sqlite3.connect("")
-        self._database.execute("CREATE TABLE files (key TEXT UNIQUE, path BLOB)")
+        self._database.execute("CREATE TABLE files (key TEXT UNIQUE, name TEXT, path BLOB)")
         self._database.executemany(
-            "INSERT OR IGNORE INTO files VALUES (?, ?)",
-            ((identity(path), os.fsencode(path)) for path in paths),
+            "INSERT OR IGNORE INTO files VALUES (?, ?, ?)",
+            ((identity(path), encodable(path), os.fsencode(path)) for path in paths),
         )
 
     def __len__(self) -> int:
@@ -26,9 +26,8 @@ class Backlog:
         return bool(self._database.execute("SELECT 1 FROM files WHERE key = ?", (identity(name),)).fetchone())
 
     def __iter__(self) -> Iterator[File]:
-        for (stored,) in self._database.execute("SELECT path FROM files ORDER BY rowid"):
-            path = os.fsdecode(stored)
-            yield encodable(path), path
+        for name, path in self._database.execute("SELECT name, path FROM files ORDER BY rowid"):
+            yield name, os.fsdecode(path)
 
     def resume(self, output: Output) -> None:
         """Drops what is scored. A file that was unreadable gets another try: it may have been mended."""
@@ -36,6 +35,9 @@ class Backlog:
         for rows in output.batches(["name"], SCORED):
             keys = [(identity(name),) for name in rows["name"].to_pylist()]
             self._database.executemany("DELETE FROM files WHERE key = ?", keys)
+        # Ray knows the files that it has scored by name, so they keep the spelling that they had.
+        spellings = ((name, identity(name)) for name in output.names_on_ray())
+        self._database.executemany("UPDATE files SET name = ? WHERE key = ?", spellings)
         output.forget_unreadable(self.__contains__)
         output.add_new_columns()
 

@@ -67,6 +67,12 @@ class Output:
         for place in (self.ray_rows, self.ray_checkpoints, mark):
             place.delete()
 
+    def names_on_ray(self) -> Iterator[str]:
+        """Those in the checkpoints of a run that is half done."""
+        for name in self.ray_checkpoints.sizes():
+            if name.endswith(".parquet") and ".pending" not in name:
+                yield from read_part(self.ray_checkpoints / name, ["name"])["name"].to_pylist()
+
     def working_folder(self) -> str:
         """What the rows' names are relative to. Empty if none is."""
         note = self.folder / _WORKING_FOLDER

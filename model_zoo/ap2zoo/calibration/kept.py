@@ -4,7 +4,7 @@ import onnx
 from safetensors.torch import load
 
 from ap2serve.errors import OptionError
-from ap2serve.internal import WEIGHTS, Bundle, Graph, ImageManifest, graph_for
+from ap2serve.internal import WEIGHTS, Bundle, Graph, ImageManifest, Method, graph_for
 from ap2zoo.calibration.fits import Fits, Match
 from ap2zoo.calibration.head import Head
 from ap2zoo.ir.network import Network
@@ -15,8 +15,8 @@ from ap2zoo.moments.affine import Correction
 def read_matches(bundle: Bundle[ImageManifest], network: Network) -> Fits:
     offers = bundle.manifest.capabilities
     return Fits(
-        _match(bundle, network, graph_for("ap2")) if offers.dropout else Match(),
-        _match(bundle, network, graph_for("ap2", input_noise=True)) if offers.input_noise else Match(),
+        _match(bundle, network, graph_for(Method.AP2)) if offers.dropout else Match(),
+        _match(bundle, network, graph_for(Method.AP2, input_noise=True)) if offers.input_noise else Match(),
     )
 
 

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from tqdm import tqdm
 
-from ap2serve.internal import Preprocessing, Session, choose_device
+from ap2serve.internal import Method, Preprocessing, Session, choose_device
 from ap2zoo.calibration.fits import Match
 from ap2zoo.calibration.head import head_inputs
 from ap2zoo.calibration.novelty import (
@@ -37,10 +37,10 @@ class Observer:
         probe = Graphs(network).one_pass("probe", self._read)
         self._session = Session(probe, choose_device("cpu", torch.get_num_threads()))
         self._values, features = self._run(fitting)
-        fits = {"ap2": fit_novelty(features["ap2"])}
+        fits = {Method.AP2: fit_novelty(features[Method.AP2])}
         # With noise only before the last layer, both methods see the same features.
-        same = torch.allclose(features["ap1"].layers, features["ap2"].layers, 1e-4, 1e-5)
-        fits["ap1"] = fits["ap2"] if same else fit_novelty(features["ap1"])
+        same = torch.allclose(features[Method.AP1].layers, features[Method.AP2].layers, 1e-4, 1e-5)
+        fits[Method.AP1] = fits[Method.AP2] if same else fit_novelty(features[Method.AP1])
         self.novelty = {method: novelty for method, (novelty, _) in fits.items()}
         self._distances = {method: distances for method, (_, distances) in fits.items()}
         self.quantiles = {method: quantiles_of(distances) for method, distances in self._distances.items()}
@@ -72,7 +72,7 @@ class Observer:
         plain = run_plain(network, means, only=anatomy.noisy_nodes(network))
         features = {
             f"{method}/{field}": part
-            for method, seen in (("ap1", plain), ("ap2", means))
+            for method, seen in ((Method.AP1, plain), (Method.AP2, means))
             for field, part in novelty_features(network, seen)._asdict().items()
         }
         return {**head_inputs(network, values)._asdict(), "plain": plain[network.output.name], **features}

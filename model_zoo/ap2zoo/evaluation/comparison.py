@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ap2serve.internal import UNFAMILIAR_ABOVE, Runtime, Scores, interleaved_medians
+from ap2serve.internal import UNFAMILIAR_ABOVE, Method, Runtime, Scores, interleaved_medians
 from ap2zoo.data.images import Pixels
 from ap2zoo.evaluation import metrics
 from ap2zoo.evaluation.corruptions import CORRUPTIONS
@@ -26,7 +26,7 @@ class Variant(NamedTuple):
 
     def precedence(self) -> tuple[bool, bool]:
         """A report opens with the least: ap2, or else the first method that is fully calibrated."""
-        return self != Variant("ap2"), self.calibration != "full"
+        return self != Variant(Method.AP2), self.calibration != "full"
 
     def is_conformal(self, runtime: Runtime) -> bool:
         """Only a variant that has sets or intervals at all is held to the coverage that was asked for."""
@@ -84,7 +84,11 @@ def add_distances(comparison: Comparison, runtime: ImageRuntime, data: Pixels, s
     """Temperatures are left out: they move a method away from sampling on purpose."""
     yardstick = Yardstick(runtime, data, samples)
     comparison.reference = yardstick.reference
-    for variant in (Variant("ap1", "none"), Variant("ap2", "none"), Variant("ap2", "variance")):
+    for variant in (
+        Variant(Method.AP1, "none"),
+        Variant(Method.AP2, "none"),
+        Variant(Method.AP2, "variance"),
+    ):
         scores = score(runtime, data, variant.method, calibration=variant.calibration)
         comparison.against_reference[str(variant)] = scores
         comparison.distances[str(variant)] = yardstick.measure(scores)

@@ -8,7 +8,7 @@ import onnx
 import torch
 from torch import Tensor
 
-from ap2serve.internal import CHECK_INPUT_VARIANCE, STEM, Preprocessing, graph_for
+from ap2serve.internal import CHECK_INPUT_VARIANCE, STEM, Method, Preprocessing, graph_for
 from ap2zoo.ir.anatomy import noisy_nodes, stem_outputs
 from ap2zoo.ir.network import INPUT, Network
 from ap2zoo.ir.run import run_plain
@@ -111,7 +111,7 @@ class Graphs:
             for index, name in enumerate(stem_outputs(network))
         }
         logits = run_plain(network, known, sampler, only=noisy_nodes(network))[network.output.name]
-        return self._finish(recorder, graph_for("mc").name, {"logits": logits}, "samples")
+        return self._finish(recorder, graph_for(Method.MC).name, {"logits": logits}, "samples")
 
     def mc_noise(self, precision: Tensor) -> onnx.ModelProto:
         """`precision` takes a request's `input_variance` to the scale of the network's input."""
@@ -121,7 +121,9 @@ class Graphs:
         std = (recorder.input("input_variance", [1]) * precision).sqrt()
         inputs = clean + sampler.normal(clean, INPUT_NOISE_SITE) * std
         logits = run_plain(network, {INPUT: inputs}, sampler)[network.output.name]
-        return self._finish(recorder, graph_for("mc", input_noise=True).name, {"logits": logits}, "samples")
+        return self._finish(
+            recorder, graph_for(Method.MC, input_noise=True).name, {"logits": logits}, "samples"
+        )
 
     def _start(self) -> tuple[Recorder, Network]:
         recorder = Recorder()

@@ -12,7 +12,7 @@ import onnx
 from numpy.typing import NDArray
 from safetensors.torch import save
 
-from ap2serve.internal import CHECKS, TASKS, WEIGHTS, Bundle, Runtime
+from ap2serve.internal import CHECKS, TASKS, WEIGHTS, Bundle, Method, Runtime
 from ap2zoo.errors import ModelError
 from ap2zoo.ir import anatomy
 from ap2zoo.ir.storage import NETWORK, WEIGHT_PREFIX, network_json
@@ -62,7 +62,7 @@ def _graph_files(task: Task) -> dict[str, bytes]:
     """The graphs, and the weights that they share."""
     graphs, models = Graphs(task.network), []
     for graph in task.graphs:
-        if graph.family != "mc":
+        if graph.family != Method.MC:
             models.append(graphs.one_pass(graph.name, partial(task.outputs, graph)))
         elif graph.input_noise:
             models.append(graphs.mc_noise(task.input_precision))

@@ -17,6 +17,7 @@ from ap2serve.internal import (
     Bundle,
     Graph,
     Manifest,
+    Method,
     Runtime,
     Session,
     choose_device,
@@ -41,7 +42,7 @@ def expected_outputs(task: Task, manifest: Manifest, inputs: NDArray[Any]) -> Ar
     expected: Arrays = {}
     tensor = torch.from_numpy(served.network_input(inputs))
     for graph in task.graphs:
-        if graph.family == "mc":
+        if graph.family == Method.MC:
             tally = served.tally()
             tally.add(_sampled(task, graph, tensor).double().numpy())
             outputs = {field: values.astype(np.float32) for field, values in tally.outputs().items()}

@@ -22,6 +22,7 @@ from ap2serve.internal import (
     Bundle,
     Floats,
     Graph,
+    Method,
     Runtime,
     counted,
     graph_for,
@@ -49,7 +50,7 @@ log = logging.getLogger(__name__)
 
 FEWEST_HELD_OUT, MOST_HELD_OUT = 20, 1000  # 19 rows are the fewest that support a coverage of 0.95
 
-_METHODS = ("ap1", "ap2", "mc-100")  # those that get intervals
+_METHODS = (Method.AP1, Method.AP2, Method.sampling(100))  # those that get intervals
 _READING = ("encoding", "total_rows")
 _MATCHED_ROWS, _MATCHED_SAMPLES = 256, 100
 _BATCH = 4096
@@ -84,7 +85,7 @@ class Regression(Task, name="regression"):
         return list(map(graph_for, _METHODS))
 
     def outputs(self, graph: Graph, network: Network, inputs: Tensor, scope: Scope) -> dict[str, Tensor]:
-        return (ap1_outputs if graph.family == "ap1" else ap2_outputs)(network, inputs)
+        return (ap1_outputs if graph.family == Method.AP1 else ap2_outputs)(network, inputs)
 
     def manifest(self, **shared: Any) -> RegressionManifest:
         fitted = RegressionCalibration(variance_match=self.match, noise=self.noise, conformal_scores={})
@@ -96,7 +97,7 @@ class Regression(Task, name="regression"):
     def bundle(self, out: Path, held_out: Rows) -> Bundle[RegressionManifest]:
         """In memory. The intervals are fitted with the very graphs that will serve."""
         bundle, runtime = verified(self, out)
-        found = quality(runtime, held_out, "ap2")
+        found = quality(runtime, held_out, Method.AP2)
         for target, figures in found.items():
             summary = f"RMSE {figures['rmse']:.4g}, log-likelihood {figures['log_likelihood']:.3f}"
             log.info("ap2 on %d held-out rows, for %s: %s", len(held_out), target, summary)
@@ -108,7 +109,7 @@ class Regression(Task, name="regression"):
         }
         fields = {
             "calibration": bundle.manifest.calibration.model_copy(update={"conformal_scores": scores}),
-            "quality": {"data": "held-out", "rows": len(held_out), "ap2": found},
+            "quality": {"data": "held-out", "rows": len(held_out), Method.AP2: found},
         }
         return replace(bundle, manifest=bundle.manifest.model_copy(update=fields))
 

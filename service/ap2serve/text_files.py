@@ -30,8 +30,8 @@ def codec_name(encoding: str) -> str:
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
-    """UTF-8 or UTF-16, unless another is named: a few short names cannot tell the older encodings apart."""
-    offered = [codec_name(encoding)] if encoding else ["utf-8", "utf-16"]
+    """UTF-8, UTF-16 or the one that is named: a few short names cannot tell the older encodings apart."""
+    offered = ["utf-8", "utf-16", *([codec_name(encoding)] if encoding else [])]
     try:
         text = charset_normalizer.from_path(path, cp_isolation=offered, threshold=1).best()
     except OSError as error:

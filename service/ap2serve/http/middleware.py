@@ -5,16 +5,18 @@ import random
 import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from starlette.datastructures import MutableHeaders
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ap2serve.errors import Ap2Error
 from ap2serve.http.errors import RequestError, reported
+from ap2serve.http.predict import predict
 from ap2serve.http.tensors import HEADER_LENGTH
 from ap2serve.serving.keys import admits
 from ap2serve.serving.logs import log, logger
@@ -36,13 +38,15 @@ def middleware_for(service: Service) -> list[Middleware]:
         CORSMiddleware, settings.cors_origins, ["GET", "HEAD", "POST"], ["*"], expose_headers=exposed
     )
     stack = [
-        Middleware(RootPathMiddleware, service),
+        Middleware(RootPathMiddleware, service) if settings.root_path else None,
         Middleware(RequestIdMiddleware, service),
         Middleware(AccessLogMiddleware, service),
         cors if settings.cors_origins else None,
         Middleware(ErrorMiddleware, service),
         Middleware(ApiKeyMiddleware, service) if settings.api_keys else None,
         Middleware(RebalancingMiddleware, service) if settings.workers > 1 else None,
+        Middleware(ShortcutMiddleware, service),
+        Middleware(RelativeRedirectMiddleware, service),
         Middleware(HeadMiddleware, service),
     ]
     return [middleware for middleware in stack if middleware]
@@ -54,26 +58,21 @@ class HttpMiddleware(ABC):
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self.app, self.service = app, service
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await (self.handle if scope["type"] == "http" else self.app)(scope, receive, send)
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        return (self.handle if scope["type"] == "http" else self.app)(scope, receive, send)
 
     @abstractmethod
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None: ...
 
 
 class RootPathMiddleware(HttpMiddleware):
-    """Makes routes and redirects work behind a proxy, whether it takes `--root-path` off or passes it on."""
+    """Makes the routes work whether a proxy takes `--root-path` off or passes it on."""
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
-        def relative_redirect(reply: Message) -> None:
-            if reply["status"] == 307:  # we know neither the proxy's scheme nor its host
-                headers = MutableHeaders(scope=reply)
-                headers["location"] = _HOST.sub("", headers["location"])
-
         prefix = scope["root_path"] = self.service.settings.root_path
         if not f"{scope['path']}/".startswith(f"{prefix}/") or _ROUTE_START.fullmatch(prefix):
             scope["path"] = prefix + scope["path"]
-        await self.app(scope, receive, _before_reply(relative_redirect, send))
+        await self.app(scope, receive, send)
 
 
 class RequestIdMiddleware(HttpMiddleware):
@@ -153,6 +152,27 @@ class RebalancingMiddleware(HttpMiddleware):
         await self.app(scope, receive, _before_reply(close_if_busy, send))
 
 
+class ShortcutMiddleware(HttpMiddleware):
+    """Calls `POST /predict` without FastAPI's layers, which cost a fifth of a small request."""
+
+    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_predict = scope["method"] == "POST" and _route_path(scope) == "/predict"
+        app = await predict(Request(scope, receive)) if is_predict else self.app
+        await app(scope, receive, send)
+
+
+class RelativeRedirectMiddleware(HttpMiddleware):
+    """Takes the scheme and the host out of redirects, since behind a proxy we know neither."""
+
+    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        def strip_host(reply: Message) -> None:
+            if reply["status"] == 307:
+                headers = MutableHeaders(scope=reply)
+                headers["location"] = _HOST.sub("", headers["location"])
+
+        await self.app(scope, receive, _before_reply(strip_host, send))
+
+
 class HeadMiddleware(HttpMiddleware):
     """Answers HEAD as GET, which FastAPI does not. The server still knows to send no body."""
 
@@ -171,15 +191,15 @@ def route_pattern(app: Any, path: str) -> str:
 
 
 def _route_path(scope: Scope) -> str:
-    return str(scope["path"]).removeprefix(scope["root_path"])
+    return str(scope["path"]).removeprefix(scope.get("root_path", ""))
 
 
 def _before_reply(change: Callable[[Message], object], send: Send) -> Send:
     """`send`, with a call of `change` on the reply's status and headers."""
 
-    async def changed(message: Message) -> None:
+    def changed(message: Message) -> Awaitable[None]:
         if message["type"] == "http.response.start":
             change(message)
-        await send(message)
+        return send(message)
 
     return changed

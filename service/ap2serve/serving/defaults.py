@@ -31,6 +31,13 @@ def announce_default_max_error(model: Model, max_error: float) -> None:
         log(logging.INFO, "decisions by default", **named, only_for=only)
 
 
+def why_no_decisions(model: Model, max_error: float | None) -> str | None:
+    """Why a classifier's ordinary requests would go without the decision that the server was told to give."""
+    if max_error is None or "max_error" not in model.task.takes:
+        return None
+    return _obstacle(model.task.plain_options(Method.AP2), model, max_error)
+
+
 def _obstacle(options: Options, model: Model, max_error: float) -> str | None:
     try:
         model.task.check_options(options.model_copy(update={"max_error": max_error}))

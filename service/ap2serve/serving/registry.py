@@ -16,7 +16,7 @@ from ap2serve.backend.memory import release_freed_memory
 from ap2serve.errors import Ap2Error, BundleError, OptionError
 from ap2serve.format.bundle import DEFAULT_MODEL, find_bundles, model_name, resolve
 from ap2serve.inference.model import Model
-from ap2serve.serving.defaults import announce_default_max_error
+from ap2serve.serving.defaults import announce_default_max_error, why_no_decisions
 from ap2serve.serving.logs import log, logger
 from ap2serve.serving.metrics import Metrics
 from ap2serve.serving.settings import Settings
@@ -81,6 +81,12 @@ class Registry:
             # A replacement goes on without a place that has emptied, as the others do.
             if not self.models or not (others or self._served.keys() & find_bundles(place)):
                 raise BundleError(f"No bundle in {place} can be served. {' '.join(self.refused.values())}")
+        newest = [self.find(name) for name in self.models] if self._max_error else []
+        causes = [
+            why_no_decisions(model, self._max_error) for model in newest if "max_error" in model.task.takes
+        ]
+        if causes and all(causes):
+            raise OptionError(f"No model can give decisions at --max-error {self._max_error}. {causes[0]}")
         if others is None:
             if clash := next(iter(self._choose_served().values()), None):
                 raise OptionError(clash)
@@ -202,6 +208,12 @@ class Registry:
                 "Give --api-key (AP2_API_KEY), or --no-auth (AP2_NO_AUTH=1) if that is what you want."
             )
 
+    def _check_decisions(self, model: Model) -> None:
+        if model.name in self.models and (cause := why_no_decisions(model, self._max_error)):
+            current = self.find(model.name)
+            if model.version >= current.version and not why_no_decisions(current, self._max_error):
+                raise BundleError(f"It would end the decisions that version {current.version} gives. {cause}")
+
     def _give_memory_back(self) -> None:
         """A request may hold an unloaded model a little longer, so this waits until it is really gone."""
         if not self._unloaded:
@@ -218,6 +230,7 @@ class Registry:
             return replace(known, missing=False)
         try:
             model = self._load(path, place)
+            self._check_decisions(model)
         except Exception as error:  # whatever is wrong with one bundle, the others must go on
             cause = encodable(
                 str(error) if isinstance(error, Ap2Error) else f"{path} does not load: {error!r}"

@@ -10,6 +10,7 @@ from ap2serve.inference import model as models
 from ap2serve.serving.metrics import Metrics
 from ap2serve.serving.registry import Registry
 from ap2serve.serving.settings import Settings
+from tests.serve.decisive import decisive_bundle
 from tests.serve.helpers import BUNDLE, copy_bundle
 
 
@@ -81,6 +82,21 @@ def test_an_open_server_takes_only_built_in_models_at_start_and_later(tmp_path, 
     assert "--no-auth" in registry.refused["mnist/1"]
     with pytest.raises(Ap2Error, match="--no-auth"):
         open_registry(built_in_only=True)
+
+
+def test_the_server_s_max_error_is_not_lost_at_start_or_to_a_new_version(tmp_path):
+    def opened():
+        settings = Settings(models=(tmp_path,), max_error=0.01, keep_versions=1)
+        return Registry(settings, choose_device("cpu", 1), Metrics())
+
+    decisive_bundle(tmp_path / "shop/1")
+    registry = opened()
+    decisive_bundle(tmp_path / "shop/2", decisions={})
+    registry.refresh()
+    assert served(registry) == {"shop": [1]}
+    assert "end the decisions" in registry.refused["shop/2"]
+    with pytest.raises(Ap2Error, match="No model can give decisions"):
+        opened()
 
 
 def test_a_small_model_leaves_a_core_free_unless_threads_are_given(tmp_path, open_registry):

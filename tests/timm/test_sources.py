@@ -87,5 +87,5 @@ def test_a_transform_that_pads_is_refused(config, tmp_path, caplog):
 def test_a_model_without_a_trained_classifier_is_refused(tmp_path):
     with pytest.raises(Ap2Error, match=r"no classifier.*ap2 train --arch timm/"):
         open_source(saved_locally(tmp_path, TINY, num_classes=0), LoadOptions())
-    with pytest.raises(Ap2Error, match="would be random"):
+    with pytest.raises(Ap2Error, match="never loaded: 'fc"):
         open_source(saved_locally(tmp_path, TINY), LoadOptions({"num_classes": 5}))

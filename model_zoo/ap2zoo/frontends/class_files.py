@@ -13,9 +13,10 @@ from ap2zoo.data.class_matching import listed
 NAME_FIELDS = ("id2label", "names", "class_names", "classes", "labels")
 
 _SEPARATOR = r"(?P<separator> *[,;:=|\t]\s*| +- +|[.)]? +)"
+_NUMBER = r'"?(?P<number>\d{1,9})(\.0)?"?'
 _NUMBERED_LINES = (
-    re.compile(rf"(?P<number>\d{{1,9}}){_SEPARATOR}(?P<name>.+)"),
-    re.compile(rf"(?P<name>.+?){_SEPARATOR}(?P<number>\d{{1,9}})"),
+    re.compile(rf"{_NUMBER}{_SEPARATOR}(?P<name>.+)"),
+    re.compile(rf"(?P<name>.+?){_SEPARATOR}{_NUMBER}"),
 )
 _LONGEST_LINE = 1000
 _WAY_OUT = 'Write the names alone, in the order of the logits, as a JSON list: ["cat", "dog"].'
@@ -35,9 +36,11 @@ def names_in(text: str, origin: str) -> list[str]:
     if max(map(len, lines), default=0) > _LONGEST_LINE:
         raise DataError(f"{origin} has a line of over {_LONGEST_LINE} characters. {_WAY_OUT}")
     for pattern in _NUMBERED_LINES:
-        has_header = len(lines) > 2 and not pattern.fullmatch(lines[0]) and re.search("[,;:|\t]", lines[0])
-        rows = [row for line in lines[bool(has_header) :] if (row := pattern.fullmatch(line))]
-        if rows and len(rows) == len(lines) - bool(has_header) and (names := _from_rows(rows, origin)):
+        matches = [pattern.fullmatch(line) for line in lines]
+        rows = [row for row in matches if row]
+        above = lines[: len(lines) - len(rows)]  # a header, and any title over it
+        is_table = not above or (len(rows) > 1 and re.search("[,;:|\t]", above[-1]))
+        if rows and is_table and all(matches[len(above) :]) and (names := _from_rows(rows, origin)):
             return names
     return [_unquoted(line) for line in lines]
 
@@ -48,7 +51,7 @@ def _from_rows(rows: Sequence[re.Match[str]], origin: str) -> list[str] | None:
     separator = rows[0]["separator"].strip(" ")
     if not separator:
         counts_from = [list(range(first, first + len(rows))) for first in (0, 1)]
-        if len(set(names)) < 0.9 * len(names) or (rows[0].start("number") and numbers != counts_from[0]):
+        if len(set(names)) < 0.9 * len(names) or (rows[0].start("name") == 0 and numbers != counts_from[0]):
             return None
         if numbers not in counts_from:
             raise DataError(f"The numbers in {origin} may be indices, or parts of the names. {_WAY_OUT}")

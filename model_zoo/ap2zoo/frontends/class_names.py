@@ -4,18 +4,19 @@ import logging
 import os
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ap2serve.errors import DataError, OptionError
 from ap2serve.internal import printable, read_text
-from ap2zoo.data.class_matching import listed, name_key
+from ap2zoo.data.class_matching import listed, name_key, spelling_key
 from ap2zoo.frontends.class_files import names_in
 from ap2zoo.frontends.source import Source
 
 log = logging.getLogger(__name__)
 
 _MAX_CLASS_FILE_BYTES = 1 << 24
+_KEYS: tuple[Callable[[str], str], ...] = (str, spelling_key, name_key)  # the strictest first
 _ONE_LOGIT = "A single logit takes two names, the negative class first: no,yes."
 
 
@@ -45,10 +46,10 @@ def _check_order(names: Sequence[str], source: Source) -> None:
     places = defaultdict(list)
     for index, name in enumerate(own):
         if name != str(index):  # which only stands in for a name
-            places[name].append(index)
-            places[name_key(name)].append(index)
+            for key in _KEYS:
+                places[key, key(name)].append(index)
     for index, name in enumerate(names, -1 if len(own) == 1 else 0):  # a single logit is the second class
-        if (known := places.get(name) or places.get(name_key(name))) and index not in known:
+        if index not in next(filter(None, (places[key, key(name)] for key in _KEYS)), [index]):
             raise OptionError(
                 f"--classes has {name!r} in another place than {source.name}, whose own names are in the order "
                 f"{listed(own)}. Follow that order, or leave --classes out."

@@ -50,7 +50,7 @@ def preprocessing_for(source: Source, given: Mapping[str, Any]) -> Preprocessing
     for name in ("mean", "std"):
         levels = np.ravel(fields[name]).tolist()
         fields[name] = levels * channels if len(levels) == 1 else levels
-    if not np.size(fields.get("background")):
+    if not np.size(given.get("background", 0)):
         fields["background"] = None
     if hasattr(fields.get("interpolation"), "value"):  # torchvision names them by an enum
         fields["interpolation"] = fields["interpolation"].value

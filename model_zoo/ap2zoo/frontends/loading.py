@@ -38,7 +38,7 @@ def open_source(model: nn.Module | str | Path, options: LoadOptions) -> Source:
     if untrained := [name for name in random.names_in(source.model) if not LOSS.match(name)]:
         raise ModelError(
             f"{model} has weights that were drawn at random and never loaded: {listed(untrained, 5)}. "
-            "Give the trained ones as --weights."
+            "Give the trained ones as --weights, or train a model with ap2 train."
         )
     return source
 

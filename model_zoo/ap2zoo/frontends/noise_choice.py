@@ -10,7 +10,7 @@ from ap2zoo.errors import ModelError
 from ap2zoo.frontends.pytorch import calls
 from ap2zoo.frontends.pytorch.capture import capture
 from ap2zoo.frontends.pytorch.refusals import NoRuleError
-from ap2zoo.frontends.pytorch.trace import Traced, trace_with_ending
+from ap2zoo.frontends.pytorch.trace import Traced
 from ap2zoo.frontends.source import Source
 from ap2zoo.ir import anatomy
 from ap2zoo.ir.network import Network
@@ -35,7 +35,7 @@ def traced_with_noise(source: Source, input_shape: tuple[int, ...], noise: Noise
         return _with_own_noise(source, input_shape, noise)
     if noise.first_layer is not None:
         raise OptionError(f"--noise {noise.kind} puts noise on the last layer alone. Leave out --noise-from.")
-    traced = source.imported or trace_with_ending(source.model, input_shape, quiet=True)
+    traced = source.traced(input_shape, quiet=True)
     if own := anatomy.noise_sources(traced.network):
         raise ModelError(
             f"--noise {noise.kind} cannot switch off {own[0].name}, which draws noise in evaluation mode too. "

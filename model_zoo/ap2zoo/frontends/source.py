@@ -43,10 +43,12 @@ class Source:
         """timm and transformers drop alpha when they read a picture."""
         return replace(self, preprocessing={**self.preprocessing, "background": None})
 
-    def traced(self, input_shape: Sequence[int], noise_from: str | None = None) -> Traced:
+    def traced(
+        self, input_shape: Sequence[int], noise_from: str | None = None, *, quiet: bool = False
+    ) -> Traced:
         if self.imported and noise_from is not None:
             raise ModelError(f"{self.name} has no noise of its own to keep. Leave out --noise-from.")
-        return self.imported or trace_with_ending(self.model, input_shape, noise_from)
+        return self.imported or trace_with_ending(self.model, input_shape, noise_from, quiet=quiet)
 
 
 @contextmanager

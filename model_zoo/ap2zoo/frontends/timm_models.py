@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ap2serve.internal import counted
-from ap2zoo.errors import ModelError
 from ap2zoo.frontends.source import (
     ADAPTER_CONFIG,
     TIMM_PREFIX,
@@ -29,11 +27,6 @@ def timm_classifier(name: str, options: LoadOptions) -> Source:
         raise has_no_head(name, name)
     if options.weights:
         load_weights(model, options.weights)
-    elif model.num_classes != model.pretrained_cfg["num_classes"]:
-        raise ModelError(
-            f"{name} was not trained for {counted(model.num_classes, 'class', 'classes')}, so its classifier "
-            f"would be random. Give --weights, or train one: ap2 train --arch {name}"
-        )
     classes = None if options.weights else _class_names(model.pretrained_cfg)
     return _source(name, model, options.size, classes).without_background()
 

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from PIL import Image
 
 from ap2serve.errors import DataError
 from ap2zoo.errors import ModelError
@@ -12,6 +13,7 @@ from ap2zoo.frontends.class_names import read_classes
 from ap2zoo.frontends.loading import build_model, open_source
 from ap2zoo.frontends.source import LoadOptions
 from tests.zoo.models import assert_ap1_is_the_model, runtime_of
+from tests.zoo.shapes import CLASSES, class_folders
 
 SOURCE = """
 import torch
@@ -87,6 +89,21 @@ def test_a_model_and_its_weights_become_a_bundle(ap2, tmp_path):
     assert_ap1_is_the_model(runtime, model)
 
 
+def test_cut_outs_need_to_be_told_what_the_model_saw_of_them(ap2, tmp_path):
+    photos = class_folders(tmp_path / "photos", 60)
+    for file in photos.rglob("*.png"):
+        picture = Image.open(file).convert("LA")
+        picture.putalpha(128)
+        picture.save(file)
+    torch.save(build_model("their_model:net", {"classes": 3}).state_dict(), "weights.pt")
+    words = ["export", "their_model.py:net", "--arg", "classes=3", "--weights", "weights.pt", "--out", "mine"]
+    words += ["--input-shape", "1,10,10", "--classes", ",".join(CLASSES), "--mean", 0, "--std", 1]
+    assert "--background none" in ap2(*words, "--data", photos).stderr
+    assert not (tmp_path / "mine").exists()
+    assert ap2(*words, "--background", "none", "--no-input-noise").exit_code == 0
+    assert runtime_of(tmp_path / "mine" / "1").manifest.preprocessing.background is None
+
+
 @pytest.mark.parametrize("path", ["their_model:Net", "their_model.py:ready"])
 def test_a_class_or_an_instance_may_be_named(path):
     assert build_model(path, {}).weight.shape == (2, 3)
@@ -138,6 +155,7 @@ def test_class_names_are_read_from_any_editor_s_file(encoding, tmp_path):
         "0 red\n1 sea, green\n2 blue",
         "1. red\n2. sea, green\n3. blue",
         'id,name\n2,blue,\n0,red,\n1,"sea, green",\n,,',
+        'Classes\n"id";"name"\n"0.0";"red"\n"1.0";"sea, green"\n"2.0";"blue"',
         "red\t0\nblue\t2\nsea, green\t1",
         "names:\n  0: red\n  1: sea, green\n  2: blue",
         "{0: 'red',\n 1: 'sea, green',\n 2: 'blue'}",

@@ -164,6 +164,13 @@ def _label_columns(
         i for i in filled if keys.get(i) not in _NEVER_LABELS or (not keys[i] and header and header.cell(i))
     ]
     others = [i for i in others if keys.get(i) != "id"] or ([] if "annotationid" in keys.values() else others)
+    if not known and not _are_flags(data, others) and "group" in map(keys.get, others):
+        others = [i for i in others if keys.get(i) != "group"]
+        if not others:
+            raise UnclearLabels(
+                f"{path} has no labels beside its column 'group', which names items such as patients. "
+                "Add a column of labels, or give --label-column group if it holds them."
+            )
     candidates = known or others
     if not set(candidates) & set(filled):
         raise NoLabels(f"{path} lists images, but no labels. If a column holds them, give --label-column.")

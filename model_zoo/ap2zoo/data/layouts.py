@@ -11,6 +11,7 @@ from ap2serve.internal import EXTENSIONS, image_files, is_stray
 from ap2zoo.data.class_matching import listed
 from ap2zoo.data.label_columns import NoLabels, UnclearLabels
 from ap2zoo.data.label_files import Entry, read_label_file
+from ap2zoo.data.label_names import Names
 from ap2zoo.data.options import DataOptions
 from ap2zoo.data.splits import Split, differ_in_split, split_mentioned, split_named
 
@@ -46,6 +47,7 @@ class FolderReader:
     def __init__(self, options: DataOptions, multilabel: bool) -> None:
         self._options, self._multilabel = options, multilabel
         self.used_label_file = False
+        self._folder_classes: dict[Path, Names] = {}  # of each image in a class folder
 
     def read(self, folder: Path, *, listed_above: bool = False) -> tuple[Labelled, Unlabelled]:
         said = self._options.folders
@@ -59,8 +61,9 @@ class FolderReader:
         loose = next((file for file in files if file.parent == folder), None)
         doubtful = [] if said else _doubtful_classes(tops)
         has_classes = len(tops) > 1 and not loose and not doubtful and said != "batches"
+        classes: dict[Path, Names] = {file: (_class_of(file, folder),) for file in files}
         if said != "classes" and (found := self._read_label_files(folder, {}, set(), guess=not has_classes)):
-            return _named_as_folders(found, folder) if has_classes else found, {}
+            return _named_as_folders(found, classes) if has_classes else found, {}
         if inner:
             return self.read(inner, listed_above=listed_above)
         if not files:
@@ -76,7 +79,8 @@ class FolderReader:
                 f"{folder}: {listed(doubtful)} could be splits or batches, and no classes. Give --folders classes "
                 "if each folder is a class, or --folders batches if none is. Otherwise move those that are none."
             )
-        return {None: [Entry(file, (_class_of(file, folder),)) for file in files]}, {}
+        self._folder_classes |= classes
+        return {None: [Entry(file, names) for file, names in classes.items()]}, {}
 
     def _read_splits(self, folder: Path, splits: dict[Path, Split]) -> tuple[Labelled, Unlabelled]:
         labelled: Labelled = {}
@@ -87,8 +91,12 @@ class FolderReader:
                 labelled.setdefault(own if split == "train" and own else split, []).extend(part)
             for others in files.values():
                 unlabelled.setdefault(split, []).extend(others)
-        if unlabelled:
-            labelled = self._read_label_files(folder, splits, set(labelled), guess=not labelled) | labelled
+        # As where there are no splits, a label file counts for more than class folders.
+        outranked = {} if self._options.folders == "classes" else self._folder_classes
+        settled = {split: part for split, part in labelled.items() if part[0].file not in outranked}
+        if unlabelled or settled != labelled:
+            found = self._read_label_files(folder, splits, set(settled), guess=not labelled)
+            labelled |= _named_as_folders(found, self._folder_classes) | settled
         used = {_top(entry.file, folder) for part in labelled.values() for entry in part}
         for other in _children(folder):
             if other not in splits and other not in used and other.name != "annotations":
@@ -108,7 +116,9 @@ class FolderReader:
             if not named and "train" in labelled:
                 log.warning("%s is not used, since %s is.", path, origins["train"].name)
                 continue
-            optional = "train" in done or (named == "test" and bool(labelled))
+            optional = "train" in done or (
+                named == "test" and (bool(labelled) or (bool(splits) and not guess))
+            )
             entries = [
                 entry._replace(split=entry.split or named or splits.get(_top(entry.file, folder)))
                 for entry in self._entries(path, guess, optional=optional)
@@ -230,13 +240,15 @@ def _class_of(file: Path, folder: Path) -> str:
     return unicodedata.normalize("NFC", _top(file, folder).name)
 
 
-def _named_as_folders(found: Labelled, folder: Path) -> Labelled:
+def _named_as_folders(found: Labelled, classes: dict[Path, Names]) -> Labelled:
     """Where a list only numbers the class folders, their names are kept."""
-    pairs = {(entry.labels, _class_of(entry.file, folder)) for part in found.values() for entry in part}
-    numbered = all(len(labels) == 1 and labels[0].isdigit() for labels, _ in pairs)
-    if not numbered or not len(pairs) == len(dict(pairs)) == len(set(dict(pairs).values())):
+    entries = (entry for part in found.values() for entry in part if entry.file in classes)
+    pairs = {(entry.labels, classes[entry.file]) for entry in entries}
+    names = dict(pairs)
+    numbered = all(len(labels) == 1 and labels[0].isdigit() for labels in names)
+    if not numbered or not len(pairs) == len(names) == len(set(names.values())):
         return found
     return {
-        split: [entry._replace(labels=(_class_of(entry.file, folder),)) for entry in part]
+        split: [entry._replace(labels=names.get(entry.labels, entry.labels)) for entry in part]
         for split, part in found.items()
     }

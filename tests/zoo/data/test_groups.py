@@ -16,9 +16,33 @@ def test_a_column_declares_the_items(tmp_path, heading, column, multilabel):
     assert (data.main.groups, data.test.groups) == (["Ann", None], ["Ann"])
 
 
-def test_a_lone_column_called_group_holds_the_labels(tmp_path):
-    images = open_data(build(tmp_path, {"": "1 2", "labels.csv": "path,group\n1.png,a\n2.png,b"})).main
+def test_a_column_called_group_holds_the_labels_only_if_it_is_named(tmp_path):
+    build(tmp_path, {"": "1 2", "labels.csv": "path,group\n1.png,a\n2.png,b"})
+    with pytest.raises(DataError, match="--label-column group"):
+        open_data(tmp_path)
+    images = open_data(tmp_path, DataOptions(label_column="group")).main
     assert (images.labels, images.groups) == (["a", "b"], None)
+    (tmp_path / "labels.csv").write_text("path,group,species\n1.png,a,cat\n2.png,b,dog")
+    images = open_data(tmp_path).main
+    assert (images.labels, images.groups) == (["cat", "dog"], ["a", "b"])
+
+
+@pytest.mark.parametrize(
+    ("cells", "folders", "labels"),
+    [
+        ("dog dog cat", None, "dog dog cat"),
+        ("0 1 0", None, "cat dog cat"),
+        ("dog dog cat", "classes", "cat dog cat"),
+    ],
+)
+def test_a_label_file_above_the_splits_counts_for_more_than_their_class_folders(
+    tmp_path, cells, folders, labels
+):
+    rows = "path,label,group\ntrain/cat/1.png,{},Ann\ntrain/dog/2.png,{},Bo\ntest/cat/3.png,{},Ann"
+    build(tmp_path, {"": "train/cat/1 train/dog/2 test/cat/3", "labels.csv": rows.format(*cells.split())})
+    data = open_data(tmp_path, DataOptions(folders=folders))
+    assert [*data.main.labels, *data.test.labels] == labels.split()
+    assert data.test.groups == (None if folders else ["Ann"])
 
 
 def test_a_pattern_is_searched_below_the_data_s_folder(tmp_path):

@@ -66,7 +66,7 @@ def damaged_copies(cost: int | None, available: int, effort: float) -> int:
 
 def accuracy_estimate(evidence: Evidence, earlier: Calibration) -> dict[str, Any]:
     def answers(observed: Observed) -> dict[str, _Answers]:
-        found = {}
+        found: dict[str, _Answers] = {}
         for method in ONE_PASS_METHODS:
             probabilities = observed.probabilities(method, evidence.likelihood, earlier.temperatures[method])
             parts = (

@@ -18,6 +18,7 @@ from ap2serve.internal import (
     Calibration,
     DecisionRule,
     Floats,
+    Method,
     Scores,
     all_doubts,
 )
@@ -64,7 +65,7 @@ def decision_rules(evidence: Evidence, earlier: Calibration) -> dict[str, Any]:
             for part in (evidence.fitting, evidence.held_out)
         )
         rules[method] = certify(fitting, held_out)
-    rule = rules["ap2"]
+    rule = rules[Method.AP2]
     log.info(
         "The lowest error rate that it can promise among the answers it accepts is %.1f%% (max_error=%g). "
         "It accepts or not by an answer's %s.",
@@ -124,5 +125,5 @@ def served_scores(observed: Observed, method: str, temperature: float) -> Scores
     probabilities, variances, entropy, information, means, logit_variances = (
         torch.cat(column).numpy() for column in zip(*batches, strict=True)
     )
-    spread = () if method == "ap1" else (variances, logit_variances, information)
+    spread = () if method == Method.AP1 else (variances, logit_variances, information)
     return Scores(probabilities, means, entropy, *spread, novelty=observed.novelty[method].numpy())  # type: ignore[misc]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ap2serve.internal import Calibration
+from ap2serve.internal import Calibration, Method
 from ap2zoo.calibration.head import Head
 from ap2zoo.calibration.novelty import Novelty
 from ap2zoo.ir.run import UNTUNED, Tuning
@@ -21,5 +21,5 @@ class Match:
 class Fits:
     own_noise: Match = field(default_factory=Match)
     input_noise: Match = field(default_factory=Match)
-    novelty: Mapping[str, Novelty] = field(default_factory=dict)  # for ap1 and ap2, which may share one
+    novelty: Mapping[Method, Novelty] = field(default_factory=dict)  # for ap1 and ap2, which may share one
     calibration: Calibration = field(default_factory=Calibration)

@@ -60,10 +60,12 @@ class Observer:
         self,
         data: Pixels,
         values: dict[str, Tensor],
-        distances: dict[str, Tensor],
+        distances: dict[Method, Tensor],
         samples: Tensor | None = None,
     ) -> Observed:
-        novelty = {method: shares_below(distances[method], self.quantiles[method]) for method in distances}
+        novelty: dict[str, Tensor] = {
+            method: shares_below(distances[method], self.quantiles[method]) for method in distances
+        }
         return Observed(torch.from_numpy(np.asarray(data.labels)), values, self._match.head, novelty, samples)
 
     def _read(self, network: Network, inputs: Tensor, scope: Scope) -> dict[str, Tensor]:
@@ -77,7 +79,7 @@ class Observer:
         }
         return {**head_inputs(network, values)._asdict(), "plain": plain[network.output.name], **features}
 
-    def _run(self, data: Pixels) -> tuple[dict[str, Tensor], dict[str, Features]]:
+    def _run(self, data: Pixels) -> tuple[dict[str, Tensor], dict[Method, Features]]:
         inputs, count = data.inputs(self._preprocessing, _BATCH), -(-len(data) // _BATCH)
         progress = tqdm(inputs, "Running the images", count, leave=False, disable=None, delay=2)
         batches = (self._session.run({INPUT: batch}) for batch in progress)

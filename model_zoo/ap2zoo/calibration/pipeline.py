@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from ap2serve.internal import (
     Calibration,
+    Method,
     Preprocessing,
     Sampler,
     Session,
@@ -71,8 +72,8 @@ def calibrate(
     log.info("Calibrating on %d fitting and %d held-out images", len(fitting), len(held_out))
     observer = Observer(network, preprocessing, match, fitting)
     calibration = Calibration(
-        novelty_quantiles=observer.quantiles["ap2"],
-        ap1_novelty_quantiles=observer.quantiles["ap1"],
+        novelty_quantiles=observer.quantiles[Method.AP2],
+        ap1_novelty_quantiles=observer.quantiles[Method.AP1],
         images={"fitting": len(fitting), "sampled": len(samples), "held_out": len(held_out)},
     )
     if fitting.labels is None:

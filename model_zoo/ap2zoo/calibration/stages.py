@@ -12,13 +12,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ap2serve.internal import Calibration
+from ap2serve.internal import Calibration, Method
 from ap2zoo.calibration.head import Head, HeadInputs, spread_logits
 from ap2zoo.calibration.temperature import fit_temperature
 from ap2zoo.data.damage import Damage
 from ap2zoo.likelihood import Likelihood
 
-ONE_PASS_METHODS = ("ap1", "ap2")
+ONE_PASS_METHODS = (Method.AP1, Method.AP2)
 _BATCH = 32
 
 
@@ -34,10 +34,10 @@ class Observed:
 
     def logits(self, method: str) -> Iterator[tuple[Tensor, Tensor]]:
         """A method's logits (images, classes, samples) and their labels, a batch at a time."""
-        source = self.samples if method == "mc" else self.values["plain"][:, None]
+        source = self.samples if method == Method.MC else self.values["plain"][:, None]
         assert source is not None, "only the fitting images are sampled"
         for rows in torch.arange(len(source)).split(_BATCH):
-            if method == "ap2":
+            if method == Method.AP2:
                 inputs = HeadInputs(*(self.values[field][rows] for field in HeadInputs._fields))
                 mean, deviations = spread_logits(inputs, self.head)
                 yield mean[..., None] + deviations, self.labels[rows]
@@ -67,7 +67,7 @@ Stage = Callable[[Evidence, Calibration], Mapping[str, Any]]  # gets what the ea
 def temperatures(evidence: Evidence, earlier: Calibration) -> dict[str, Any]:
     """If one method needs a temperature, all get one. Otherwise like methods fall on both sides of the bar."""
     logits, likelihood = evidence.fitting.logits, evidence.likelihood
-    found = {m: fit_temperature(logits(m), likelihood) for m in (*ONE_PASS_METHODS, "mc")}
+    found = {m: fit_temperature(logits(m), likelihood) for m in (*ONE_PASS_METHODS, Method.MC)}
     if set(found.values()) != {1.0}:
         found |= {m: fit_temperature(logits(m), likelihood, 0.0) for m in found if found[m] == 1.0}
     return {"temperatures": found}

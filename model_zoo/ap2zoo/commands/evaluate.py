@@ -11,6 +11,7 @@ from ap2serve.errors import DataError, OptionError
 from ap2serve.internal import (
     DEFAULT_COVERAGE,
     DEFAULT_MODEL,
+    Method,
     Runtime,
     check_replaceable,
     choose_device,
@@ -91,7 +92,7 @@ def evaluate(
 
 
 def _variants(text: str) -> list[Variant]:
-    names = [name for name in text.split(",") if name.strip()] or ["ap2"]
+    names = [name for name in text.split(",") if name.strip()] or [Method.AP2]
     chosen = (
         parse_options(zip(("method", "calibration"), name.split(":", 1), strict=False)) for name in names
     )

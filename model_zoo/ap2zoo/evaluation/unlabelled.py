@@ -10,6 +10,7 @@ from ap2serve.errors import DataError, OptionError
 from ap2serve.internal import (
     LEAST_ESTIMATED_IMAGES,
     UNFAMILIAR_ABOVE,
+    Method,
     counted,
     estimate_accuracy,
     fingerprints,
@@ -36,7 +37,7 @@ _LEGEND = (
 def unlabelled_report(runtime: ImageRuntime, data: Pixels, source: str, request: Request) -> str:
     from ap2zoo.evaluation.report import html_page, html_table  # only this needs matplotlib
 
-    found = estimates(runtime, data, source, request.variants or [Variant("ap2")])
+    found = estimates(runtime, data, source, request.variants or [Variant(Method.AP2)])
     name = f"{runtime.manifest.name}/{runtime.manifest.version}"
     if request.form == "json":
         return json.dumps({"model": name, "images": len(data), "methods": found}, indent=2)

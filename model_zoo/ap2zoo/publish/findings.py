@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ap2serve.internal import Bundle, Floats, Runtime, choose_device, counted
+from ap2serve.internal import Bundle, Floats, Method, Runtime, choose_device, counted
 from ap2zoo.data.images import Pixels
 from ap2zoo.evaluation import intervals
 from ap2zoo.evaluation.class_order import check_class_order, claims, presence
@@ -43,7 +43,7 @@ def measure(
     found: dict[str, Any] = {"data": kind, "images": len(data)}
     has_noise = runtime.manifest.capabilities.dropout
     if data.labels is not None:
-        for method in ["ap1", "ap2"] if has_noise else ["ap1"]:
+        for method in [Method.AP1, Method.AP2] if has_noise else [Method.AP1]:
             probabilities = score(runtime, data, method).probabilities
             found[method] = quality_of(probabilities, data.labels)
         labels = data.labels
@@ -124,7 +124,7 @@ def _report_recall(probabilities: Floats, labels: NDArray[Any], classes: Sequenc
 
 def _fidelity(runtime: ImageRuntime, data: Pixels) -> dict[str, Any]:
     yardstick = Yardstick(runtime, data, _REFERENCE_SAMPLES)
-    distances = yardstick.measure(score(runtime, data, "ap2", calibration="variance"))
+    distances = yardstick.measure(score(runtime, data, Method.AP2, calibration="variance"))
     worse = min(distances["kl"], distances["std"], key=lambda distance: distance.samples)
     log.info(
         "One pass (ap2) stands in for %s %.0f random samples of the network (%s %s).",
@@ -143,7 +143,9 @@ def _fidelity(runtime: ImageRuntime, data: Pixels) -> dict[str, Any]:
 
 def report_cost(bundle: Bundle) -> None:
     """Printed but not kept, since it depends on the hardware."""
-    plain, one_pass, sampled = processor_seconds(bundle, ["ap1", "ap2", "mc-10"]).values()
+    plain, one_pass, sampled = processor_seconds(
+        bundle, [Method.AP1, Method.AP2, Method.sampling(10)]
+    ).values()
     log.info(
         "An image takes %.2f ms of one core here, which is %.1f plain passes (ap1). "
         "Ten samples take %.1f plain passes.",

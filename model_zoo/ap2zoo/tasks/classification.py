@@ -16,6 +16,7 @@ from ap2serve.internal import (
     Bundle,
     Calibration,
     ImageManifest,
+    Method,
     Scores,
     parse_options,
     threshold,
@@ -98,7 +99,7 @@ def conformal_scores(evidence: Evidence, earlier: Calibration) -> dict[str, Any]
         scores = np.ceil(scores * 1e7) / 1e7  # up, so that rounding can only widen a set
         order = np.lexsort((labels, scores))
         fitted[method], classes[method] = scores[order].tolist(), labels[order].tolist()
-    if threshold(fitted["ap2"], DEFAULT_COVERAGE) is None:
+    if threshold(fitted[Method.AP2], DEFAULT_COVERAGE) is None:
         log.warning(
             "%d held-out images are too few for prediction sets at the default coverage.", len(scores)
         )
@@ -133,7 +134,7 @@ class Classification(ImageTask, name="classification"):
 
     def calibrated(self, parts: Parts, settings: Settings) -> ImageTask:
         task = super().calibrated(parts, settings)
-        if labels := task.fits.calibration.conformal_classes.get("ap2"):
+        if labels := task.fits.calibration.conformal_classes.get(Method.AP2):
             counts = np.bincount(labels, minlength=len(self.classes))
             needed = math.ceil(round(DEFAULT_COVERAGE / (1 - DEFAULT_COVERAGE), 9))
             if scarce := [name for name, count in zip(self.classes, counts, strict=True) if count < needed]:
@@ -197,7 +198,7 @@ class Classification(ImageTask, name="classification"):
         """ap1 is always its baseline."""
         variant = min(scores, key=Variant.precedence)
         named = {str(one): found for one, found in scores.items()}
-        named = {"ap1": named.get("ap1") or score(runtime, data, "ap1")} | named
+        named = {Method.AP1: named.get(Method.AP1) or score(runtime, data, Method.AP1)} | named
         advice = advise(cast(Served, runtime.task), data, variant, named, coverage)
         return {"advice": advice}, advice_tables(advice)
 

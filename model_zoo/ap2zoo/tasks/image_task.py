@@ -20,6 +20,7 @@ from ap2serve.internal import (
     Floats,
     Graph,
     ImageManifest,
+    Method,
     Preprocessing,
     Scores,
     as_png,
@@ -63,11 +64,11 @@ from ap2zoo.publish.writing import check_writable, write_bundle
 log = logging.getLogger(__name__)
 
 USUAL_VARIANTS = (
-    Variant("ap1", "none"),
-    Variant("ap1"),
-    Variant("ap2", "none"),
-    Variant("ap2"),
-    Variant("mc-100"),
+    Variant(Method.AP1, "none"),
+    Variant(Method.AP1),
+    Variant(Method.AP2, "none"),
+    Variant(Method.AP2),
+    Variant(Method.sampling(100)),
 )
 
 
@@ -126,7 +127,7 @@ class ImageTask(Task):
     @property
     def graphs(self) -> list[Graph]:
         offered = {True: self.input_noise, False: self.has_own_noise}
-        return [graph for graph in GRAPHS if graph.family == "ap1" or offered[graph.input_noise]]
+        return [graph for graph in GRAPHS if graph.family == Method.AP1 or offered[graph.input_noise]]
 
     @property
     def input_precision(self) -> Tensor:
@@ -134,7 +135,7 @@ class ImageTask(Task):
 
     def outputs(self, graph: Graph, network: Network, inputs: Tensor, scope: Scope) -> dict[str, Tensor]:
         temperature, x, match = scope.setting("temperature"), Moments(inputs), self.fits.own_noise
-        if graph.family == "ap1":
+        if graph.family == Method.AP1:
             plain = run_plain(network, {INPUT: inputs})
             outputs = self.ap1_outputs(plain[network.output.name] / temperature)
             for name in anatomy.feature_maps(network)[-1:]:
@@ -159,9 +160,9 @@ class ImageTask(Task):
         self, graph: Graph, network: Network, values: Mapping[str, Tensor], scope: Scope
     ) -> dict[str, Tensor]:
         """The output that novelty is read from, which only the graphs `ap1` and `ap2` have."""
-        if (fit := self.fits.novelty.get(graph.name)) is None:
+        if (fit := self.fits.novelty.get(Method(graph.name))) is None:
             return {}
-        prefix = "novelty" if fit is self.fits.novelty["ap2"] else f"{graph.name}/novelty"
+        prefix = "novelty" if fit is self.fits.novelty[Method.AP2] else f"{graph.name}/novelty"
         absolute = scope.stored(f"{prefix}/absolute", fit.absolute)
         fit = fit._replace(absolute=absolute, relative=scope.stored(f"{prefix}/relative", fit.relative))
         return {"distance": distance(novelty_features(network, values), fit)}
@@ -280,7 +281,7 @@ class ImageTask(Task):
             return cls.without_labels(runtime, images, data, request)
         images = _trials(images)
         has_noise, labels = manifest.capabilities.dropout, np.asarray(images.labels)
-        variants = request.variants or [v for v in USUAL_VARIANTS if has_noise or v.method == "ap1"]
+        variants = request.variants or [v for v in USUAL_VARIANTS if has_noise or v.method == Method.AP1]
 
         def measure(variant: Variant, scores: Scores) -> dict[str, Any]:
             check_class_order(scores.probabilities, labels, manifest.classes)

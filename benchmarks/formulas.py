@@ -10,7 +10,7 @@ import torch
 
 from ap2zoo.moments import activations, categorical, maxima, pooling, printed
 from ap2zoo.moments.base import Moments
-from ap2zoo.moments.maxout import maxout
+from ap2zoo.ops.maxout import maxout
 
 CASES, SAMPLES = 200, 20_000
 
@@ -113,13 +113,20 @@ def units_of(x):
     return [Moments(*unit) for unit in zip(x.mean.T, x.variance.T, strict=True)]
 
 
+def one_shot_normal_mean(x, axis):
+    """(30): the counterpart of (20) for normal units. The paper gives no variance to go with it."""
+    q = categorical.log_argmax(x, axis).exp()
+    density = activations.normal_pdf(torch.special.ndtri(q.clamp(1e-6, 1 - 1e-6)))
+    return (q * x.mean + activations.floored_std(x) * density).sum(axis)
+
+
 def independent_maxima():
     rows = {}
     for units in (2, 4, 9):
         x = cases(units, 1)
         truth = sampled(lambda t: t.amax(1), x)
         found = [pooling.max_of(units_of(x)), printed.one_shot_maximum(x, 1)]
-        found += [Moments(printed.one_shot_normal_mean(x, 1)), Moments(x.mean.amax(1))]
+        found += [Moments(one_shot_normal_mean(x, 1)), Moments(x.mean.amax(1))]
         rows[f"{units} units"] = [errors(moments, truth) for moments in found]
     table("maximum of", ["tree of (18), default", "(20, 21), `paper`", "(30)", "AP1"], rows)
 

@@ -1,7 +1,7 @@
 """Trains and measures the networks of section 5.3 and appendix B.6, one a call."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import torch
 
@@ -9,7 +9,7 @@ from ap2zoo.calibration.temperature import fit_temperature
 from ap2zoo.evaluation import metrics
 from ap2zoo.evaluation.layers import diagnose, on_device
 from ap2zoo.ir.network import INPUT
-from ap2zoo.ir.run import TorchSampler, Tuning, run_moments, run_plain
+from ap2zoo.ir.run import TorchSampler, run_moments, run_plain
 from ap2zoo.moments.base import Moments
 from ap2zoo.moments.softmax import log_softmax
 from ap2zoo.tasks.classification import SOFTMAX
@@ -79,7 +79,9 @@ def _one_pass(run, layers):
     found = {"AP1": logits.softmax(1), "AP1 with a temperature": (logits / temperature).softmax(1)}
     for key, diagnosis in layers.items():
         paper = FORMULAS[key]
-        parts = [run_moments(network, {INPUT: Moments(batch)}, Tuning(paper=paper))[output] for batch in test]
+        parts = [
+            run_moments(replace(network, paper=paper), {INPUT: Moments(batch)})[output] for batch in test
+        ]
         mean, variance = torch.cat([x.mean for x in parts]), torch.cat([x.variance for x in parts])
         for method, factor in (("AP2", 1), ("AP2 calibrated", diagnosis.layers[-1].ap2_std_factor)):
             found[f"{method}, {key}"] = log_softmax(Moments(mean, variance / factor**2), paper=paper).exp()

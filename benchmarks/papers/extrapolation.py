@@ -17,6 +17,7 @@ from torch import nn
 
 from ap2serve.backend.devices import choose_device
 from ap2serve.inference.runtime import Runtime
+from ap2serve.tables.columns import Column
 from ap2serve.tables.regression import Normal
 from ap2zoo.tables.perceptron import fit, perceptron
 from ap2zoo.tables.regression import calibrated_bundle
@@ -42,7 +43,7 @@ def read_record():
 
 
 def dropout_network(activation, training, held_out):
-    columns = Columns.fitted(["year"], ["ppm"], training)
+    columns = Columns.fitted([Column(name="year")], [Column(name="ppm")], training)
     network = fit(perceptron(1, HIDDEN, 1, 0, activation), *columns.tensors(training), RATE, STEPS, 0)
     return Runtime(calibrated_bundle(Path("co2"), network, columns, held_out, 0, {}), choose_device("cpu", 1))
 

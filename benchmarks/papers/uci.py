@@ -14,6 +14,7 @@ import torch
 from ap2serve.backend.devices import choose_device
 from ap2serve.format.bundle import resolve, versions_in
 from ap2serve.inference.runtime import Runtime
+from ap2serve.tables.columns import Column
 from ap2serve.tasks import open_bundle
 from ap2zoo.publish.writing import write_bundle
 from ap2zoo.tables.perceptron import train_bundle
@@ -40,8 +41,10 @@ SAMPLING = "mc-1000"
 def runtime_for(folder, training, hidden, seed):
     """Sees no test row."""
     if not versions_in(folder):
-        inputs = [f"x{index}" for index in range(training.inputs.shape[1])]
-        write_bundle(train_bundle(folder, inputs, ["y"], training, hidden=[hidden], seed=seed), folder)
+        inputs = [Column(name=f"x{index}") for index in range(training.inputs.shape[1])]
+        write_bundle(
+            train_bundle(folder, inputs, [Column(name="y")], training, hidden=[hidden], seed=seed), folder
+        )
     return Runtime(open_bundle(resolve(folder)), choose_device("cpu", 1))
 
 

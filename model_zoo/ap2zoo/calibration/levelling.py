@@ -16,7 +16,7 @@ from ap2zoo.ir.op import OPS
 from ap2zoo.ir.run import TorchSampler, bind, run_moments, run_plain
 from ap2zoo.moments.affine import Correction
 from ap2zoo.moments.base import Moments
-from ap2zoo.moments.tokens import amended
+from ap2zoo.ops.tokens import amended
 
 SAMPLES = 4  # of each image; only averages over the images are needed
 _MOST_VALUES = 20_000_000

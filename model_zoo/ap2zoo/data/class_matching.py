@@ -78,7 +78,7 @@ def _by_name(labels: Sequence[str], classes: Sequence[str]) -> dict[str, int]:
     """The strictest comparison that finds a class for a label decides."""
     own, theirs = _key_for(labels), _key_for(classes)
     comparisons: list[tuple[Callable[[str], str], Callable[[str], str]]] = [
-        (_composed, _composed),
+        (composed, composed),
         (spelling_key, spelling_key),
         (_synset, _synset),
         (own, theirs),
@@ -106,7 +106,7 @@ def _key_for(names: Sequence[str]) -> Callable[[str], str]:
     return name_key if all(_NUMBER.match(_folded(name)) for name in names) else spelling_key
 
 
-def _composed(name: str) -> str:
+def composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 

@@ -10,6 +10,7 @@ from urllib.parse import unquote
 
 from ap2serve.errors import DataError
 from ap2serve.internal import EXTENSIONS, is_stray
+from ap2zoo.data.class_matching import composed
 from ap2zoo.data.splits import split_mentioned
 
 _DEPTH = 4  # of the folders that are searched; ImageNet's lie this deep
@@ -67,7 +68,7 @@ class ImageFinder:
         agreeing = [
             parts
             for parts in named
-            if all(a == _composed(b) for a, b in zip(reversed(folders), reversed(parts[:-1]), strict=False))
+            if all(a == composed(b) for a, b in zip(reversed(folders), reversed(parts[:-1]), strict=False))
         ]
         return agreeing or (named if is_address else [])
 
@@ -81,7 +82,7 @@ class ImageFinder:
                 child for child in sorted(children) if len(parts) < _DEPTH and self._may_hold(child)
             ]
             for name in sorted(names):
-                stem, _, suffix = _composed(name).rpartition(".")
+                stem, _, suffix = composed(name).rpartition(".")
                 if f".{suffix.lower()}" in EXTENSIONS and not name.startswith("."):
                     for key in {stem, f"{stem}.{suffix}", f"{stem.replace(' ', '_')}.{suffix}"}:
                         index[key].append((*parts, name))
@@ -102,8 +103,4 @@ class ImageFinder:
 def _parts(cell: str) -> list[str]:
     if _ADDRESS.match(cell):
         cell = unquote(cell.partition("?d=")[2] or cell.partition("?")[0])
-    return [part for part in re.split(r"[/\\]", _composed(cell)) if part != "."] or [""]
-
-
-def _composed(name: str) -> str:
-    return unicodedata.normalize("NFC", name)
+    return [part for part in re.split(r"[/\\]", composed(cell)) if part != "."] or [""]

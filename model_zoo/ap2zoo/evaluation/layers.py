@@ -12,7 +12,7 @@ from ap2zoo.evaluation.tables import Table
 from ap2zoo.ir import anatomy
 from ap2zoo.ir.network import INPUT, Network
 from ap2zoo.ir.op import OPS, Moving
-from ap2zoo.ir.run import TorchSampler, Tuning, run_moments, run_plain
+from ap2zoo.ir.run import TorchSampler, run_moments, run_plain
 from ap2zoo.likelihood import Likelihood
 from ap2zoo.moments.base import Moments
 
@@ -58,7 +58,7 @@ def diagnose(
     network: Network, inputs: Moments, samples: int, likelihood: Likelihood, *, paper: bool = False
 ) -> Diagnosis:
     """Runs on the device of `inputs`, whose variance is the input noise. Uses torch's global generator."""
-    network, paper = on_device(network, inputs.mean.device), paper or network.paper
+    network = replace(on_device(network, inputs.mean.device), paper=paper or network.paper)
     noisy = anatomy.noisy_nodes(network) if inputs.variance is None else {node.name for node in network.nodes}
     repeating = {name for name, op in OPS.items() if isinstance(op, Moving) and op.keeps_all}
     shown = [node for node in network.nodes if node.name in noisy and node.op not in repeating]
@@ -67,13 +67,13 @@ def diagnose(
     for index in tqdm(range(len(inputs.mean)), "Sampling", leave=False, disable=None):
         image = inputs.map(lambda values: values[index : index + 1])  # noqa: B023
         ap1 = run_plain(network, {INPUT: image.mean})
-        ap2 = run_moments(network, {INPUT: image}, Tuning(paper=paper))
+        ap2 = run_moments(network, {INPUT: image})
         sampled = _sample(network, image, ap1, noisy, samples, likelihood)
         for name in (node.name for node in shown):
             totals[name] = totals[name] + _sums(ap1[name], ap2[name], sampled.means[name], sampled.stds[name])
         output = network.output.name
         estimates = torch.cat(
-            [likelihood.log_outcomes(logits, paper) for logits in (Moments(ap1[output]), ap2[output])]
+            [likelihood.log_outcomes(logits, network.paper) for logits in (Moments(ap1[output]), ap2[output])]
         )
         truth = sampled.probabilities
         divergences += (torch.xlogy(truth, truth) - truth * estimates).sum(1).cpu()

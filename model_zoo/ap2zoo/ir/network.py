@@ -25,7 +25,9 @@ class Network:
     input_shape: tuple[int, ...]
     nodes: tuple[Node, ...]
     weights: dict[str, Tensor]
-    paper: bool = False  # every AP2 pass is as with `Tuning(paper=True)`, and a bundle remembers that
+    paper: bool = (
+        False  # rules take the printed approximations, and noise that pixels share counts as independent
+    )
 
     @property
     def output(self) -> Node:

@@ -14,14 +14,10 @@ from ap2zoo.moments.base import Moments
 
 @dataclass(frozen=True)
 class Tuning:
-    """How an AP2 pass departs from the default: by calibration, node by node, or by following the paper.
-
-    With `paper`, rules take the printed approximations, and noise that pixels share counts as independent.
-    """
+    """How calibration amends an AP2 pass, node by node."""
 
     corrections: Mapping[str, Correction] = field(default_factory=dict)
     factorised: Collection[str] = ()
-    paper: bool = False
 
 
 UNTUNED = Tuning()
@@ -44,8 +40,7 @@ def bind(network: Network, site: int, tuning: Tuning = UNTUNED, training: bool =
     weights = {role: network.weights[key] for role, key in node.weights.items()}
     correction = tuning.corrections.get(node.name, UNCORRECTED)
     factorised = node.name in tuning.factorised
-    paper = tuning.paper or network.paper
-    return Layer(node.attributes, weights, node.shape, site, correction, factorised, training, paper)
+    return Layer(node.attributes, weights, node.shape, site, correction, factorised, training, network.paper)
 
 
 def run_plain(

@@ -1,18 +1,12 @@
 """The torch functions that rules may use, each with its ONNX form. One that serves a single op is in that op's file."""
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
+import numpy as np
 from onnx import TensorProto
-from torch import Tensor
-
-if TYPE_CHECKING:
-    from ap2zoo.ir.symbols import Recorder
 
 # torch function's name -> (recorder, *its arguments) -> the name of the ONNX value
 TRANSLATIONS: dict[str, Callable[..., str]] = {}
-
-_TO_THE_END = 2**62
 
 _SAME_ARGUMENTS = {
     **{name: name.capitalize() for name in ("abs", "add", "div", "erf", "exp", "log", "mul", "neg", "pow")},
@@ -38,10 +32,9 @@ def _same_arguments(op_type: str) -> Callable[..., str]:
 
 
 def _reduction(op_type: str) -> Callable[..., str]:
-    def reduce(onnx: "Recorder", x: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> str:
-        return onnx.op(op_type, x, [dim] if isinstance(dim, int) else list(dim), keepdims=int(keepdim))
-
-    return reduce
+    return lambda onnx, x, dim, keepdim=False: onnx.op(
+        op_type, x, np.ravel(dim).tolist(), keepdims=int(keepdim)
+    )
 
 
 TRANSLATIONS.update({name: _same_arguments(op_type) for name, op_type in _SAME_ARGUMENTS.items()})
@@ -67,10 +60,3 @@ TRANSLATIONS.update(
     expand=lambda onnx, x, *shape: onnx.op("Expand", x, [max(size, 1) for size in shape]),
     float=lambda onnx, x: onnx.op("Cast", x, to=TensorProto.FLOAT),
 )
-
-
-@translates("getitem")
-def _slices(onnx: "Recorder", x: Tensor, slices: Sequence[slice]) -> str:
-    starts = [part.start or 0 for part in slices]
-    ends = [_TO_THE_END if part.stop is None else part.stop for part in slices]
-    return onnx.op("Slice", x, starts, ends, list(range(len(slices))), [part.step or 1 for part in slices])

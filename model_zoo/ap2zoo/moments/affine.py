@@ -44,14 +44,13 @@ def apply_weights(x: Tensor, weight: Tensor, **geometry: Any) -> Tensor:
 
 def linear(x: Moments, weight: Tensor, bias: Tensor | None, correction: Correction = UNCORRECTED) -> Moments:
     mean = F.linear(x.mean, weight, correction.of_bias(bias))
-    if x.variance is None:
-        return Moments(mean)
     squares = correction.of_variance_weight(weight.square())
     if channels := coherent_channels(x):
         return Moments(
-            mean, _flattened_variance(x.variance, weight, squares, channels, x.coherence, correction)
+            mean,
+            _flattened_variance(x.variance_or_zero(), weight, squares, channels, x.coherence, correction),
         )
-    variance = F.linear(x.variance, squares)
+    variance = F.linear(x.variance_or_zero(), squares)
     if mean.ndim > 2 and x.channel_axis() == mean.ndim - 1:  # a 1×1 convolution with the channels last
         return Moments(mean, variance, x.coherence, Channels.along(mean.ndim - 1, mean.shape))
     return Moments(mean, variance)
@@ -102,8 +101,6 @@ def conv2d(
 ) -> Moments:
     """Noise shared by a channel's pixels adds up before it is squared: (Σw)² takes the place of Σw²."""
     mean = F.conv2d(x.mean, weight, correction.of_bias(bias), **geometry)
-    if x.variance is None:
-        return Moments(mean)
     coherence = x.coherence if correction.coherence is None else per_channel(correction.coherence, weight)
     squares, shared = weight.square(), None
     if not isinstance(coherence, float) or coherence > 0:
@@ -116,10 +113,12 @@ def conv2d(
     if factorised:
         depthwise, pointwise = _factors(blend, weight.shape, correction)
         variance = F.conv2d(
-            F.conv2d(x.variance, depthwise, **{**geometry, "groups": weight.shape[1]}), pointwise
+            F.conv2d(x.variance_or_zero(), depthwise, **{**geometry, "groups": weight.shape[1]}), pointwise
         )
     else:
-        variance = F.conv2d(x.variance, correction.of_variance_weight(blend(lambda w: w)), **geometry)
+        variance = F.conv2d(
+            x.variance_or_zero(), correction.of_variance_weight(blend(lambda w: w)), **geometry
+        )
     return Moments(mean, variance, x.coherence)
 
 
@@ -151,9 +150,7 @@ def batch_norm(
     """A per-channel affine map, given the mean `centre` and the variance `spread` to normalise by."""
     scale = weight * torch.rsqrt(spread + eps)
     mean = x.mean * per_channel(scale, x.mean) + per_channel(bias - centre * scale, x.mean)
-    if x.variance is None:
-        return Moments(mean)
-    return Moments(mean, x.variance * per_channel(scale.square(), x.mean), x.coherence)
+    return Moments(mean, x.variance_or_zero() * per_channel(scale.square(), x.mean), x.coherence)
 
 
 def batch_statistics(x: Moments) -> tuple[Tensor, Tensor]:

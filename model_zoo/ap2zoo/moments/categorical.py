@@ -7,12 +7,11 @@ import math
 
 from torch import Tensor
 
-from ap2zoo.moments.activations import normal_cdf
+from ap2zoo.moments.activations import VARIANCE_FLOOR, normal_cdf
 from ap2zoo.moments.base import Moments
 
 LOGISTIC_VARIANCE = math.pi**2 / 3  # σ_S²
 GUMBEL_VARIANCE = math.pi**2 / 6
-_VARIANCE_FLOOR = 1e-12
 _STEP_VARIANCE_FLOOR, _NUDGE = 1e-20, 1e-8
 _FARTHEST = 20.0  # standard deviations
 _LEAST_REST = 1e-6
@@ -21,7 +20,7 @@ MOST_FOR_PAIRS = 256  # (13) holds a value for every pair
 
 def pairwise_log_argmax(x: Moments, axis: int) -> Tensor:
     """log P(each unit is the largest along `axis`) by (13), normalised to sum to 1."""
-    variance = x.variance_or_zero() / LOGISTIC_VARIANCE + _VARIANCE_FLOOR
+    variance = x.variance_or_zero() / LOGISTIC_VARIANCE + VARIANCE_FLOOR
     gaps = x.mean.unsqueeze(axis) - x.mean.unsqueeze(axis + 1)  # [y, k]: μ_k − μ_y
     spreads = variance.unsqueeze(axis) + variance.unsqueeze(axis + 1)
     return (-(gaps * spreads.rsqrt()).logsumexp(axis + 1)).log_softmax(axis)
@@ -32,7 +31,7 @@ def linear_log_argmax(x: Moments, axis: int) -> Tensor:
     variance, others = x.variance_or_zero() / LOGISTIC_VARIANCE, max(x.mean.shape[axis] - 1, 1)
     spreads = variance * (1 - 1 / others) + variance.sum(axis, keepdim=True) / others
     centred = x.mean - x.mean.mean(axis, keepdim=True)
-    return (centred * (spreads + _VARIANCE_FLOOR).rsqrt()).log_softmax(axis)
+    return (centred * (spreads + VARIANCE_FLOOR).rsqrt()).log_softmax(axis)
 
 
 def log_argmax(x: Moments, axis: int, *, paper: bool = False) -> Tensor:

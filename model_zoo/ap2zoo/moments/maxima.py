@@ -101,9 +101,7 @@ def _maximum(mean1: Tensor, variance1: Tensor, mean2: Tensor, variance2: Tensor)
 
 def leaky_relu(x: Moments, alpha: float = 0.0) -> Moments:
     """Exact for a Gaussian input. With `alpha` 0 it is ReLU."""
-    if x.variance is None:
-        return Moments(F.leaky_relu(x.mean, alpha))
-    mean, variance = _leaky_relu(x.mean, x.variance, alpha=alpha)
+    mean, variance = _leaky_relu(x.mean, x.variance_or_zero(), alpha=alpha)
     return x.with_values(mean, variance)
 
 

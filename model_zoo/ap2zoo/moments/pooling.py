@@ -30,29 +30,23 @@ def max_pool2d(
 
     `paper` takes the one-shot maximum of each window instead.
     """
-    if x.variance is None:
-        return Moments(F.max_pool2d(x.mean, [*kernel_size], [*stride], [*padding], ceil_mode=ceil_mode))
     if paper:
         rows = stacked(_taps(x, 2, kernel_size[0], stride[0], padding[0], ceil_mode))
         windows = stacked(_taps(rows, 3, kernel_size[1], stride[1], padding[1], ceil_mode))
         shape = (math.prod(kernel_size), x.mean.shape[1], *windows.mean.shape[2:])
         return one_shot_maximum(windows.map(lambda values: values.reshape(-1, *shape)), 1)
     if (*kernel_size, *stride, *padding, ceil_mode) == (2, 2, 2, 2, 0, 0, False):
-        mean, variance = _max_pool_2x2(x.mean, x.variance)
+        mean, variance = _max_pool_2x2(x.mean, x.variance_or_zero())
         return Moments(mean, variance, x.coherence)
     for axis in (2, 3):
-        x = _max_along(x, axis, kernel_size[axis - 2], stride[axis - 2], padding[axis - 2], ceil_mode)
+        x = max_of(_taps(x, axis, kernel_size[axis - 2], stride[axis - 2], padding[axis - 2], ceil_mode))
     return x
 
 
 @fused("MaxPool2x2")
 def _max_pool_2x2(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
-    pooled = _max_along(_max_along(Moments(mean, variance), 2, 2, 2, 0, False), 3, 2, 2, 0, False)
+    pooled = max_of(_taps(max_of(_taps(Moments(mean, variance), 2, 2, 2)), 3, 2, 2))
     return pooled.mean, pooled.variance_or_zero()
-
-
-def _max_along(x: Moments, axis: int, kernel: int, stride: int, padding: int, ceil_mode: bool) -> Moments:
-    return max_of(_taps(x, axis, kernel, stride, padding, ceil_mode))
 
 
 def stacked(parts: Sequence[Moments]) -> Moments:
@@ -60,7 +54,9 @@ def stacked(parts: Sequence[Moments]) -> Moments:
     return Moments(torch.cat(means, 1), torch.cat(variances, 1))
 
 
-def _taps(x: Moments, axis: int, kernel: int, stride: int, padding: int, ceil_mode: bool) -> list[Moments]:
+def _taps(
+    x: Moments, axis: int, kernel: int, stride: int, padding: int = 0, ceil_mode: bool = False
+) -> list[Moments]:
     """For each place in a window, that place of all windows."""
     size = x.mean.shape[axis]
     count = (size + 2 * padding - kernel + (stride - 1) * ceil_mode) // stride + 1
@@ -99,12 +95,10 @@ def avg_pool2d(
             values, list(kernel_size), list(stride), list(padding), ceil_mode, count_include_pad
         )
 
-    if x.variance is None:
-        return Moments(average(x.mean))
     # Windows at the border may have fewer pixels, so their divisors are read off an image of ones.
     ones = torch.ones(1, 1, *x.mean.shape[2:], dtype=x.mean.dtype, device=x.mean.device)
     sums = F.avg_pool2d(ones, list(kernel_size), list(stride), list(padding), ceil_mode, divisor_override=1)
-    own = average(x.variance) * (average(ones) / sums)
+    own = average(x.variance_or_zero()) * (average(ones) / sums)
     coherence = x.coherence if correction.coherence is None else per_channel(correction.coherence, x.mean)
     if not isinstance(coherence, float) or coherence > 0:
         own = own * (1 - coherence) + average(floored_std(x)).square() * coherence

@@ -1,17 +1,14 @@
 """The paper's shortcuts for maxima, as printed. The `paper` setting selects them; the defaults are closer."""
 
-import math
-
-import torch
 from torch import Tensor
 
+from ap2zoo.moments.activations import VARIANCE_FLOOR
 from ap2zoo.moments.base import Moments
 from ap2zoo.moments.categorical import LOGISTIC_VARIANCE, log_argmax
 from ap2zoo.moments.maxima import leaky_relu
 
 _T = 0.3758  # of (25)
 _A, _B = -1.33751, 0.886763  # of (21)
-_VARIANCE_FLOOR = 1e-12
 _LEAST_SHARE = 1e-6
 
 
@@ -19,7 +16,7 @@ def shortcut_leaky_relu(x: Moments, alpha: float | Tensor = 0.0) -> Moments:
     """The exact mean (22), and the variance σ²·(α² + (1 − α²)·S(a/t)) of (25)."""
     variance = x.variance_or_zero()
     mean = leaky_relu(x).mean * (1 - alpha) + x.mean * alpha
-    passing = (x.mean * (variance + _VARIANCE_FLOOR).rsqrt() / _T).sigmoid()
+    passing = (x.mean * (variance + VARIANCE_FLOOR).rsqrt() / _T).sigmoid()
     return x.with_values(mean, variance * (passing * (1 - alpha * alpha) + alpha * alpha))
 
 
@@ -29,15 +26,7 @@ def one_shot_maximum(x: Moments, axis: int) -> Moments:
     inside = q.clamp(_LEAST_SHARE, 1 - _LEAST_SHARE)
     log_q, log_rest = inside.log(), (1 - inside).log()
     entropy_over_q = -log_q - log_rest * (1 - inside) / inside
-    winning = x.mean + ((variance + _VARIANCE_FLOOR) / LOGISTIC_VARIANCE).sqrt() * entropy_over_q  # μ̂
+    winning = x.mean + ((variance + VARIANCE_FLOOR) / LOGISTIC_VARIANCE).sqrt() * entropy_over_q  # μ̂
     mean = (q * winning).sum(axis)
     within = variance * ((log_q - log_rest) * _B + _A).sigmoid()
     return Moments(mean, (within + q * (winning - mean.unsqueeze(axis)).square()).sum(axis))
-
-
-def one_shot_normal_mean(x: Moments, axis: int) -> Tensor:
-    """(30): the counterpart of (20) for normal units. The paper gives no variance to go with it."""
-    q = log_argmax(x, axis).exp()
-    threshold = torch.special.ndtri(q.clamp(_LEAST_SHARE, 1 - _LEAST_SHARE))
-    density: Tensor = (threshold.square() * -0.5).exp() / math.sqrt(2 * math.pi)
-    return (q * x.mean + (x.variance_or_zero() + _VARIANCE_FLOOR).sqrt() * density).sum(axis)

@@ -1,4 +1,8 @@
-"""Attention, and the product of two matrices that both depend on the image."""
+"""Attention, and the product of two matrices that both depend on the image.
+
+The weights come from the means, and mix the values' variances by their squares. Li, Klasson, Solin and Trapp,
+"Streamlining Prediction in Bayesian Deep Learning" (ICLR 2025), do the same.
+"""
 
 import math
 from typing import Any
@@ -8,9 +12,10 @@ from torch import Tensor
 
 from ap2zoo.ir.converters import Shape, Step, UnsupportedError, Value, Weight, converts
 from ap2zoo.ir.op import OPS, Layer, Noise, Op, Sampler, Work
-from ap2zoo.moments import attention
 from ap2zoo.moments.base import Moments
+from ap2zoo.moments.noise import dropout
 
+LOWEST_SCORE = -1e9  # for a mask; the rules cannot subtract infinities
 _COST_OF_A_WEIGHT = 40  # its scaling and softmax, in multiply-adds
 
 
@@ -43,17 +48,66 @@ def _bias(mask: Tensor | None) -> Tensor | None:
     return torch.where(mask, 0.0, -math.inf) if mask is not None and mask.dtype == torch.bool else mask
 
 
+def product(x: Moments, y: Moments) -> Moments:
+    """Of two independent matrices. Each term of the sum has the variance σx²·(μy² + σy²) + μx²·σy²."""
+    terms = []
+    if x.variance is not None:
+        terms.append(x.variance @ (y.mean.square() + y.variance_or_zero()))
+    if y.variance is not None:
+        terms.append(x.mean.square() @ y.variance)
+    return Moments(x.mean @ y.mean, sum(terms[1:], terms[0]))
+
+
 OPS["product"] = Op(
     plain=lambda layer, x, y: x @ y,
-    moments=lambda layer, x, y: attention.product(x, y),
+    moments=lambda layer, x, y: product(x, y),
     work=lambda x, y: Work(math.prod(x) * y[-1], 0),
     steps=False,
     trainable=False,
 )
 
 
+def _weights_of(query: Tensor, keys: Tensor, scale: float, bias: Tensor | None) -> Tensor:
+    scores = query @ keys * scale
+    return (scores if bias is None else scores + bias).softmax(-1)
+
+
+def attend(
+    query: Moments,
+    keys: Moments,
+    values: Moments,
+    bias: Tensor | None = None,
+    *,
+    scale: float,
+    rate: float = 0.0,
+) -> Moments:
+    """Dropout of a weight varies its term as dropout of the value would.
+
+    Beside noisy values, the noise of queries and keys adds little and costs much, so calibration stands in for it.
+    """
+    weights = _weights_of(query.mean, keys.mean, scale, bias)
+    mean, squares = weights @ values.mean, weights.square()
+    terms = []
+    if (variance := (dropout(values, rate) if rate else values).variance) is not None:
+        terms.append(squares @ variance)
+    if values.variance is None and (query.variance is not None or keys.variance is not None):
+        centred = keys.with_values(keys.mean - keys.mean.mean(-1, keepdim=True), keys.variance)
+        terms.append(
+            _through_scores(
+                squares * product(query, centred).variance_or_zero() * scale**2, values.mean, mean
+            )
+        )
+    return Moments(mean, sum(terms[1:], terms[0]))
+
+
+def _through_scores(strengths: Tensor, values: Tensor, mean: Tensor) -> Tensor:
+    """To first order, a score moves the result by its weight times (its value − the result)."""
+    total = strengths.sum(-1, keepdim=True)
+    return (strengths @ values.square() - mean * (strengths @ values * 2 - mean * total)).clamp_min(0)
+
+
 def _weights(layer: Layer, query: Tensor, keys: Tensor) -> Tensor:
-    return attention.weights_of(query, keys, layer.attributes["scale"], layer.weights.get("bias"))
+    return _weights_of(query, keys, layer.attributes["scale"], layer.weights.get("bias"))
 
 
 def _plain(layer: Layer, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
@@ -61,7 +115,7 @@ def _plain(layer: Layer, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
 
 
 def _moments(layer: Layer, query: Moments, keys: Moments, values: Moments) -> Moments:
-    return attention.attend(query, keys, values, layer.weights.get("bias"), **layer.attributes)
+    return attend(query, keys, values, layer.weights.get("bias"), **layer.attributes)
 
 
 def _sample(layer: Layer, sampler: Sampler, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:

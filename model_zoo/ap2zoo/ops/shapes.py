@@ -18,6 +18,8 @@ from ap2zoo.ir.translations import translates
 from ap2zoo.moments import combining
 from ap2zoo.moments.base import Moments, sliced
 
+_TO_THE_END = 2**62
+
 
 @converts("flatten", "view", "reshape", "squeeze", "unsqueeze", "unflatten", "_unsafe_view")
 def _reshape(input: Value, **_: Any) -> Step:
@@ -77,7 +79,7 @@ def _pad(input: Value, pad: list[int], mode: str = "constant", value: float | No
 
 @converts("slice")
 def _slice(input: Value | Step, dim: int, start: int | None, end: int | None, step: int = 1) -> Step | Value:
-    if not start and step == 1 and (end is None or end >= 2**62):
+    if not start and step == 1 and (end is None or end >= _TO_THE_END):
         return input
     axis = image_axis(dim, len(input.shape) + 1)
     span = range(input.shape[axis - 1])[start:end:step]
@@ -171,6 +173,13 @@ OPS["concatenate"] = _copying(
     plain=lambda layer, *parts: torch.cat(parts, layer.attributes["axis"]),
     moments=lambda layer, *parts: combining.concatenate(parts, **layer.attributes),
 )
+
+
+@translates("getitem")
+def _slices_onnx(onnx: Recorder, x: Tensor, slices: Sequence[slice]) -> str:
+    starts = [part.start or 0 for part in slices]
+    ends = [_TO_THE_END if part.stop is None else part.stop for part in slices]
+    return onnx.op("Slice", x, starts, ends, list(range(len(slices))), [part.step or 1 for part in slices])
 
 
 @translates("pad")

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from ap2zoo.ir.anatomy import has_attention
 from ap2zoo.ir.network import INPUT, Network, Node
-from ap2zoo.moments.attention import LOWEST_SCORE
-from ap2zoo.moments.tokens import factors_of_squares
+from ap2zoo.ops.attention import LOWEST_SCORE
+from ap2zoo.ops.tokens import factors_of_squares
 
 
 def find_attention(network: Network) -> Network:
@@ -49,7 +49,7 @@ def with_token_rules(network: Network) -> Network:
     nodes, weights = [], dict(network.weights)
     for node in network.nodes:
         if len(node.shape) == 2 and node.op == "linear":
-            factors = factors_of_squares(weights[node.weights["weight"]])._asdict()
+            factors = factors_of_squares(weights[node.weights["weight"]])
             keys = {role: f"{node.name}/{role}" for role in factors}
             weights |= {keys[role]: factor for role, factor in factors.items()}
             node = replace(node, op="token_linear", weights=node.weights | keys)

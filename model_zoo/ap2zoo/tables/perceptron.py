@@ -47,8 +47,8 @@ class Trial(NamedTuple):
 
 def train_bundle(
     out: Path,
-    inputs: Sequence[Column | str],
-    targets: Sequence[Column | str],
+    inputs: Sequence[Column],
+    targets: Sequence[Column],
     rows: Rows,
     *,
     hidden: Sequence[int] = HIDDEN,

@@ -53,15 +53,16 @@ class Columns(NamedTuple):
     targets: list[Column]
 
     @classmethod
-    def fitted(cls, inputs: Sequence[Column | str], targets: Sequence[Column | str], rows: Rows) -> "Columns":
-        """Scales that give each column a mean of 0 and a deviation of 1 on these rows. A name stands for numbers."""
+    def fitted(cls, inputs: Sequence[Column], targets: Sequence[Column], rows: Rows) -> "Columns":
+        """Scales that give each column a mean of 0 and a deviation of 1 on these rows."""
         for target, values in zip(targets, rows.targets.T, strict=True):
-            name = as_column(target).name
             if not (span := np.ptp(values)):
-                raise DataError(f"The target {name!r} is {values[0]:g} in every row that is trained on.")
+                raise DataError(
+                    f"The target {target.name!r} is {values[0]:g} in every row that is trained on."
+                )
             if not 1 / _WIDEST_SPAN <= span <= _WIDEST_SPAN:
                 raise DataError(
-                    f"The target {name!r} spans {span:g}, so its variance would not fit float32. Change its unit."
+                    f"The target {target.name!r} spans {span:g}, so its variance does not fit float32. Change its unit."
                 )
         return cls(list(map(_fitted, inputs, rows.inputs.T)), list(map(_fitted, targets, rows.targets.T)))
 
@@ -71,12 +72,8 @@ class Columns(NamedTuple):
         return torch.from_numpy(inputs), torch.from_numpy(targets)
 
 
-def as_column(column: Column | str) -> Column:
-    return Column(name=column) if isinstance(column, str) else column
-
-
-def _fitted(given: Column | str, codes: Floats) -> Column:
-    column, values = as_column(given), codes[~np.isnan(codes)]
+def _fitted(column: Column, codes: Floats) -> Column:
+    values = codes[~np.isnan(codes)]
     if column.categories or not len(values):
         return column
     if values.min() == values.max():

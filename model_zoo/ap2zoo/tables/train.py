@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import click
@@ -19,22 +20,13 @@ _MAX_LAYERS, _MAX_UNITS = 8, 4096
 
 def table_options(command: Callable[..., None]) -> Callable[..., None]:
     """Those of `ap2 train`."""
-    target = click.option(
-        "--target",
-        multiple=True,
-        metavar="COLUMN",
-        help="Regression: --data is a CSV table, and this column is predicted. Repeatable.",
+    columns = partial(click.option, multiple=True, metavar="COLUMN")
+    target = columns(
+        "--target", help="Regression: --data is a CSV table, and this column is predicted. Repeatable."
     )
-    ignore = click.option(
-        "--ignore",
-        multiple=True,
-        metavar="COLUMN",
-        help="With --target: a column that is no input. Repeatable.",
-    )
-    category = click.option(
+    ignore = columns("--ignore", help="With --target: a column that is no input. Repeatable.")
+    category = columns(
         "--category",
-        multiple=True,
-        metavar="COLUMN",
         help="With --target: an input whose values are categories though they look like numbers. Repeatable.",
     )
     hidden = click.option(

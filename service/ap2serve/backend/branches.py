@@ -64,11 +64,11 @@ def _prefixed(value: ValueInfoProto, prefix: str) -> ValueInfoProto:
     return helper.make_value_info(f"{prefix}:{value.name}", value.type)
 
 
-class Branch(Session):
+class Branch:
     """Runs one of the graphs of `whole`, whose outline came from `as_branches`, as if it were alone."""
 
     def __init__(self, whole: Session, outline: ModelProto, name: str) -> None:
-        vars(self).update(vars(whole))
+        self._whole, self.kernels, self.tolerance_factor = whole, whole.kernels, whole.tolerance_factor
         self._prefix = prefix = f"{name}:"
         self.input_names = [n.removeprefix(prefix) for n in whole.input_names if n.startswith(prefix)]
         self.output_names = [n.removeprefix(prefix) for n in whole.output_names if n.startswith(prefix)]
@@ -77,4 +77,4 @@ class Branch(Session):
 
     def run(self, feeds: Feeds) -> list[NDArray[Any]]:
         own = {self._prefix + name: value for name, value in feeds.items()}
-        return self._runner.run([self._prefix + name for name in self.output_names], self._others | own)
+        return self._whole.run(self._others | own, [self._prefix + name for name in self.output_names])

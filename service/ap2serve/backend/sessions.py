@@ -35,8 +35,8 @@ class Session:
         self.kernels, self.layout, self.steps = setup.kernels, setup.layout, setup.steps
         self.tolerance_factor = setup.tolerance_factor
 
-    def run(self, feeds: Feeds) -> list[NDArray[Any]]:
-        return self._runner.run(self.output_names, feeds)
+    def run(self, feeds: Feeds, output_names: list[str] | None = None) -> list[NDArray[Any]]:
+        return self._runner.run(output_names or self.output_names, feeds)
 
 
 def _first_that_works(setups: list[Setup], model: ModelProto, on_gpu: bool) -> tuple[Setup, Runner]:

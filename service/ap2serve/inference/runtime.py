@@ -45,12 +45,12 @@ class Runtime(Generic[AnyManifest, AnyScores]):
         self.task: Task[AnyManifest, AnyScores] = TASKS[self.manifest.task](self.manifest)
         self.device = device
         self.bundle, self._native = bundle, native
-        self._loaded: dict[Graph, Session] = {}
+        self._loaded: dict[Graph, Session | Branch] = {}
         self._loading = threading.Lock()
         self._pass_size = max(_PASS_VALUES[device.name] // self.manifest.largest_activation, 1)
         self._rewritten: dict[str, ModelProto] = {}
         self._stem: Session | None = None
-        self._branches: dict[str, Session] = {}
+        self._branches: dict[str, Branch] = {}
         if MC in self.task.usual_graphs:
             names = [graph.name for graph in GRAPHS if not graph.input_noise and bundle.has(graph.name)]
             self._stem = self._open_stem([name for name in names if name != MC.name])
@@ -78,7 +78,7 @@ class Runtime(Generic[AnyManifest, AnyScores]):
         )
         return task.scores(outputs, method, calibration)
 
-    def load(self, graph: Graph) -> Session:
+    def load(self, graph: Graph) -> Session | Branch:
         if graph not in self._loaded:
             with self._loading:
                 if graph not in self._loaded:
@@ -86,10 +86,10 @@ class Runtime(Generic[AnyManifest, AnyScores]):
                     release_freed_memory()
         return self._loaded[graph]
 
-    def needs_stem(self, session: Session) -> bool:
+    def needs_stem(self, session: Session | Branch) -> bool:
         return self._stem is not None and not set(self._stem.output_names).isdisjoint(session.input_names)
 
-    def outputs_to_check(self, graph: Graph, session: Session, inputs: NDArray[Any]) -> Columns:
+    def outputs_to_check(self, graph: Graph, session: Session | Branch, inputs: NDArray[Any]) -> Columns:
         """A graph's own outputs, under the settings of the stored checks."""
         batch = Batch(self.task.network_input(inputs))
         return self._outputs(graph, session, batch, CHECK_SAMPLES, 1.0, CHECK_INPUT_VARIANCE, CHECK_SEED)
@@ -97,7 +97,7 @@ class Runtime(Generic[AnyManifest, AnyScores]):
     def _outputs(
         self,
         graph: Graph,
-        session: Session,
+        session: Session | Branch,
         batch: Batch,
         samples: int,
         temperature: float,
@@ -115,7 +115,7 @@ class Runtime(Generic[AnyManifest, AnyScores]):
             self.task.tally, batch.values, samples, seed, temperature, input_variance, cancelled
         )
 
-    def _in_passes(self, session: Session, batch: Batch, **settings: float) -> Columns:
+    def _in_passes(self, session: Session | Branch, batch: Batch, **settings: float) -> Columns:
         parts = []
         for start in range(0, len(batch.tensor), self._pass_size):
             feeds = {
@@ -141,7 +141,7 @@ class Runtime(Generic[AnyManifest, AnyScores]):
                 share_stem(stem, (self._rewritten[name] for name in whole))
             return self._session(stem)
 
-    def _open_branches(self, names: list[str]) -> dict[str, Session]:
+    def _open_branches(self, names: list[str]) -> dict[str, Branch]:
         """Nothing, unless the graphs repeat large matrices after the stem too."""
         with self._blaming(MC.name):
             if self.device.name != "cpu" or not is_worth_joining(self._outline(MC.name)):
@@ -150,7 +150,7 @@ class Runtime(Generic[AnyManifest, AnyScores]):
             session = self._session(outline)
         return {name: Branch(session, outline, name) for name in names}
 
-    def _open(self, graph: Graph) -> Session:
+    def _open(self, graph: Graph) -> Session | Branch:
         with self._blaming(graph.name):
             rows = self._rows(graph) if graph.family == Method.MC else None
             session = self._branches.get(graph.name) or self._session(self._outline(graph.name), rows)
@@ -173,7 +173,7 @@ class Runtime(Generic[AnyManifest, AnyScores]):
         except Exception as error:  # onnxruntime's errors share no base class
             raise BundleError(f"{self.bundle.path / name}.onnx does not run: {error}") from error
 
-    def _check(self, graph: Graph, session: Session) -> None:
+    def _check(self, graph: Graph, session: Session | Branch) -> None:
         task, stored, where = self.task, self.bundle.checks(), f"{self.bundle.path / graph.name}.onnx"
         outputs = self.outputs_to_check(graph, session, stored[task.checked_on])
         if (width := next(iter(outputs.values())).shape[1]) != len(task.output_names):

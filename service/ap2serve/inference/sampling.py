@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from ap2serve.backend.branches import Branch
 from ap2serve.backend.sessions import Session
 from ap2serve.inference.task import Columns, Floats, Tally, joined
 
@@ -42,7 +43,7 @@ class Sampler:
     Its methods take `values`, with a row for each image: the `input`, and the stem's outputs if the graph reads them.
     """
 
-    def __init__(self, body: Session, rows: int) -> None:
+    def __init__(self, body: Session | Branch, rows: int) -> None:
         self._body, self._rows = body, rows
 
     @np.errstate(invalid="ignore")  # an overflow is refused later, by its row

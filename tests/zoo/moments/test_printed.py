@@ -1,6 +1,7 @@
 """The paper's printed approximations and the correlated maximum, against integration or sampling."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,10 +11,11 @@ from torch import nn
 
 from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.ir.network import INPUT
-from ap2zoo.ir.run import Tuning, run_moments
+from ap2zoo.ir.run import run_moments
 from ap2zoo.moments import categorical, pooling, printed, softmax
 from ap2zoo.moments.base import Moments
-from ap2zoo.moments.maxout import correlated_maximum
+from ap2zoo.ops.maxout import correlated_maximum
+from benchmarks.formulas import one_shot_normal_mean
 from tests.zoo.moments.test_moments import integrated, scalar
 
 
@@ -88,7 +90,7 @@ def test_the_one_shot_maximum_has_the_moments_of_the_tail_that_it_stands_on(coun
     assert found.mean.item() == pytest.approx(mean, rel=1e-5)
     assert 0.999 < found.variance.item() / logistic(0, 1).expect(lambda t: (t - mean) ** 2, **tail) < 1.15
     normal_mean = stats.truncnorm(stats.norm.isf(1 / count), np.inf).mean()
-    assert printed.one_shot_normal_mean(x, 1).item() == pytest.approx(normal_mean, rel=1e-5)
+    assert one_shot_normal_mean(x, 1).item() == pytest.approx(normal_mean, rel=1e-5)
 
 
 def test_one_shot_pooling_takes_each_window_and_none_of_the_padding():
@@ -124,7 +126,7 @@ def test_the_paper_setting_reaches_each_layer_and_takes_pixels_as_independent():
         nn.Dropout2d(0.5), nn.LeakyReLU(0.1), nn.MaxPool2d(2), nn.AvgPool2d(2), nn.Flatten()
     )
     network, x = trace(model, (2, 4, 4)), torch.randn(1, 2, 4, 4, generator=torch.Generator().manual_seed(0))
-    found = run_moments(network, {INPUT: Moments(x)}, Tuning(paper=True))[network.output.name]
+    found = run_moments(replace(network, paper=True), {INPUT: Moments(x)})[network.output.name]
     pooled = pooling.max_pool2d(
         printed.shortcut_leaky_relu(Moments(x, x**2), 0.1), [2, 2], [2, 2], paper=True
     )

@@ -9,10 +9,10 @@ from torch import nn
 from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.ir import anatomy
 from ap2zoo.ir.network import INPUT
+from ap2zoo.ir.op import OPS, Layer
 from ap2zoo.ir.run import TorchSampler, run_moments, run_plain
-from ap2zoo.moments import attention, tokens
-from ap2zoo.moments.affine import UNCORRECTED
 from ap2zoo.moments.base import Moments
+from ap2zoo.ops import attention, tokens
 from ap2zoo.passes.simplify import simplify
 from tests.zoo.models import SHAPE, images, sampled
 from tests.zoo.tiny_vit import HEADS, TOKENS, WIDTH, Block, Pooled, TokensFirst, Transformer
@@ -76,8 +76,8 @@ def test_rank_1_keeps_the_variance_where_either_side_is_even():
     weight, variance = torch.randn(6, 9) * torch.rand(9), torch.rand(2, 3, 9)
 
     def cheap(variance):
-        factors = tokens.factors_of_squares(weight)
-        return tokens.linear(Moments(variance, variance), weight, None, factors, UNCORRECTED).variance
+        layer = Layer({}, {"weight": weight, **tokens.factors_of_squares(weight)}, (3, 6), 0)
+        return OPS["token_linear"].moments(layer, Moments(variance, variance)).variance
 
     even = variance[..., :1].expand(-1, -1, 9)
     torch.testing.assert_close(cheap(even), F.linear(even, weight.square()))

@@ -13,7 +13,7 @@ from ap2zoo.errors import ModelError
 from ap2zoo.frontends.pytorch.draws import NoiseOff
 from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.ir.network import INPUT
-from ap2zoo.ir.run import TorchSampler, Tuning, run_moments, run_plain
+from ap2zoo.ir.run import TorchSampler, run_moments, run_plain
 from ap2zoo.ir.storage import read_network
 from ap2zoo.moments.base import Moments
 from ap2zoo.passes.simplify import simplify
@@ -142,7 +142,7 @@ def test_a_layer_follows_its_own_sampling(name, results):
 def test_no_variance_leaves_values_and_gradients_finite(network, gaussian, size, paper):
     mean = (gaussian.mean * size).requires_grad_()
     variance = torch.zeros_like(mean, requires_grad=True)
-    found = run_moments(network, {INPUT: Moments(mean, variance)}, Tuning(paper=paper))[network.output.name]
+    found = run_moments(replace(network, paper=paper), {INPUT: Moments(mean, variance)})[network.output.name]
     total = (found.mean + found.variance).sum()
     assert found.variance.min() >= 0
     assert all(value.isfinite().all() for value in (total, *torch.autograd.grad(total, (mean, variance))))
@@ -153,7 +153,7 @@ def test_no_constant_stays_on_the_cpu(network, gaussian, paper):
     """As on a GPU, torch refuses to mix the meta device's tensors with the CPU's."""
     moved = replace(network, weights={key: weight.to("meta") for key, weight in network.weights.items()})
     x = gaussian.map(lambda values: values.to("meta"))
-    assert run_moments(moved, {INPUT: x}, Tuning(paper=paper))[network.output.name].variance.is_meta
+    assert run_moments(replace(moved, paper=paper), {INPUT: x})[network.output.name].variance.is_meta
     assert run_plain(moved, {INPUT: x.mean}, TorchSampler())[network.output.name].is_meta
 
 
@@ -229,7 +229,7 @@ def test_a_bundle_keeps_the_paper_setting(tmp_path):
     version = export(model, tmp_path, paper=True)
     network = simplify(trace(model, x.shape[1:]))
     printed, default = (
-        run_moments(network, {INPUT: Moments(x)}, Tuning(paper=paper))[network.output.name].variance
+        run_moments(replace(network, paper=paper), {INPUT: Moments(x)})[network.output.name].variance
         for paper in (True, False)
     )
     served = runtime_of(version).run(x.numpy(), "ap2", calibration="none").logit_variances

@@ -8,6 +8,7 @@ from torch import nn
 
 import ap2zoo
 from ap2serve import Ap2Error, Regressor
+from ap2serve.tables.columns import Column
 from ap2zoo.tables.perceptron import perceptron
 from ap2zoo.tables.regression import ap2_outputs, fit_noise
 from ap2zoo.tables.rows import Columns, Rows
@@ -106,7 +107,10 @@ def test_train_refuses(ap2, tmp_path, options, words):
 def test_a_target_with_no_usable_spread_is_refused(unit, words):
     inputs, targets = houses(10, seed=0)
     with pytest.raises(Ap2Error, match=words):
-        Columns.fitted(INPUTS, TARGETS, Rows(inputs, targets * unit))
+        Columns.fitted(
+            *([Column(name=name) for name in names] for names in (INPUTS, TARGETS)),
+            Rows(inputs, targets * unit),
+        )
 
 
 class Squeezing(nn.Module):

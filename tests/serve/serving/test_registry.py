@@ -18,7 +18,9 @@ from tests.serve.helpers import BUNDLE, copy_bundle
 def open_registry(tmp_path, monkeypatch):
     # Bundles are read and verified, but no sessions are built: test_operation.py reloads real ones.
     def runtime(bundle, device):
-        return SimpleNamespace(task=None, manifest=bundle.manifest, device=device, kernels="none")
+        return SimpleNamespace(
+            task=SimpleNamespace(gives=()), manifest=bundle.manifest, device=device, kernels="none"
+        )
 
     monkeypatch.setattr(models, "Runtime", runtime)
 

@@ -18,10 +18,10 @@ from torch import nn
 from ap2serve.backend.devices import choose_device
 from ap2serve.inference.runtime import Runtime
 from ap2serve.tables.columns import Column
-from ap2serve.tables.regression import Normal
+from ap2serve.tables.regression import Gaussian
 from ap2zoo.tables.perceptron import fit, perceptron
 from ap2zoo.tables.regression import calibrated_bundle
-from ap2zoo.tables.rows import Columns, Rows
+from ap2zoo.tables.rows import Rows, Schema
 from benchmarks.papers.runs import save_figure
 from benchmarks.speed.report import print_header, print_row
 
@@ -43,7 +43,7 @@ def read_record():
 
 
 def dropout_network(activation, training, held_out):
-    columns = Columns.fitted([Column(name="year")], [Column(name="ppm")], training)
+    columns = Schema.fitted([Column(name="year")], [Column(name="ppm")], training)
     network = fit(perceptron(1, HIDDEN, 1, 0, activation), *columns.tensors(training), RATE, STEPS, 0)
     return Runtime(calibrated_bundle(Path("co2"), network, columns, held_out, 0, {}), choose_device("cpu", 1))
 
@@ -58,7 +58,7 @@ def gaussian_process(training, years):
     ]
     best = max(fits, key=lambda process: process.log_marginal_likelihood_value_)
     mean, deviation = best.predict(years.astype(np.float64), return_std=True)
-    return Normal(mean[:, None], deviation[:, None] ** 2)
+    return Gaussian(mean[:, None], deviation[:, None] ** 2)
 
 
 def draw(axes, title, record, normal, one_pass=None):

@@ -78,16 +78,16 @@ class LimitError(Ap2Error):
     status = 413
 
 
-class Problem(NamedTuple):
+class InvalidField(NamedTuple):
     field: str  # the outermost one; empty for a fault of the whole
     path: str  # dotted
     message: str
 
 
-def first_problem(error: "ValidationError") -> Problem:
+def first_problem(error: "ValidationError") -> InvalidField:
     first = error.errors(include_input=False)[0]
     steps = [str(step) for step in first["loc"]]
-    return Problem("".join(steps[:1]), ".".join(steps), first["msg"].removeprefix("Value error, "))
+    return InvalidField("".join(steps[:1]), ".".join(steps), first["msg"].removeprefix("Value error, "))
 
 
 @contextmanager

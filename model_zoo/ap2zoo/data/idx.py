@@ -3,6 +3,7 @@
 import gzip
 import math
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +11,13 @@ from numpy.typing import NDArray
 
 from ap2serve.errors import DataError
 from ap2serve.internal import counted
+from ap2zoo.data.images import Images
 
 _UNSIGNED_BYTES = b"\0\0\x08"
 _GZIP = b"\x1f\x8b"
 
 
-def find_idx(folder: Path, split: str) -> tuple[Path, Path] | None:
+def read_idx(folder: Path, split: str, classes: Sequence[str] | None) -> Images | None:
     """The images and labels of `train` or `t10k`, packed or not."""
     images = sorted(path for path in folder.glob(f"{split}-images?idx3-ubyte*") if path.is_file())
     labels = sorted(path for path in folder.glob(f"{split}-labels?idx1-ubyte*") if path.is_file())
@@ -23,10 +25,18 @@ def find_idx(folder: Path, split: str) -> tuple[Path, Path] | None:
         raise DataError(
             f"{folder} has no {split}-{'labels' if images else 'images'} file to go with the other."
         )
-    return (images[0], labels[0]) if images else None
+    if not images:
+        return None
+    pictures, numbers = _read_array(images[0], 3), _read_array(labels[0], 1)
+    if len(pictures) != len(numbers):
+        raise DataError(
+            f"{images[0]} has {counted(len(pictures), 'image')}, but {labels[0]} has {counted(len(numbers), 'label')}."
+        )
+    names = dict(enumerate(classes or ()))
+    return Images(list(pictures), [names.get(number, str(number)) for number in numbers.tolist()])
 
 
-def read_idx(path: Path, dimensions: int) -> NDArray[np.uint8]:
+def _read_array(path: Path, dimensions: int) -> NDArray[np.uint8]:
     try:
         content = path.read_bytes()
         if content.startswith(_GZIP):

@@ -38,7 +38,7 @@ class UnclearLabels(DataError):
 
 
 @dataclass(frozen=True)
-class Columns:
+class LabelColumns:
     header: Row | None
     rows: list[Row]
     image: int
@@ -68,7 +68,7 @@ def names_image(row: Row, test: Callable[[str], bool]) -> bool:
 
 def find_columns(
     rows: list[Row], path: Path, finder: ImageFinder, options: DataOptions, guess: bool
-) -> Columns:
+) -> LabelColumns:
     """Without `guess`, a column with an unknown heading is not taken for the labels."""
     start = rows[:_ROWS_LOOKED_AT]
     by_path = any(names_image(row, finder.is_path) for row in start)
@@ -96,7 +96,7 @@ def find_columns(
     labels = labels or _label_columns(header, data, {image, split, group}, path, guess)
     if group is None:
         group = next((i for i, key in enumerate(_keys(header)) if key == "group" and i not in labels), None)
-    return Columns(header, data, image, labels, split, group)
+    return LabelColumns(header, data, image, labels, split, group)
 
 
 def _key(heading: str) -> str:

@@ -10,7 +10,7 @@ from ap2serve.internal import DELIMITERS, Row, csv_rows, quoted, read_text
 from ap2zoo.data import label_records
 from ap2zoo.data.class_matching import listed, spelling_key
 from ap2zoo.data.finding import ImageFinder
-from ap2zoo.data.label_columns import Columns, NoLabels, find_columns, flag, names_image
+from ap2zoo.data.label_columns import LabelColumns, NoLabels, find_columns, flag, names_image
 from ap2zoo.data.label_names import Names, names_in, refuse_joined, tidied
 from ap2zoo.data.options import DataOptions
 from ap2zoo.data.splits import Split, split_named
@@ -77,7 +77,7 @@ def _files(cells: list[str], finder: ImageFinder, path: Path) -> list[Path]:
 
 
 class _RowReader:
-    def __init__(self, path: Path, columns: Columns, separator: str | None, multilabel: bool) -> None:
+    def __init__(self, path: Path, columns: LabelColumns, separator: str | None, multilabel: bool) -> None:
         self._path, self._columns, self._separator, self._multilabel = path, columns, separator, multilabel
         self._unit = "record" if path.suffix.lower() in (".json", ".xml") else "line"
         # Label Studio's, which has a row for each annotation, and perhaps for tasks that have none.

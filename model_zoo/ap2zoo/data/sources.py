@@ -4,7 +4,6 @@ import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from ap2serve.errors import DataError
 from ap2serve.internal import counted
 from ap2zoo.data import cifar, groups
 from ap2zoo.data.data_set import DataSet
-from ap2zoo.data.idx import find_idx, read_idx
+from ap2zoo.data.idx import read_idx
 from ap2zoo.data.images import Images
 from ap2zoo.data.label_files import Entry, read_label_file
 from ap2zoo.data.label_names import usual_spellings
@@ -61,8 +60,8 @@ def _open(path: Path, options: DataOptions, multilabel: bool) -> DataSet:
         training, testing = cifar.read_cifar(path)
         return DataSet(training, cifar.CLASSES, test=testing, main_is_training=True)
     classes = PUBLISHED[path.name].classes if path.name in PUBLISHED else None
-    if train := _idx_split(path, "train", classes):
-        test = _idx_split(path, "t10k", classes)
+    if train := read_idx(path, "train", classes):
+        test = read_idx(path, "t10k", classes)
         return DataSet(train, classes or _classes(train), test=test, main_is_training=True)
     reader = FolderReader(options, multilabel)
     labelled, unlabelled = reader.read(path)
@@ -126,19 +125,6 @@ def _with_vocabulary(data: DataSet, multilabel: bool) -> DataSet:
     validation, test = (told(images) if images else None for images in (data.validation, data.test))
     classes = found if multilabel and not set(found) <= set(data.classes) else data.classes
     return replace(data, main=told(data.main), validation=validation, test=test, classes=classes)
-
-
-def _idx_split(folder: Path, split: str, classes: Sequence[str] | None) -> Images | None:
-    files = find_idx(folder, split)
-    if files is None:
-        return None
-    pictures, labels = read_idx(files[0], 3), read_idx(files[1], 1)
-    if len(pictures) != len(labels):
-        raise DataError(
-            f"{files[0]} has {counted(len(pictures), 'image')}, but {files[1]} has {counted(len(labels), 'label')}."
-        )
-    names = dict(enumerate(classes or ()))
-    return Images(list(pictures), [names.get(label, str(label)) for label in labels.tolist()])
 
 
 def _classes(*parts: Images | None) -> list[str]:

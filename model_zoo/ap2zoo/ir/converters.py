@@ -28,7 +28,7 @@ class Weight:
     tensor: Tensor
 
 
-class Winners(NamedTuple):
+class Argmax(NamedTuple):
     """The indices of a maximum. They have a rule only once they are made one-hot."""
 
     among: Value
@@ -90,7 +90,7 @@ def op_name(call: fx.Node) -> str:
 
 # A converter that returns a Value declares the op to be exactly the identity on it. One for an op with
 # several results returns a list, with None for those that have no rule.
-Converted = Step | Value | Winners | Sequence[Step | Value | Winners | None]
+Converted = Step | Value | Argmax | Sequence[Step | Value | Argmax | None]
 CONVERTERS: dict[str, Callable[..., Converted]] = {}
 
 _Converter = TypeVar("_Converter", bound=Callable[..., Converted])
@@ -98,7 +98,7 @@ _COMPLAINTS = {
     Value: "depends on the image",
     Weight: "is a constant tensor",
     BatchSize: "depends on the batch",
-    Winners: "is the indices of a maximum",
+    Argmax: "is the indices of a maximum",
 }
 
 

@@ -33,7 +33,7 @@ class Work(NamedTuple):
     held_values: int  # in its largest tensor other than the result
 
 
-class Sampler(Protocol):
+class RandomSource(Protocol):
     """Where samples get their noise: torch's generator, or the keyed ops of an exported graph."""
 
     def dropout(self, x: Tensor, rate: float, mask_shape: Sequence[int], site: int) -> Tensor: ...

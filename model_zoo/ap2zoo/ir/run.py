@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ap2zoo.ir.network import Network
-from ap2zoo.ir.op import OPS, Layer, Noise, Sampler
+from ap2zoo.ir.op import OPS, Layer, Noise, RandomSource
 from ap2zoo.moments.affine import UNCORRECTED, Correction
 from ap2zoo.moments.base import Moments
 
@@ -46,7 +46,7 @@ def bind(network: Network, site: int, tuning: Tuning = UNTUNED, training: bool =
 def run_plain(
     network: Network,
     known: Mapping[str, Tensor],
-    sampler: Sampler | None = None,
+    sampler: RandomSource | None = None,
     *,
     only: Collection[str] | None = None,
     training: bool = False,

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from ap2zoo.ir.converters import (
+    Argmax,
     Shape,
     Step,
     UnsupportedError,
     Value,
     Weight,
-    Winners,
     converts,
     image_axis,
     reshaped,
@@ -167,10 +167,10 @@ def _amax(input: Value, dim: list[int], **_: Any) -> Step:
 @converts("max")
 def _max(
     input: Value, dim: int = 0, keepdim: bool = False, other: Value | None = None
-) -> Step | list[Step | Winners]:
+) -> Step | list[Step | Argmax]:
     if other:
         return _maximum(input, other)
-    return [_amax(input, [dim]), Winners(input, image_axis(dim, len(input.shape) + 1), keepdim)]
+    return [_amax(input, [dim]), Argmax(input, image_axis(dim, len(input.shape) + 1), keepdim)]
 
 
 def _neutral_correction(layer: Layer, x: Moments) -> Correction:

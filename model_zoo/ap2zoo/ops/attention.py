@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ap2zoo.ir.converters import Shape, Step, UnsupportedError, Value, Weight, converts
-from ap2zoo.ir.op import OPS, Layer, Noise, Op, Sampler, Work
+from ap2zoo.ir.op import OPS, Layer, Noise, Op, RandomSource, Work
 from ap2zoo.moments.base import Moments
 from ap2zoo.moments.noise import dropout
 
@@ -118,7 +118,7 @@ def _moments(layer: Layer, query: Moments, keys: Moments, values: Moments) -> Mo
     return attend(query, keys, values, layer.weights.get("bias"), **layer.attributes)
 
 
-def _sample(layer: Layer, sampler: Sampler, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+def _sample(layer: Layer, sampler: RandomSource, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     weights = _weights(layer, query, keys)
     return sampler.dropout(weights, layer.attributes["rate"], weights.shape[1:], layer.site) @ values
 

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from ap2zoo.ir.converters import (
+    Argmax,
     Shape,
     Step,
     UnsupportedError,
     Value,
     Weight,
-    Winners,
     converts,
     image_axis,
     scaled,
 )
-from ap2zoo.ir.op import OPS, Elementwise, Layer, Noise, Op, Sampler
+from ap2zoo.ir.op import OPS, Elementwise, Layer, Noise, Op, RandomSource
 from ap2zoo.moments import categorical
 from ap2zoo.moments.activations import normal_cdf
 from ap2zoo.moments.base import Moments
@@ -62,16 +62,16 @@ def _softmax(input: Value, dim: int, **_: Any) -> Step:
 
 
 @converts("argmax")
-def _argmax(input: Value, dim: int | None, keepdim: bool) -> Winners:
-    return Winners(input, image_axis(dim or 0, len(input.shape) + 1), keepdim)
+def _argmax(input: Value, dim: int | None, keepdim: bool) -> Argmax:
+    return Argmax(input, image_axis(dim or 0, len(input.shape) + 1), keepdim)
 
 
-def _indicator(winners: Winners) -> Step:
+def _indicator(winners: Argmax) -> Step:
     return Step("argmax", [winners.among], {"axis": winners.axis}, shape=winners.among.shape)
 
 
 @converts("one_hot")
-def _one_hot(input: Winners, num_classes: int) -> Step:
+def _one_hot(input: Argmax, num_classes: int) -> Step:
     """torch puts the classes last."""
     if num_classes != input.among.shape[input.axis - 1]:
         raise UnsupportedError("num_classes must be the number of units that were compared")
@@ -81,7 +81,7 @@ def _one_hot(input: Winners, num_classes: int) -> Step:
 
 
 @converts("scatter")
-def _scatter(input: Value, dim: int, index: Winners, **source: Any) -> Step:
+def _scatter(input: Value, dim: int, index: Argmax, **source: Any) -> Step:
     in_its_place = (input.shape, dim % (len(input.shape) + 1), True) == (index.among.shape, *index[1:])
     if not in_its_place or input.constant != 0 or source != {"value": 1}:
         raise UnsupportedError("other than of a 1 into zeros, at an argmax with keepdim")
@@ -131,7 +131,7 @@ OPS["softmax"] = Op(
 )
 
 
-def _uniform(layer: Layer, sampler: Sampler, like: Tensor) -> Tensor:
+def _uniform(layer: Layer, sampler: RandomSource, like: Tensor) -> Tensor:
     return normal_cdf(sampler.normal(like, layer.site)).clamp(_LEAST_UNIFORM, 1 - _LEAST_UNIFORM)
 
 

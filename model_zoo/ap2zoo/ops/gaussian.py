@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ap2zoo.ir.converters import Shape, Step, UnsupportedError, Value, Weight, convert, scaled
 from ap2zoo.ir.network import Node
-from ap2zoo.ir.op import OPS, Layer, Noise, Sampler
+from ap2zoo.ir.op import OPS, Layer, Noise, RandomSource
 from ap2zoo.moments.affine import Correction
 from ap2zoo.moments.base import Moments
 from ap2zoo.moments.noise import gaussian_dropout, gaussian_noise, weight_noise
@@ -154,7 +154,7 @@ def _std(layer: Layer) -> Tensor | float:
     return layer.weights["std"] if "std" in layer.weights else float(layer.attributes["std"])
 
 
-def _drawn(layer: Layer, sampler: Sampler, x: Tensor) -> Tensor:
+def _drawn(layer: Layer, sampler: RandomSource, x: Tensor) -> Tensor:
     return sampler.normal(x, layer.site, layer.attributes["noise_shape"]) * _std(layer)
 
 
@@ -198,7 +198,7 @@ def _weight_noise_moments(layer: Layer, output: Moments, x: Moments) -> Moments:
     return weight_noise(output, x, variance, **layer.attributes["geometry"])
 
 
-def _weight_noise_sample(layer: Layer, sampler: Sampler, output: Tensor, x: Tensor) -> Tensor:
+def _weight_noise_sample(layer: Layer, sampler: RandomSource, output: Tensor, x: Tensor) -> Tensor:
     """Each row of the batch gets weights of its own, which all its pixels or tokens share."""
     std = _weight_std(layer)
     if x.ndim == 2:  # each weight is used once, so one draw for each output has the same distribution

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ap2zoo.ir.op import OPS, Layer, Noise, Sampler
+from ap2zoo.ir.op import OPS, Layer, Noise, RandomSource
 from ap2zoo.moments.base import Moments
 
 POSTERIOR = "posterior"
@@ -47,7 +47,7 @@ def _moments(layer: Layer, logits: Moments, features: Moments) -> Moments:
     return Moments(logits.mean, added if logits.variance is None else logits.variance + added)
 
 
-def _sample(layer: Layer, sampler: Sampler, logits: Tensor, features: Tensor) -> Tensor:
+def _sample(layer: Layer, sampler: RandomSource, logits: Tensor, features: Tensor) -> Tensor:
     rows = as_rows(features, layer.attributes["pools"])
     spread = (F.linear(squares(layer.weights, rows), layer.weights["variances"]) + _VARIANCE_FLOOR).sqrt()
     return logits + F.linear(sampler.normal(logits, layer.site) * spread, layer.weights["mixing"])

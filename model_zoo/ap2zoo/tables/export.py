@@ -28,7 +28,7 @@ from ap2zoo.passes.simplify import simplify
 from ap2zoo.publish.writing import check_writable, write_bundle
 from ap2zoo.tables.reading import labelled_rows
 from ap2zoo.tables.regression import ap1_outputs, calibrated_bundle
-from ap2zoo.tables.rows import Columns, Rows
+from ap2zoo.tables.rows import Rows, Schema
 from ap2zoo.terminal import printing
 
 _COMPARED_ROWS = 32
@@ -57,7 +57,7 @@ def export_regression(
     `targets`. `calibration_data` was not trained on: a CSV's path, or columns by name, as in a dict or a data frame.
     Of `data_options`, a table uses `encoding` and `total_rows`.
     """
-    columns = Columns(
+    columns = Schema(
         _columns("inputs", inputs, mean, std), _columns("targets", targets, target_mean, target_std)
     )
     if repeated := [name for name, count in Counter([*inputs, *targets]).items() if count > 1]:
@@ -67,7 +67,7 @@ def export_regression(
     folder = Path(out).expanduser()
     with printing(err=False):
         rows = _rows(calibration_data, columns, data_options or DataOptions())
-        columns = Columns(
+        columns = Schema(
             _with_truths(columns.inputs, rows.inputs), _with_truths(columns.targets, rows.targets)
         )
         network = simplify(trace(_Unsqueezed(private_copy(model)), (len(inputs),)))
@@ -113,7 +113,7 @@ def _columns(role: str, names: Sequence[str], mean: _Levels, std: _Levels) -> li
         raise OptionError(f"Give the {role} one mean and std, or one for each ({len(names)}).") from error
 
 
-def _rows(data: Any, columns: Columns, options: DataOptions) -> Rows:
+def _rows(data: Any, columns: Schema, options: DataOptions) -> Rows:
     if isinstance(data, str | Path):
         return labelled_rows(data, columns, options)
     if not hasattr(data, "keys"):
@@ -132,7 +132,7 @@ def _with_truths(columns: list[Column], values: Floats) -> list[Column]:
 
 
 @torch.no_grad()
-def _check(model: nn.Module, network: Network, columns: Columns, rows: Rows) -> None:
+def _check(model: nn.Module, network: Network, columns: Schema, rows: Rows) -> None:
     (outputs,), named = network.output.shape, len(columns.targets)
     if outputs != named:
         raise ModelError(

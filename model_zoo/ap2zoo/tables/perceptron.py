@@ -25,7 +25,7 @@ from ap2zoo.tables.regression import (
     loss,
     match_sampling,
 )
-from ap2zoo.tables.rows import Columns, Rows
+from ap2zoo.tables.rows import Rows, Schema
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ _FEWEST_STEPS, _MOST_STEPS = 600, 10_000  # of the middle length that the search
 _LENGTH_RATIO = 4
 
 
-class Trial(NamedTuple):
+class SearchTrial(NamedTuple):
     log_likelihood: float  # on the validation rows, in the network's units
     rate: float
     steps: int
@@ -59,7 +59,7 @@ def train_bundle(
     """A tenth of the rows is held out for the intervals. The rest choose the recipe and τ, then train it."""
     rows.require(3 * FEWEST_HELD_OUT, "Training")
     training, held_out = rows.split(min(max(len(rows) // 10, FEWEST_HELD_OUT), MOST_HELD_OUT), seed)
-    columns = Columns.fitted(inputs, targets, training)
+    columns = Schema.fitted(inputs, targets, training)
     names = listed([column.name for column in columns.inputs])
     log.info("Training on %d rows, with %d held out. Inputs: %s", len(training), len(held_out), names)
     seen = columns.tensors(training)
@@ -117,21 +117,21 @@ def fit(start: Network, inputs: Tensor, targets: Tensor, rate: float, steps: int
 
 
 def search(
-    start: Network, columns: Columns, rows: Rows, rates: Sequence[float], effort: float, seed: int
-) -> Trial:
+    start: Network, columns: Schema, rows: Rows, rates: Sequence[float], effort: float, seed: int
+) -> SearchTrial:
     """Tries each rate, then the best one in a shorter and a longer run. The rows' own validation part decides."""
     training, validation = rows.split(min(round(_VALIDATION_SHARE * len(rows)), _MAX_VALIDATION_ROWS), seed)
     seen, unseen = columns.tensors(training), columns.tensors(validation)
 
-    def trial(rate: float, length: float) -> Trial:
+    def trial(rate: float, length: float) -> SearchTrial:
         steps = math.ceil(length)
         network = fit(start, *seen, rate, steps, seed)
         noise, likelihood = fit_noise(network, match_sampling(network, seen[0], seed), *unseen)
         shown = likelihood - sum(math.log(target.std) for target in columns.targets)
         log.info("Dropout %g for %s: validation log-likelihood %.3f", rate, counted(steps, "step"), shown)
-        return Trial(likelihood, rate, steps, noise)
+        return SearchTrial(likelihood, rate, steps, noise)
 
-    def likeliest(trials: Sequence[Trial]) -> Trial:
+    def likeliest(trials: Sequence[SearchTrial]) -> SearchTrial:
         return max(trials, key=lambda trial: trial.log_likelihood)
 
     length = effort * min(max(len(rows) / 8, _FEWEST_STEPS), _MOST_STEPS)

@@ -13,10 +13,10 @@ from ap2serve.internal import Floats, counted, quoted
 from ap2serve.tables.cells import TRUTHS, Fault, is_empty
 from ap2serve.tables.columns import Column, category_key
 from ap2serve.tables.numerals import is_number
-from ap2serve.tables.table import Reading, Table
+from ap2serve.tables.table import CsvTable, ParsedRows
 from ap2zoo.data.class_matching import is_slip, listed
 from ap2zoo.data.options import DataOptions
-from ap2zoo.tables.rows import Columns, Rows
+from ap2zoo.tables.rows import Rows, Schema
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +35,8 @@ _ADVICE = (
 )
 
 
-def labelled_rows(path: str | Path, columns: Columns, options: DataOptions) -> Rows:
-    table = Table(
+def labelled_rows(path: str | Path, columns: Schema, options: DataOptions) -> Rows:
+    table = CsvTable(
         Path(path), [column.name for column in (*columns.targets, *columns.inputs)], options.encoding
     )
     codes, faults = _without_totals(table, table.read(*columns), options.total_rows)
@@ -44,7 +44,7 @@ def labelled_rows(path: str | Path, columns: Columns, options: DataOptions) -> R
     return Rows.of(codes, len(columns.inputs))
 
 
-def _without_totals(table: Table, reading: Reading, choice: str | None) -> tuple[Floats, list[Fault]]:
+def _without_totals(table: CsvTable, reading: ParsedRows, choice: str | None) -> tuple[Floats, list[Fault]]:
     doubtful = [] if choice == "keep" else reading.doubtful
     faults = [fault for fault in reading.faults if fault.row not in doubtful]
     if not choice:
@@ -54,7 +54,7 @@ def _without_totals(table: Table, reading: Reading, choice: str | None) -> tuple
 
 
 def training_rows(
-    table: Table,
+    table: CsvTable,
     targets: Sequence[str],
     ignored: Sequence[str],
     categories: Sequence[str],

@@ -30,7 +30,7 @@ from ap2serve.internal import (
     printable,
 )
 from ap2serve.tables.columns import made_up_codes
-from ap2serve.tables.regression import Noise, Normal, RegressionCalibration, RegressionManifest
+from ap2serve.tables.regression import Gaussian, Noise, RegressionCalibration, RegressionManifest
 from ap2zoo.data.options import DataOptions
 from ap2zoo.errors import ModelError
 from ap2zoo.evaluation import tables
@@ -44,7 +44,7 @@ from ap2zoo.publish.assembly import verified
 from ap2zoo.publish.task import Settings, Task, recalibrated
 from ap2zoo.publish.writing import check_writable, write_bundle
 from ap2zoo.tables.reading import labelled_rows
-from ap2zoo.tables.rows import Columns, Rows
+from ap2zoo.tables.rows import Rows, Schema
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ _MEASURES = {
     "interval_width": ("interval width", ".4g"),
 }
 
-_Runtime = Runtime[RegressionManifest, Normal]
+_Runtime = Runtime[RegressionManifest, Gaussian]
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Regression(Task, name="regression"):
         "evaluate": ("methods", "coverage", "form", "device", *_READING),
     }
 
-    columns: Columns
+    columns: Schema
     match: list[float]
     noise: Noise
 
@@ -123,7 +123,7 @@ class Regression(Task, name="regression"):
         settings: Settings,
     ) -> Path:
         manifest = bundle.manifest
-        columns = Columns(manifest.inputs, manifest.targets)
+        columns = Schema(manifest.inputs, manifest.targets)
         rows = labelled_rows(data, columns, reading)
         check_writable(out)
         network, provenance = read_network(bundle), recalibrated(manifest)
@@ -136,7 +136,7 @@ class Regression(Task, name="regression"):
                 "The HTML report is for classifiers. For a regression, use --format table or json."
             )
         manifest = runtime.manifest
-        rows = labelled_rows(data, Columns(manifest.inputs, manifest.targets), reading)
+        rows = labelled_rows(data, Schema(manifest.inputs, manifest.targets), reading)
         found = {
             str(v): quality(runtime, rows, *v, request.coverage if v.is_conformal(runtime) else None)
             for v in request.variants or map(Variant, _METHODS)
@@ -173,7 +173,7 @@ def loss(network: Network, inputs: Tensor, targets: Tensor) -> Tensor:
 
 
 def calibrated_bundle(
-    out: Path, network: Network, columns: Columns, rows: Rows, seed: int, provenance: Mapping[str, Any]
+    out: Path, network: Network, columns: Schema, rows: Rows, seed: int, provenance: Mapping[str, Any]
 ) -> Bundle[RegressionManifest]:
     """`rows` were not trained on. Half of them fit the variance, and the others the intervals."""
     rows.require(2 * FEWEST_HELD_OUT, "Calibration")

@@ -48,12 +48,12 @@ class Rows:
             )
 
 
-class Columns(NamedTuple):
+class Schema(NamedTuple):
     inputs: list[Column]
     targets: list[Column]
 
     @classmethod
-    def fitted(cls, inputs: Sequence[Column], targets: Sequence[Column], rows: Rows) -> "Columns":
+    def fitted(cls, inputs: Sequence[Column], targets: Sequence[Column], rows: Rows) -> "Schema":
         """Scales that give each column a mean of 0 and a deviation of 1 on these rows."""
         for target, values in zip(targets, rows.targets.T, strict=True):
             if not (span := np.ptp(values)):

@@ -9,7 +9,7 @@ import click
 
 from ap2serve.errors import OptionError
 from ap2serve.internal import quoted
-from ap2serve.tables.table import Table
+from ap2serve.tables.table import CsvTable
 from ap2zoo.data.options import DataOptions
 from ap2zoo.publish.writing import check_writable, write_bundle
 from ap2zoo.tables.perceptron import HIDDEN, RATES, train_bundle
@@ -58,7 +58,7 @@ def train_table(
     rates = RATES if dropout is None else [dropout]
     if not 0 < rates[0] < 1:
         raise OptionError("--dropout must be above 0 and below 1.")
-    widths, table = _widths(hidden), Table(Path(data), target, reading.encoding)
+    widths, table = _widths(hidden), CsvTable(Path(data), target, reading.encoding)
     inputs, targets, rows = training_rows(table, target, ignore, category, reading.total_rows)
     check_writable(out)
     bundle = train_bundle(out, inputs, targets, rows, hidden=widths, rates=rates, effort=effort, seed=seed)

@@ -66,7 +66,7 @@ def placed(values: NDArray[Any], device: str) -> Tensor:
     return fast_layout(tensor if device == "cpu" else tensor.pin_memory().to(device, non_blocking=True))
 
 
-class Features:
+class FeatureCache:
     """What the trained nodes read for each image. The frozen nodes run only once, if the disk has room."""
 
     def __init__(

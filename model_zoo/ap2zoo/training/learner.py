@@ -23,7 +23,7 @@ from ap2zoo.moments.noise import PATCHY_COHERENCE
 from ap2zoo.passes.attention import with_token_rules
 from ap2zoo.passes.normalisation import normalised
 from ap2zoo.training.augment import augment
-from ap2zoo.training.freezing import Features, fast_layout, placed, trained_nodes
+from ap2zoo.training.freezing import FeatureCache, fast_layout, placed, trained_nodes
 from ap2zoo.training.optimisers import optimiser_for
 from ap2zoo.training.preparation import Prepared
 from ap2zoo.training.recipe import Recipe
@@ -31,7 +31,7 @@ from ap2zoo.training.recipe import Recipe
 _SHARES_OF_TEMPERATURE = (0.7, 0.85, 1)  # variances soften the probabilities too, so they need less of one
 
 
-class Verdict(NamedTuple):
+class Validation(NamedTuple):
     accuracy: float
     nll: float
     calibrated_loss: float  # at the best temperature, since calibration fits one, and weighted as in training
@@ -56,7 +56,8 @@ class Learner:
         self._tuning = _analytic_tuning(network, nodes, recipe, device)
         self.optimiser = optimiser_for(network, nodes, recipe)
         self._features, self._validation = (
-            Features(network, trained, preprocessing, data.values, device) for data in (training, validation)
+            FeatureCache(network, trained, preprocessing, data.values, device)
+            for data in (training, validation)
         )
         self._labels, self._validation_labels = np.asarray(training.labels), np.asarray(validation.labels)
         classes = network.output.shape[0]
@@ -98,7 +99,7 @@ class Learner:
         self.optimiser.state.clear()
 
     @torch.no_grad()
-    def validate(self, analytic: bool) -> Verdict:
+    def validate(self, analytic: bool) -> Validation:
         """By AP2 or else by AP1."""
         network, batches = normalised(self._network), []
         for rows in torch.arange(len(self._validation_labels)).split(self._batch_size):
@@ -110,7 +111,7 @@ class Learner:
         means = [(Moments(logits.mean), labels) for logits, labels in batches]
         best = min(GRID.tolist(), key=partial(self._loss_at, means))
         shares = _SHARES_OF_TEMPERATURE if analytic else (1,)
-        return Verdict(accuracy, nll, min(self._loss_at(batches, best * share) for share in shares))
+        return Validation(accuracy, nll, min(self._loss_at(batches, best * share) for share in shares))
 
     def _loss_at(self, batches: list[tuple[Moments, Tensor]], temperature: float) -> float:
         losses = [

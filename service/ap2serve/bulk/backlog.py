@@ -4,8 +4,8 @@ import os
 import sqlite3
 from collections.abc import Iterable, Iterator
 
-from ap2serve.bulk.inputs import absolute, is_absolute
 from ap2serve.bulk.output import SCORED, Output
+from ap2serve.bulk.paths import absolute, is_absolute
 from ap2serve.bulk.rows import File
 from ap2serve.text import encodable
 

@@ -23,9 +23,9 @@ from ray.exceptions import RayError
 
 from ap2serve.backend.devices import choose_device, parse_device
 from ap2serve.bulk.backlog import Backlog
-from ap2serve.bulk.inputs import absolute, is_remote
 from ap2serve.bulk.local import scored_batches
 from ap2serve.bulk.output import JOB, Output, write_rows
+from ap2serve.bulk.paths import absolute, is_remote
 from ap2serve.bulk.rows import Scorer
 from ap2serve.bulk.storage import Location
 from ap2serve.errors import DataError, DeviceError, OptionError

@@ -4,8 +4,8 @@ from pathlib import PurePath
 from typing import Any
 from urllib.parse import quote
 
-from ap2serve.bulk.inputs import is_remote
 from ap2serve.bulk.job import Job
+from ap2serve.bulk.paths import is_remote
 
 LOCAL_FILES = "/data/local-files/?d="
 COLUMNS = ["name", "label", "labels", "confidence"]

@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pydantic import ValidationError
 
-from ap2serve.bulk.inputs import is_remote
 from ap2serve.bulk.job import Job
+from ap2serve.bulk.paths import is_remote
 from ap2serve.bulk.rows import row_schema
 from ap2serve.bulk.storage import Location
 from ap2serve.errors import DataError

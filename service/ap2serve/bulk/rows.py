@@ -11,7 +11,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 import pyarrow as pa
 
-from ap2serve.bulk.inputs import is_remote
+from ap2serve.bulk.paths import is_remote
 from ap2serve.bulk.storage import Location
 from ap2serve.errors import Ap2Error
 from ap2serve.inference.files import Deferred, read_batches

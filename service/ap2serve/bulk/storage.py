@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 import pyarrow as pa
 from pyarrow.fs import FileInfo, FileSelector, FileSystem, FileType, LocalFileSystem
 
-from ap2serve.bulk.inputs import PICTURES, absolute, is_remote
+from ap2serve.bulk.paths import PICTURES, absolute, is_remote
 from ap2serve.errors import DataError, ImageError
 from ap2serve.format.staging import draft_name
 from ap2serve.images.folders import is_stray

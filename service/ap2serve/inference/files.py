@@ -16,7 +16,7 @@ from ap2serve.text import encodable
 BATCH_SIZE = 32
 
 
-class Batch(NamedTuple):
+class DecodedBatch(NamedTuple):
     indices: tuple[int, ...]  # each picture's place among the sources
     names: tuple[str, ...]
     pixels: NDArray[np.uint8]
@@ -36,7 +36,7 @@ def read_batches(
     max_megapixels: float = DEFAULT_MAX_MEGAPIXELS,
     unreadable: Callable[[str, Ap2Error], None] | None = None,
     batch_size: int = BATCH_SIZE,
-) -> Iterator[Batch]:
+) -> Iterator[DecodedBatch]:
     """`unreadable` gets the name and the error of each bad picture, and the loop goes on. Without it, it raises."""
 
     def pictures() -> Iterator[tuple[int, str, NDArray[np.uint8], str | None]]:
@@ -55,7 +55,7 @@ def read_batches(
     readable = pictures()
     while batch := list(islice(readable, batch_size)):
         indices, names, pixels, reasons = zip(*batch, strict=True)
-        yield Batch(indices, names, np.stack(pixels), reasons)
+        yield DecodedBatch(indices, names, np.stack(pixels), reasons)
 
 
 def _name(source: ImageSource | Deferred, index: int) -> str:

@@ -13,7 +13,7 @@ from ap2serve.format.staging import check_replaceable, replace_own
 from ap2serve.inference.model import Model
 from ap2serve.inference.options import Options
 from ap2serve.tables.cells import Fault
-from ap2serve.tables.table import Reading, Table
+from ap2serve.tables.table import CsvTable, ParsedRows
 from ap2serve.writers import Lines, csv_text, json_text, table_text
 
 _BATCH = 1024
@@ -33,7 +33,7 @@ def predict_table(
     if out and (Path(out).suffix.lower() != ".csv" or "://" in out):
         raise OptionError("For a regression, --out takes a local file whose name ends in .csv.")
     inputs = model.manifest.inputs
-    table = Table(Path(paths[0]), [column.name for column in inputs], encoding)
+    table = CsvTable(Path(paths[0]), [column.name for column in inputs], encoding)
     reading = table.read(inputs)
     if any(fault.row is None for fault in reading.faults):
         table.refuse(reading.faults)
@@ -53,7 +53,7 @@ def predict_table(
     table.refuse(reading.faults, "Those rows have an error in place of an answer. All others were scored.")
 
 
-def _lines(model: Model, options: Options, table: Table, reading: Reading) -> Lines:
+def _lines(model: Model, options: Options, table: CsvTable, reading: ParsedRows) -> Lines:
     names = [column.name for column in model.manifest.inputs]
     errors = dict.fromkeys(reading.totals, "This is a total of other rows.")
     for fault in reading.faults:
@@ -73,7 +73,7 @@ def _lines(model: Model, options: Options, table: Table, reading: Reading) -> Li
 
 
 def _score(
-    model: Model, options: Options, reading: Reading, batch: range, errors: dict[int, str]
+    model: Model, options: Options, reading: ParsedRows, batch: range, errors: dict[int, str]
 ) -> dict[int, list[Any]]:
     while sound := [row for row in batch if row not in errors]:
         try:
@@ -109,7 +109,7 @@ def _distinct(headings: Sequence[str]) -> list[str]:
     return list(taken)
 
 
-def _save(out: Path, table: Table, text: Iterator[str]) -> None:
+def _save(out: Path, table: CsvTable, text: Iterator[str]) -> None:
     if out.exists() and out.samefile(table.path):
         raise OptionError(f"--out would replace {table.path}, which is being read. Give it another name.")
     try:

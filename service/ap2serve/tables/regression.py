@@ -73,7 +73,7 @@ class RegressionInfo(Info):
     may_be_empty: list[str] = Field(description="The inputs that a row may leave empty.")
 
 
-class Normal(NamedTuple):
+class Gaussian(NamedTuple):
     """Each is (rows, targets), in the user's units. `ap1` has no variance."""
 
     mean: Floats
@@ -98,7 +98,7 @@ class MomentTally(Means):
         return {"mean": mean, "variance": np.maximum(square - mean**2, 0)}
 
 
-class Regression(Task[RegressionManifest, Normal], name="regression"):
+class Regression(Task[RegressionManifest, Gaussian], name="regression"):
     manifest_type, info_type = RegressionManifest, RegressionInfo
     usage = (
         "is a regression model, which takes rows of a table and no images. "
@@ -137,7 +137,7 @@ class Regression(Task[RegressionManifest, Normal], name="regression"):
     def network_input(self, inputs: NDArray[Any]) -> NDArray[np.float32]:
         return standardise(inputs, self.manifest.inputs)
 
-    def scores(self, outputs: Columns, method: Method, calibration: str) -> Normal:
+    def scores(self, outputs: Columns, method: Method, calibration: str) -> Gaussian:
         fitted, (centre, unit) = self.manifest.calibration, means_and_stds(self.manifest.targets)
         with np.errstate(over="ignore", invalid="ignore"):
             if (variance := outputs.get("variance")) is not None:
@@ -146,11 +146,11 @@ class Regression(Task[RegressionManifest, Normal], name="regression"):
                 if calibration == "full":
                     variance = fitted.noise.predictive_variance(variance)
                 variance = variance * unit**2
-            normal = Normal(outputs["mean"] * unit + centre, variance)
+            normal = Gaussian(outputs["mean"] * unit + centre, variance)
             refuse_overflow([values.astype(np.float32) for values in normal if values is not None])
         return normal
 
-    def columns(self, scores: Normal, method: str, options: Options) -> Columns:
+    def columns(self, scores: Gaussian, method: str, options: Options) -> Columns:
         columns = {field: values for field, values in scores._asdict().items() if values is not None}
         if limits := self._score_limits(method, options):
             reach = np.array(limits) * scores.deviation

@@ -24,7 +24,7 @@ _HEAD_LINES = 50
 _NAMES_SHOWN = 12
 
 
-class Reading(NamedTuple):
+class ParsedRows(NamedTuple):
     codes: NDArray[np.float64]  # (rows, columns), for every row of the table
     faults: list[Fault]
     totals: list[int]  # rows that sum up others. Their cells have no faults
@@ -32,7 +32,7 @@ class Reading(NamedTuple):
     notation: Notation
 
 
-class Table:
+class CsvTable:
     """The header is the row that has most of `expected`. Names match in any letter case and spacing."""
 
     def __init__(self, path: Path, expected: Sequence[str], encoding: str | None = None) -> None:
@@ -76,7 +76,7 @@ class Table:
             problems.append(_no_column(missing, self.header))
         return [Fault(None, None, problem) for problem in problems]
 
-    def read(self, inputs: Sequence[Column], targets: Sequence[Column] = ()) -> Reading:
+    def read(self, inputs: Sequence[Column], targets: Sequence[Column] = ()) -> ParsedRows:
         columns = [*inputs, *targets]
         cells = [self.cells(column.name) for column in columns]
         numeric = [part for column, part in zip(columns, cells, strict=True) if not column.categories]
@@ -101,7 +101,7 @@ class Table:
             *(Fault(row, None, f"{shifted}, or a column with no name") for row in long),
             *(fault for fault in faults if fault.row not in passed_over),
         ]
-        return Reading(codes, faults, totals, doubtful, notation)
+        return ParsedRows(codes, faults, totals, doubtful, notation)
 
     def place(self, row: int) -> str:
         return f"line {self.rows[row].line}"

@@ -11,7 +11,7 @@ from ap2serve import Ap2Error, Regressor
 from ap2serve.tables.columns import Column
 from ap2zoo.tables.perceptron import perceptron
 from ap2zoo.tables.regression import ap2_outputs, fit_noise
-from ap2zoo.tables.rows import Columns, Rows
+from ap2zoo.tables.rows import Rows, Schema
 from tests.serve.houses import HOUSES, INPUTS, NOISE, TARGETS, houses, write_houses
 
 PREDICTED = ["--target", "price", "--target", "Heating"]
@@ -107,7 +107,7 @@ def test_train_refuses(ap2, tmp_path, options, words):
 def test_a_target_with_no_usable_spread_is_refused(unit, words):
     inputs, targets = houses(10, seed=0)
     with pytest.raises(Ap2Error, match=words):
-        Columns.fitted(
+        Schema.fitted(
             *([Column(name=name) for name in names] for names in (INPUTS, TARGETS)),
             Rows(inputs, targets * unit),
         )

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from ap2serve.errors import DataError
-from ap2serve.tables.table import Table
+from ap2serve.tables.table import CsvTable
 from ap2zoo.tables.reading import training_rows
 
 
 def training(tmp_path, text, encoding="utf-8", ignored=(), categories=(), total_rows=None):
     (path := tmp_path / "table.csv").write_text(text, encoding, newline="")
-    return training_rows(Table(path, ["sale price"]), ["sale price"], ignored, categories, total_rows)
+    return training_rows(CsvTable(path, ["sale price"]), ["sale price"], ignored, categories, total_rows)
 
 
 def table_of(**columns):

@@ -12,7 +12,7 @@ from ap2zoo.errors import ModelError
 from ap2zoo.tasks.classification import SOFTMAX
 from ap2zoo.training import loop
 from ap2zoo.training.augment import augment
-from ap2zoo.training.learner import Learner, Verdict
+from ap2zoo.training.learner import Learner, Validation
 from ap2zoo.training.preparation import prepare
 from ap2zoo.training.recipe import Recipe
 from tests.zoo.shapes import class_folders
@@ -95,7 +95,7 @@ def test_the_best_epoch_is_kept_even_across_a_kill(run, tmp_path, monkeypatch, k
 
     def scripted(learner, analytic):
         seen.append(learner.snapshot())
-        return Verdict(1.0, 0.0, next(losses))
+        return Validation(1.0, 0.0, next(losses))
 
     def dying(learner, number, *arguments):
         if number == 8:  # the first of the last epoch

@@ -28,7 +28,7 @@ from ap2zoo.ops import noise
 _NOT_A_BATCH = "its result is not float32 with one row for each image"
 
 
-class Lost:
+class Unconverted:
     """The result of a refused call, where it cannot even stand as a `Value`."""
 
 
@@ -58,15 +58,15 @@ class Conversion:
                 raise UnsupportedError(_NOT_A_BATCH)
         except UnsupportedError as error:
             self.refusals[call] = ", ".join([op_name(call), *error.args])
-            result = Lost()
-        if isinstance(result, Lost) and shape is not None:
+            result = Unconverted()
+        if isinstance(result, Unconverted) and shape is not None:
             return Value(self.unused(name), shape)
         return self._add(name, replace(result, shape=shape or ())) if isinstance(result, Step) else result
 
     def _result(self, call: fx.Node, shape: Shape | None) -> Any:
         op, inputs = op_name(call), [self.values[source] for source in call.all_input_nodes]
         if call.op == "get_attr":
-            return Lost()
+            return Unconverted()
         if not isinstance(call.meta.get("val"), Tensor | list | tuple) and op not in (
             "item",
             "_local_scalar_dense",
@@ -83,8 +83,8 @@ class Conversion:
         drawn = [source for source in call.all_input_nodes if isinstance(self.values[source], noise.Draw)]
         if not (drawn or op in CONVERTERS or op in USER_RULES or op in noise.DRAWS):
             raise UnsupportedError
-        if any(isinstance(value, Lost) for value in inputs):
-            return Lost()
+        if any(isinstance(value, Unconverted) for value in inputs):
+            return Unconverted()
         given: dict[str, Any] = dict(fx.node.map_arg(calls.arguments(call), self.values.get))
         if drawn or op in noise.DRAWS:
             return self._noise(call, drawn, given, shape)
@@ -129,7 +129,7 @@ class Conversion:
         return run
 
     def _item(self, results: Any, index: Any) -> Any:
-        if isinstance(results, Lost):
+        if isinstance(results, Unconverted):
             return results
         if results[index] is None:
             raise UnsupportedError("the indices of a maximum")
@@ -147,14 +147,14 @@ class Conversion:
         source = self._only_image_input([call])
         return user_step(op_name(call), self._bound(call, source), self.values[source], shape or ())
 
-    def _ruled_module(self, call: fx.Node, shape: Shape | None) -> Step | Lost | None:
+    def _ruled_module(self, call: fx.Node, shape: Shape | None) -> Step | Unconverted | None:
         """Within a module that has a user's rule, the last call stands for all of them."""
         for key, path in calls.modules_of(call).items():
             module = self._captured.model.get_submodule(path)
             if kind := ruled_class(module):
                 inside = [other for other in self._needed if key in calls.modules_of(other)]
                 if call is not inside[-1]:
-                    return Lost()
+                    return Unconverted()
                 read = (user for other in inside[:-1] for user in other.users if user in self._needed)
                 if shape is None or any(map(calls.is_random, inside)) or not set(read) <= set(inside):
                     raise UnsupportedError("a module with a rule must draw no noise, and return one tensor")

@@ -7,7 +7,7 @@ from torch import fx
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.pytorch import calls
 from ap2zoo.frontends.pytorch.capture import Capture
-from ap2zoo.frontends.pytorch.conversion import Conversion, Lost
+from ap2zoo.frontends.pytorch.conversion import Conversion, Unconverted
 
 _MOST_LISTED = 20
 
@@ -34,7 +34,7 @@ def check_noise_from(needed: Sequence[fx.Node], layer: str) -> None:
 def is_blocked(noisy: Collection[fx.Node], conversion: Conversion) -> bool:
     """Whether a noisy call has no rule, or reads what a stem cannot hand over."""
     read = (conversion.values[source] for call in noisy for source in call.all_input_nodes)
-    return any(call in noisy for call in conversion.refusals) or any(isinstance(x, Lost) for x in read)
+    return any(call in noisy for call in conversion.refusals) or any(isinstance(x, Unconverted) for x in read)
 
 
 def refusal(

@@ -34,7 +34,7 @@ def check_writable(folder: Path) -> None:
         if others:
             raise BundleError(
                 f"{folder} is no model's folder, since it holds {others[0].relative_to(folder)}. "
-                f"Give this model a folder of its own, such as {folder / 'mine'}."
+                f"Give this model a folder of its own, such as {folder / 'NAME'}."
             )
     try:
         with staging(folder) as trial:

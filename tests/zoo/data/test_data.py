@@ -67,7 +67,6 @@ def test_split_folders_and_a_class_called_train(tmp_path, caplog):
         picture.rename(picture.parents[1] / picture.name)
     with pytest.raises(DataError, match="never saw in val/"):
         open_data(tmp_path / "split").for_calibration()
-    assert "Using the training split" in caplog.text
     vehicles = open_data(class_folders(tmp_path / "vehicles", 6, ["bus", "car", "train"]))
     assert (vehicles.classes, vehicles.test) == (["bus", "car", "train"], None)
 

@@ -34,6 +34,11 @@ def create_app(settings: Settings, supervisor: SupervisorChannel | None = None) 
         docs_url=None,
         redoc_url=None,
         lifespan=lifespan,
+        telemetry={
+            "tracing": False,
+            "metrics": False,
+            "logs": False,
+        },  # or each request looks for a collector
         middleware=middleware_for(service),
         exception_handlers={HTTPException: _refuse_route},
     )

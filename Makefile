@@ -40,6 +40,7 @@ sanitize: env-dev ; service/kernels/sanitize.sh .venv/bin/python
 check-ort-api: ; $(CXX) -std=c++17 -fsyntax-only -I "$(ORT_INCLUDE)" service/kernels/check_ort_api.cc
 
 # The benchmarks, a line each. docs/measurements/ has their figures.
+check-promises: env-timm ; $(BENCHMARKS).promises $(ARGS)
 check-uncertainty check-decisions: check-%: env-dev ; $(BENCHMARKS).$* $(ARGS)
 check-coverage-alert: env-dev ; $(BENCHMARKS).coverage_alert
 check-drift: env-timm ; $(BENCHMARKS).drift $(ARGS)

@@ -31,7 +31,7 @@ from ap2zoo.training.preparation import split_for_training
 from ap2zoo.training.recipe import Recipe
 from benchmarks.limits import Limits
 
-COVERAGE, RATES = 0.95, (0.05, 0.1, 0.15, 0.2, 0.3)
+COVERAGE, RATES = 0.95, (0.05, 0.1, 0.15, 0.2, 0.3, 0.4)
 CACHE = Path("build/promises")
 
 

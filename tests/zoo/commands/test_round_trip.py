@@ -92,7 +92,7 @@ def test_calibrate_adds_a_version_and_leaves_the_old_one(ap2, trained, tmp_path)
 @pytest.mark.parametrize(
     ("count", "names", "message"),
     [
-        (12, NUMBERS, "at least 40 images"),
+        (12, NUMBERS, "at least 40 items"),
         (60, ["0", "1", "1"], "no images of '2'"),
         (60, ["0", "1", "cat"], "does not know: 'cat'"),
     ],

@@ -6,7 +6,7 @@ from pathlib import Path
 import nox
 
 PROJECT = "pyproject.toml setup.py constraints.txt service/kernels/*"
-EXPORTER = "model_zoo/ap2zoo/**/*.py service/ap2serve/format/*.py tests/zoo/tiny_vit.py"
+EXPORTER = "model_zoo/ap2zoo/**/*.py service/ap2serve/bundle/*.py tests/zoo/tiny_vit.py"
 # Only the environments that use the CUDA kernels download nvcc and build them.
 PIP, PIP_CUDA = (f"AP2_BUILD_CUDA={cuda} pip install -c constraints.txt" for cuda in (0, 1))
 PIP_INTO = "pip install --no-deps --no-compile --upgrade --target"

@@ -7,12 +7,12 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from ap2serve.format.bundle import resolve
-from ap2serve.inference.conformal import threshold
+from ap2serve.bundle.files import resolve
+from ap2serve.bundle.image_manifest import Calibration
+from ap2serve.promises.conformal import threshold
 from ap2serve.serving.feedback import Feedback, judge
 from ap2serve.tasks import open_bundle
 from ap2serve.tasks.classification import Classification
-from ap2serve.tasks.image_task import Calibration
 from benchmarks.limits import Limits
 
 DAYS = 30

@@ -8,10 +8,10 @@ import click
 import numpy as np
 
 from ap2serve.backend.devices import choose_device
-from ap2serve.format.bundle import DEFAULT_MODEL, resolve
-from ap2serve.inference.conformal import class_limits, threshold
+from ap2serve.bundle.files import DEFAULT_MODEL, resolve
 from ap2serve.inference.options import parse_options
 from ap2serve.inference.runtime import Runtime
+from ap2serve.promises.conformal import class_limits, threshold
 from ap2serve.tasks import open_bundle
 from ap2serve.tasks.classification import class_scores
 from ap2zoo.calibration.decisions import Outcomes, certify

@@ -15,11 +15,11 @@ from PIL import Image
 from scipy.ndimage import uniform_filter1d
 
 from ap2serve.backend.devices import choose_device
-from ap2serve.format.bundle import resolve
+from ap2serve.bundle.files import resolve
 from ap2serve.inference.runtime import Runtime
+from ap2serve.promises.accuracy import estimate_accuracy, traffic_of
+from ap2serve.promises.scores import UNFAMILIAR_ABOVE
 from ap2serve.tasks import open_bundle
-from ap2serve.tasks.accuracy import estimate_accuracy, traffic_of
-from ap2serve.tasks.scores import UNFAMILIAR_ABOVE
 from ap2zoo.data import damage
 from ap2zoo.data.images import Images, Pixels
 from ap2zoo.data.sources import open_data

@@ -12,9 +12,9 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from ap2serve import Predictor
-from ap2serve.format.bundle import resolve
-from ap2serve.images import load_picture
+from ap2serve.bundle.files import resolve
 from ap2serve.images.folders import image_files
+from ap2serve.images.loading import load_picture
 from ap2serve.tasks import open_bundle
 from benchmarks.speed.report import print_hardware, print_header, print_row, verdict
 

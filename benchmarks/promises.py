@@ -20,8 +20,8 @@ from PIL import Image, ImageEnhance, ImageOps
 from scipy.stats import binom
 from sklearn.linear_model import LogisticRegression
 
-from ap2serve.format.preprocessing import Preprocessing
-from ap2serve.inference.conformal import threshold
+from ap2serve.bundle.preprocessing import Preprocessing
+from ap2serve.promises.conformal import threshold
 from ap2serve.tasks.classification import class_scores
 from ap2zoo.calibration.decisions import Outcomes, certify
 from ap2zoo.calibration.parts import divide

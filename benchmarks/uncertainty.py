@@ -17,16 +17,16 @@ from sklearn.datasets import load_sample_images
 
 from ap2serve.backend.devices import choose_device
 from ap2serve.backend.sessions import Session
-from ap2serve.format.bundle import DEFAULT_MODEL, resolve
+from ap2serve.bundle.files import DEFAULT_MODEL, resolve
 from ap2serve.images.folders import image_files
-from ap2serve.inference.conformal import threshold
 from ap2serve.inference.options import Options
 from ap2serve.inference.runtime import Runtime
 from ap2serve.inference.sampling import Sampler, chunk_rows
+from ap2serve.promises.conformal import threshold
+from ap2serve.promises.doubts import all_doubts
+from ap2serve.promises.scores import UNFAMILIAR_ABOVE
 from ap2serve.tasks import open_bundle
 from ap2serve.tasks.classification import Classification, SoftmaxTally, class_scores
-from ap2serve.tasks.doubts import all_doubts
-from ap2serve.tasks.scores import UNFAMILIAR_ABOVE
 from ap2zoo.data.images import Images
 from ap2zoo.data.sources import open_data
 from ap2zoo.evaluation import metrics

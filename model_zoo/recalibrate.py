@@ -10,7 +10,7 @@ import click
 import numpy as np
 from numpy.typing import NDArray
 
-from ap2serve.format.bundle import resolve
+from ap2serve.bundle.files import resolve
 from ap2serve.tasks import open_bundle
 from ap2zoo.calibration.parts import divide
 from ap2zoo.commands.common import zoo_command

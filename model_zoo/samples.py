@@ -13,7 +13,7 @@ import click
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter, ImageOps
 
-from ap2serve.format.bundle import MANIFEST, SAMPLE_PREFIX, resolve
+from ap2serve.bundle.files import MANIFEST, SAMPLE_PREFIX, resolve
 from ap2zoo.publish.writing import _one_line_a_field
 
 ZOO = Path(__file__).parent / "pretrained"

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
+from ap2serve.bundle.staging import staging
 from ap2serve.cli import main
 from ap2serve.errors import DataError
-from ap2serve.format.staging import staging
 from ap2zoo.data.images import disk_array
 from tests.serve.helpers import SAMPLE_FILES
 from tests.zoo.shapes import idx_folder
@@ -68,7 +68,7 @@ def test_room_for_images_is_claimed_before_they_are_written():
 
 def test_the_next_writer_removes_what_a_killed_one_left_but_not_what_a_live_one_holds(tmp_path):
     script = (
-        "import sys, pathlib; from ap2serve.format.staging import staging\n"
+        "import sys, pathlib; from ap2serve.bundle.staging import staging\n"
         "with staging(pathlib.Path(sys.argv[1])) as own: (own / 'half').touch(); print(flush=True); input()"
     )
     with subprocess.Popen([sys.executable, "-c", script, tmp_path], stdin=-1, stdout=-1) as other:

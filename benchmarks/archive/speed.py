@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from ap2serve.backend.devices import usable_cores
-from ap2serve.format.bundle import resolve
+from ap2serve.bundle.files import resolve
 from benchmarks.archive.scoring import AP2
 from benchmarks.limits import Limits
 from tests.cluster.loopback import isolate, ray_cluster

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ap2serve.tasks.scores import Scores
+from ap2serve.promises.scores import Scores
 from ap2zoo.evaluation.fidelity import errors
 
 _BATCH = 50

@@ -15,7 +15,7 @@ from tabulate import tabulate
 
 from ap2serve import Predictor
 from ap2serve.backend.devices import choose_device
-from ap2serve.format.bundle import WEIGHTS, resolve
+from ap2serve.bundle.files import WEIGHTS, resolve
 from ap2serve.inference import bench
 from ap2serve.inference.runtime import Runtime
 from ap2serve.tasks import open_bundle

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ap2serve.backend.devices import choose_device
-from ap2serve.format.bundle import resolve, versions_in
+from ap2serve.bundle.files import resolve, versions_in
 from ap2serve.inference.runtime import Runtime
 from ap2serve.tables.columns import Column
 from ap2serve.tasks import open_bundle

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from ap2serve import tasks
-from ap2serve.format.bundle import DEFAULT_MODEL, resolve
-from ap2serve.format.preprocessing import Preprocessing
+from ap2serve.bundle.files import DEFAULT_MODEL, resolve
+from ap2serve.bundle.preprocessing import Preprocessing
 
 FOLDER = Path("build/speed")
 # name: architecture, input shape, classes, exact

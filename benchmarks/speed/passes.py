@@ -6,7 +6,7 @@ import click
 
 from ap2serve import tasks
 from ap2serve.backend.devices import choose_device
-from ap2serve.format.bundle import resolve
+from ap2serve.bundle.files import resolve
 from ap2serve.inference.bench import interleaved_medians, measure
 from ap2serve.inference.runtime import Runtime
 from benchmarks.speed.bundles import open_bundle

@@ -11,7 +11,7 @@ import click
 import numpy as np
 from PIL import Image
 
-from ap2serve.format.bundle import resolve
+from ap2serve.bundle.files import resolve
 from ap2serve.tasks import open_bundle
 from benchmarks.photos import PHONE, SMALL, jpeg
 from benchmarks.speed import servers

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from ap2serve.backend.devices import choose_device
-from ap2serve.format.bundle import resolve
+from ap2serve.bundle.files import resolve
 from ap2serve.inference.runtime import Runtime
 from ap2serve.tasks import open_bundle
 from ap2zoo.calibration.accuracy import accuracy_estimate

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import click
 
-from ap2serve.format.bundle import resolve
+from ap2serve.bundle.files import resolve
 from ap2serve.tasks import open_bundle
 from ap2zoo.commands.common import zoo_command
 from ap2zoo.data.sources import open_data

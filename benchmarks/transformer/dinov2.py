@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from transformers import AutoModelForImageClassification
 
 import ap2zoo
-from ap2serve.format.preprocessing import Preprocessing
+from ap2serve.bundle.preprocessing import Preprocessing
 
 BACKBONE, BLOCKS, RATE = "facebook/dinov2-small", 12, 0.1
 PREPROCESSING = Preprocessing(

@@ -9,8 +9,9 @@ from typing import Any, Literal
 
 from torch import nn
 
+from ap2serve.bundle.preprocessing import Interpolation
 from ap2serve.errors import OptionError
-from ap2serve.internal import Interpolation, counted
+from ap2serve.text import counted
 from ap2zoo.calibration.parts import calibration_parts
 from ap2zoo.data.class_matching import listed
 from ap2zoo.data.options import DataOptions

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import click
 
-from ap2serve.internal import printable
+from ap2serve.text import printable
 
 
 class _Terminal(logging.Handler):

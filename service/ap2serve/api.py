@@ -12,18 +12,19 @@ import numpy as np
 from PIL import Image
 
 from ap2serve.backend.devices import choose_device
+from ap2serve.bundle.files import DEFAULT_MODEL, AnyManifest, resolve
+from ap2serve.bundle.image_manifest import ImageManifest
 from ap2serve.errors import ImageError, counted_as
-from ap2serve.format.bundle import DEFAULT_MODEL, AnyManifest, resolve
-from ap2serve.format.methods import Method
-from ap2serve.images import DEFAULT_MAX_MEGAPIXELS, ImageSource
+from ap2serve.images.formats import DEFAULT_MAX_MEGAPIXELS
+from ap2serve.images.loading import ImageSource
 from ap2serve.inference.files import read_batches
 from ap2serve.inference.model import Answers, Model
 from ap2serve.inference.options import NAMING_A_MODEL, OPTIONS, Options, parse_options
-from ap2serve.inference.task import Floats
+from ap2serve.methods import Method
+from ap2serve.promises.scores import Floats
 from ap2serve.tables.cells import read_rows
 from ap2serve.tables.regression import RegressionManifest
 from ap2serve.tasks import open_bundle
-from ap2serve.tasks.image_task import ImageManifest
 from ap2serve.tasks.replies import Reply, reply_fields
 
 _Function = TypeVar("_Function", bound=Callable[..., object])

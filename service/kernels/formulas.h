@@ -1,5 +1,5 @@
 // What the ops compute for one element, on the CPU and under CUDA alike.
-// ap2serve/format/op_definitions.py defines the ops; equation numbers are Shekhovtsov and Flach's (ICLR 2019).
+// ap2serve/bundle/op_definitions.py defines the ops; equation numbers are Shekhovtsov and Flach's (ICLR 2019).
 #pragma once
 
 #include "arithmetic.h"

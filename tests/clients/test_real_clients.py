@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from ap2serve import Predictor
-from ap2serve.images import load_picture
+from ap2serve.images.loading import load_picture
 from ap2serve.tasks import open_bundle
 from tests.serve.helpers import BUNDLE, SAMPLE_FILES, serving
 

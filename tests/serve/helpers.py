@@ -21,7 +21,7 @@ import numpy as np
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
-from ap2serve.format.bundle import resolve
+from ap2serve.bundle.files import resolve
 
 BUNDLE = resolve("fashion-mnist")
 SAMPLE_FILES = sorted(BUNDLE.glob("sample-*.png"))

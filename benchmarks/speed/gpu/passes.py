@@ -9,7 +9,7 @@ import click
 import numpy as np
 
 from ap2serve.backend.devices import choose_device
-from ap2serve.format.bundle import resolve
+from ap2serve.bundle.files import resolve
 from ap2serve.inference.bench import measure
 from ap2serve.inference.runtime import Runtime
 from ap2serve.tasks import open_bundle

@@ -6,15 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ap2serve.internal import (
-    UNFAMILIAR_ABOVE,
-    AccuracyFit,
-    Calibration,
-    Method,
-    signs,
-    traffic_of,
-    why_no_estimate,
-)
+from ap2serve.bundle.image_manifest import Calibration
+from ap2serve.methods import Method
+from ap2serve.promises.accuracy import AccuracyFit, signs, traffic_of, why_no_estimate
+from ap2serve.promises.scores import UNFAMILIAR_ABOVE
 from ap2zoo.calibration.stages import ONE_PASS_METHODS, Evidence, Observed
 from ap2zoo.data import damage
 

@@ -12,16 +12,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ap2serve.internal import (
-    CONFIDENCE,
-    UNFAMILIAR_ABOVE,
-    Calibration,
-    DecisionRule,
-    Floats,
-    Method,
-    Scores,
-    all_doubts,
-)
+from ap2serve.bundle.image_manifest import Calibration
+from ap2serve.methods import Method
+from ap2serve.promises.decisions import DecisionRule
+from ap2serve.promises.doubts import CONFIDENCE, all_doubts
+from ap2serve.promises.scores import UNFAMILIAR_ABOVE, Floats, Scores
 from ap2zoo.calibration.stages import ONE_PASS_METHODS, Evidence, Observed
 from ap2zoo.calibration.statistics import Ranking, upper_bounds
 from ap2zoo.moments.softmax import softmax_moments

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ap2serve.internal import Calibration, Method
+from ap2serve.bundle.image_manifest import Calibration
+from ap2serve.methods import Method
 from ap2zoo.calibration.head import Head
 from ap2zoo.calibration.novelty import Novelty
 from ap2zoo.ir.run import UNTUNED, Tuning

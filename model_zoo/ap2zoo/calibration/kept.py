@@ -3,8 +3,11 @@
 import onnx
 from safetensors.torch import load
 
+from ap2serve.bundle.files import WEIGHTS, Bundle
+from ap2serve.bundle.graphs import Graph, graph_for
+from ap2serve.bundle.image_manifest import ImageManifest
 from ap2serve.errors import OptionError
-from ap2serve.internal import WEIGHTS, Bundle, Graph, ImageManifest, Method, graph_for
+from ap2serve.methods import Method
 from ap2zoo.calibration.fits import Fits, Match
 from ap2zoo.calibration.head import Head
 from ap2zoo.ir.network import Network

@@ -6,7 +6,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from tqdm import tqdm
 
-from ap2serve.internal import Method, Preprocessing, Session, choose_device
+from ap2serve.backend.devices import choose_device
+from ap2serve.backend.sessions import Session
+from ap2serve.bundle.preprocessing import Preprocessing
+from ap2serve.methods import Method
 from ap2zoo.calibration.fits import Match
 from ap2zoo.calibration.head import head_inputs
 from ap2zoo.calibration.novelty import (

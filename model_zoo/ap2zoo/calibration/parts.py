@@ -4,8 +4,9 @@ import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ap2serve.bundle.preprocessing import Preprocessing
 from ap2serve.errors import DataError
-from ap2serve.internal import MOST_CALIBRATION_IMAGES, Preprocessing
+from ap2serve.promises.decisions import MOST_CALIBRATION_IMAGES
 from ap2zoo.data.class_matching import listed
 from ap2zoo.data.data_set import DataSet
 from ap2zoo.data.fingerprints import Fingerprints

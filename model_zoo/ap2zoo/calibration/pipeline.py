@@ -9,15 +9,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 from tqdm import tqdm
 
-from ap2serve.internal import (
-    Calibration,
-    Method,
-    Preprocessing,
-    Sampler,
-    Session,
-    choose_device,
-    chunk_rows,
-)
+from ap2serve.backend.devices import choose_device
+from ap2serve.backend.sessions import Session
+from ap2serve.bundle.image_manifest import Calibration
+from ap2serve.bundle.preprocessing import Preprocessing
+from ap2serve.inference.sampling import Sampler, chunk_rows
+from ap2serve.methods import Method
 from ap2zoo.calibration.accuracy import damaged_copies
 from ap2zoo.calibration.budget import budget
 from ap2zoo.calibration.fits import Fits, Match

@@ -17,7 +17,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ap2serve.internal import Preprocessing, Session, choose_device
+from ap2serve.backend.devices import choose_device
+from ap2serve.backend.sessions import Session
+from ap2serve.bundle.preprocessing import Preprocessing
 from ap2zoo.calibration.temperature import fit_temperature
 from ap2zoo.data.images import Pixels
 from ap2zoo.ir.anatomy import feature_maps

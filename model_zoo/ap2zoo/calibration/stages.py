@@ -12,7 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ap2serve.internal import Calibration, Method
+from ap2serve.bundle.image_manifest import Calibration
+from ap2serve.methods import Method
 from ap2zoo.calibration.head import Head, HeadInputs, spread_logits
 from ap2zoo.calibration.temperature import fit_temperature
 from ap2zoo.data.damage import Damage

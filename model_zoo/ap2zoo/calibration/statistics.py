@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ap2serve.internal import Floats
+from ap2serve.promises.scores import Floats
 
 _BISECTIONS = 40
 

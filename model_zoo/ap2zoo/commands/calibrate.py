@@ -5,8 +5,9 @@ from pathlib import Path
 
 import click
 
+from ap2serve.bundle.files import DEFAULT_MODEL, resolve
 from ap2serve.errors import OptionError
-from ap2serve.internal import DEFAULT_MODEL, open_bundle, resolve
+from ap2serve.tasks import open_bundle
 from ap2zoo.commands.common import DATA_HELP, calibration_options, refuse_other_options, zoo_command
 from ap2zoo.commands.reading import data_options
 from ap2zoo.data.options import DataOptions

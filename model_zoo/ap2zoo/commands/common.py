@@ -9,8 +9,9 @@ import click
 import torch
 from click.core import ParameterSource
 
+from ap2serve.backend.devices import choose_device, parse_device
 from ap2serve.errors import DeviceError, OptionError
-from ap2serve.internal import DEFAULT_MAX_MEGAPIXELS, align_pillow_limit, choose_device, parse_device
+from ap2serve.images.formats import DEFAULT_MAX_MEGAPIXELS, align_pillow_limit
 from ap2zoo.publish.task import Task
 from ap2zoo.terminal import printing
 

@@ -7,15 +7,12 @@ import click
 import numpy as np
 import torch
 
+from ap2serve.backend.device_option import device_option
+from ap2serve.bundle.files import DEFAULT_MODEL, resolve
 from ap2serve.errors import OptionError
-from ap2serve.internal import (
-    DEFAULT_MODEL,
-    counted,
-    device_option,
-    open_bundle,
-    parse_options,
-    resolve,
-)
+from ap2serve.inference.options import parse_options
+from ap2serve.tasks import open_bundle
+from ap2serve.text import counted
 from ap2zoo.commands.common import DATA_HELP, torch_device, zoo_command
 from ap2zoo.commands.reading import data_options
 from ap2zoo.data.images import Images

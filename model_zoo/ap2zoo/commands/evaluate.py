@@ -7,20 +7,16 @@ from typing import Any
 import click
 import torch
 
+from ap2serve.backend.device_option import device_option
+from ap2serve.backend.devices import choose_device
+from ap2serve.bundle.files import DEFAULT_MODEL, resolve
+from ap2serve.bundle.staging import check_replaceable, replace_own
 from ap2serve.errors import DataError, OptionError
-from ap2serve.internal import (
-    DEFAULT_COVERAGE,
-    DEFAULT_MODEL,
-    Method,
-    Runtime,
-    check_replaceable,
-    choose_device,
-    device_option,
-    open_bundle,
-    parse_options,
-    replace_own,
-    resolve,
-)
+from ap2serve.inference.options import parse_options
+from ap2serve.inference.runtime import Runtime
+from ap2serve.methods import Method
+from ap2serve.promises.conformal import DEFAULT_COVERAGE
+from ap2serve.tasks import open_bundle
 from ap2zoo.commands.common import DATA_HELP, refuse_other_options, zoo_command
 from ap2zoo.commands.reading import data_options
 from ap2zoo.data.options import DataOptions

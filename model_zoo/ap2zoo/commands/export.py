@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 import click
 
-from ap2serve.internal import Interpolation
+from ap2serve.bundle.preprocessing import Interpolation
 from ap2zoo import api
 from ap2zoo.commands.common import DATA_HELP, calibration_options, zoo_command
 from ap2zoo.commands.reading import data_options, pixel_options

@@ -9,8 +9,8 @@ import click
 import numpy as np
 from pydantic import ValidationError
 
+from ap2serve.backend.device_option import device_option
 from ap2serve.errors import OptionError, first_problem
-from ap2serve.internal import device_option
 from ap2zoo.architectures import ARCHITECTURES
 from ap2zoo.calibration.parts import divide
 from ap2zoo.commands.common import (

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ap2serve.bundle.preprocessing import Preprocessing
 from ap2serve.errors import DataError
-from ap2serve.internal import Preprocessing
 from ap2zoo.data.fingerprints import Fingerprints, fingerprints
 from ap2zoo.data.images import Images, Pixels
 from ap2zoo.data.items import unseen

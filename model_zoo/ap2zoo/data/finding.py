@@ -9,7 +9,8 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from ap2serve.errors import DataError
-from ap2serve.internal import EXTENSIONS, is_stray
+from ap2serve.images.folders import is_stray
+from ap2serve.images.formats import EXTENSIONS
 from ap2zoo.data.class_matching import composed
 from ap2zoo.data.splits import split_mentioned
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ap2serve.errors import DataError
-from ap2serve.internal import counted
+from ap2serve.text import counted
 from ap2zoo.data.images import Images
 
 _UNSIGNED_BYTES = b"\0\0\x08"

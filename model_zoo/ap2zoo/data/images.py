@@ -13,8 +13,9 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from ap2serve.bundle.preprocessing import Preprocessing
 from ap2serve.errors import DataError
-from ap2serve.internal import Preprocessing, read_batches
+from ap2serve.inference.files import read_batches
 from ap2zoo.data.class_matching import class_indices
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ap2serve.errors import DataError
-from ap2serve.internal import counted
+from ap2serve.text import counted
 from ap2zoo.data.fingerprints import Fingerprints, fingerprints, relatives
 from ap2zoo.data.images import Pixels
 from ap2zoo.data.splits import split_by_class

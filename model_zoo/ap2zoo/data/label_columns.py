@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ap2serve.errors import DataError
-from ap2serve.internal import Row
+from ap2serve.text_files import Row
 from ap2zoo.data.class_matching import listed
 from ap2zoo.data.finding import ImageFinder
 from ap2zoo.data.options import DataOptions

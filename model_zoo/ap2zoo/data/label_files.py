@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ap2serve.errors import DataError
-from ap2serve.internal import DELIMITERS, Row, csv_rows, quoted, read_text
+from ap2serve.text import quoted
+from ap2serve.text_files import DELIMITERS, Row, csv_rows, read_text
 from ap2zoo.data import label_records
 from ap2zoo.data.class_matching import listed, spelling_key
 from ap2zoo.data.finding import ImageFinder

@@ -7,7 +7,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from ap2serve.errors import DataError
-from ap2serve.internal import Row
+from ap2serve.text_files import Row
 from ap2zoo.data.label_columns import NoLabels
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".xml")

@@ -9,8 +9,8 @@ import urllib.request
 from pathlib import Path
 from typing import NamedTuple
 
+from ap2serve.bundle.staging import staging
 from ap2serve.errors import DataError
-from ap2serve.internal import staging
 from ap2zoo.data import cifar
 
 log = logging.getLogger(__name__)

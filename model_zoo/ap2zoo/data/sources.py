@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ap2serve.errors import DataError
-from ap2serve.internal import counted
+from ap2serve.text import counted
 from ap2zoo.data import cifar, groups
 from ap2zoo.data.data_set import DataSet
 from ap2zoo.data.idx import read_idx

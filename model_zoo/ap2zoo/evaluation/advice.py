@@ -9,7 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ap2serve.errors import OptionError
-from ap2serve.internal import Classification, Scores, all_doubts, as_png, parse_options
+from ap2serve.images.png import as_png
+from ap2serve.inference.options import parse_options
+from ap2serve.promises.doubts import all_doubts
+from ap2serve.promises.scores import Scores
+from ap2serve.tasks.classification import Classification
 from ap2zoo.data.images import Pixels
 from ap2zoo.evaluation import intervals, metrics
 from ap2zoo.evaluation.comparison import Variant

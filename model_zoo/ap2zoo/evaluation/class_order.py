@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ap2serve.errors import DataError
-from ap2serve.internal import PRESENT_ABOVE, Floats
+from ap2serve.promises.scores import PRESENT_ABOVE, Floats
 
 _LEAST_GAIN = 8  # images that the other order gets right, beyond the one that suggests each of its matches
 _SHOWN = 20

@@ -7,7 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ap2serve.internal import UNFAMILIAR_ABOVE, Method, Runtime, Scores, interleaved_medians
+from ap2serve.inference.bench import interleaved_medians
+from ap2serve.inference.runtime import Runtime
+from ap2serve.methods import Method
+from ap2serve.promises.scores import UNFAMILIAR_ABOVE, Scores
 from ap2zoo.data.images import Pixels
 from ap2zoo.evaluation import metrics
 from ap2zoo.evaluation.corruptions import CORRUPTIONS

@@ -7,7 +7,9 @@ from typing import cast
 
 import numpy as np
 
-from ap2serve.internal import Floats, ImageTask, Method, Scores
+from ap2serve.methods import Method
+from ap2serve.promises.scores import Floats, Scores
+from ap2serve.tasks.image_task import ImageTask
 from ap2zoo.data.images import Pixels
 from ap2zoo.evaluation.scoring import ImageRuntime, score_together
 

@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 import numpy as np
 from numpy.typing import NDArray
 
-from ap2serve.internal import Floats
+from ap2serve.promises.scores import Floats
 from ap2zoo.calibration.statistics import Ranking
 from ap2zoo.evaluation import metrics
 

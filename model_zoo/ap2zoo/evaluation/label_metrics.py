@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ap2serve.internal import PRESENT_ABOVE, Floats
+from ap2serve.promises.scores import PRESENT_ABOVE, Floats
 from ap2zoo.evaluation import intervals, metrics
 
 Labels = NDArray[Any]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ap2serve.internal import Floats
+from ap2serve.promises.scores import Floats
 from ap2zoo.calibration.statistics import shares_below
 
 Labels = NDArray[np.int64]

@@ -6,7 +6,10 @@ from typing import Any
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from ap2serve.internal import Batch, Floats, ImageManifest, Runtime, Scores, concatenate
+from ap2serve.bundle.image_manifest import ImageManifest
+from ap2serve.inference.runtime import Batch, Runtime
+from ap2serve.promises.scores import Floats, Scores
+from ap2serve.tasks.scores import concatenate
 from ap2zoo.data.images import Pixels
 
 _BATCH = 32

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
-from ap2serve.internal import counted, printable
+from ap2serve.text import counted, printable
 from ap2zoo.evaluation.comparison import Comparison
 from ap2zoo.evaluation.intervals import span
 

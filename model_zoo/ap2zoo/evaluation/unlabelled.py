@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from ap2serve.errors import DataError, OptionError
-from ap2serve.internal import (
+from ap2serve.methods import Method
+from ap2serve.promises.accuracy import (
     LEAST_ESTIMATED_IMAGES,
-    UNFAMILIAR_ABOVE,
-    Method,
-    counted,
     estimate_accuracy,
     fingerprints,
     traffic_of,
     why_no_estimate,
 )
+from ap2serve.promises.scores import UNFAMILIAR_ABOVE
+from ap2serve.text import counted
 from ap2zoo.data.images import Pixels
 from ap2zoo.evaluation.comparison import Request, Variant
 from ap2zoo.evaluation.scoring import ImageRuntime, score

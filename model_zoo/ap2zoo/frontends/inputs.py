@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from pydantic import ValidationError
 
+from ap2serve.bundle.preprocessing import Preprocessing
 from ap2serve.errors import OptionError, first_problem
-from ap2serve.internal import Preprocessing, counted
+from ap2serve.text import counted
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.source import Source
 

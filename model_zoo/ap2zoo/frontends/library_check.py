@@ -10,7 +10,9 @@ from itertools import islice
 import numpy as np
 from PIL import Image, ImageOps
 
-from ap2serve.internal import Preprocessing, counted, read_batches
+from ap2serve.bundle.preprocessing import Preprocessing
+from ap2serve.inference.files import read_batches
+from ap2serve.text import counted
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.source import Source
 

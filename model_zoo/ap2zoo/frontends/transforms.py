@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 from pydantic import ValidationError
 
-from ap2serve.internal import Interpolation, Preprocessing
+from ap2serve.bundle.preprocessing import Interpolation, Preprocessing
 
 Transform = Callable[[Image.Image], ArrayLike]  # gives (channels, height, width)
 Resize = int | tuple[int, int] | None

@@ -4,8 +4,8 @@ from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load
 
+from ap2serve.bundle.files import WEIGHTS, Bundle
 from ap2serve.errors import BundleError
-from ap2serve.internal import WEIGHTS, Bundle
 from ap2zoo.ir.network import Network, Node
 from ap2zoo.ir.op import OPS
 

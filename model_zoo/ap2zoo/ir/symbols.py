@@ -9,7 +9,7 @@ import torch
 from onnx import helper, numpy_helper
 from torch import Tensor
 
-from ap2serve.internal import DOMAIN, DOMAIN_VERSION, OPSET, functions
+from ap2serve.bundle.op_definitions import DOMAIN, DOMAIN_VERSION, OPSET, functions
 from ap2zoo.errors import ModelError
 from ap2zoo.ir.translations import TRANSLATIONS
 from ap2zoo.moments.base import FUSED_OPS

@@ -8,7 +8,9 @@ import onnx
 import torch
 from torch import Tensor
 
-from ap2serve.internal import CHECK_INPUT_VARIANCE, STEM, Method, Preprocessing, graph_for
+from ap2serve.bundle.graphs import CHECK_INPUT_VARIANCE, STEM, graph_for
+from ap2serve.bundle.preprocessing import Preprocessing
+from ap2serve.methods import Method
 from ap2zoo.ir.anatomy import noisy_nodes, stem_outputs
 from ap2zoo.ir.network import INPUT, Network
 from ap2zoo.ir.run import run_plain

@@ -12,7 +12,8 @@ from onnx import numpy_helper
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from ap2serve.internal import Session, choose_device
+from ap2serve.backend.devices import choose_device
+from ap2serve.backend.sessions import Session
 from ap2zoo.errors import ModelError
 from ap2zoo.ir.op import OPS, Layer, Op
 from ap2zoo.ir.symbols import Symbol

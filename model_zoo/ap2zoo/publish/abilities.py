@@ -2,8 +2,12 @@
 
 from contextlib import suppress
 
+from ap2serve.bundle.manifest import Manifest
 from ap2serve.errors import OptionError
-from ap2serve.internal import DEFAULT_COVERAGE, TASKS, Manifest, Method, parse_options
+from ap2serve.inference.options import parse_options
+from ap2serve.inference.task import TASKS
+from ap2serve.methods import Method
+from ap2serve.promises.conformal import DEFAULT_COVERAGE
 
 # The usual rates stand for all. The lowest one that can be certified moves a little with every calibration.
 _REQUESTS = [

@@ -12,7 +12,10 @@ import onnx
 from numpy.typing import NDArray
 from safetensors.torch import save
 
-from ap2serve.internal import CHECKS, TASKS, WEIGHTS, Bundle, Method, Runtime
+from ap2serve.bundle.files import CHECKS, WEIGHTS, Bundle
+from ap2serve.inference.runtime import Runtime
+from ap2serve.inference.task import TASKS
+from ap2serve.methods import Method
 from ap2zoo.errors import ModelError
 from ap2zoo.ir import anatomy
 from ap2zoo.ir.storage import NETWORK, WEIGHT_PREFIX, network_json

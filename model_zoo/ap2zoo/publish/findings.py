@@ -11,7 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ap2serve.internal import Bundle, Floats, Method, Runtime, choose_device, counted
+from ap2serve.backend.devices import choose_device
+from ap2serve.bundle.files import Bundle
+from ap2serve.inference.runtime import Runtime
+from ap2serve.methods import Method
+from ap2serve.promises.scores import Floats
+from ap2serve.text import counted
 from ap2zoo.data.images import Pixels
 from ap2zoo.evaluation import intervals
 from ap2zoo.evaluation.class_order import check_class_order, claims, presence

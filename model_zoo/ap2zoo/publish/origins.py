@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ap2serve.internal import Bundle
+from ap2serve.bundle.files import Bundle
 from ap2zoo.data.fingerprints import Fingerprints
 
 TRAINED_ON = "trained-on.npy"

@@ -8,22 +8,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ap2serve.backend.devices import choose_device
+from ap2serve.backend.sessions import Session
+from ap2serve.bundle.files import Bundle
+from ap2serve.bundle.graphs import CHECK_INPUT_VARIANCE, CHECK_SAMPLES, CHECK_SEED, Graph
+from ap2serve.bundle.manifest import Manifest
 from ap2serve.errors import BundleError
-from ap2serve.internal import (
-    CHECK_INPUT_VARIANCE,
-    CHECK_SAMPLES,
-    CHECK_SEED,
-    TASKS,
-    Bundle,
-    Graph,
-    Manifest,
-    Method,
-    Runtime,
-    Session,
-    choose_device,
-    relative_error,
-    sample_keys,
-)
+from ap2serve.inference.runtime import Runtime, relative_error
+from ap2serve.inference.sampling import sample_keys
+from ap2serve.inference.task import TASKS
+from ap2serve.methods import Method
 from ap2zoo.errors import ModelError
 from ap2zoo.ir.network import INPUT
 from ap2zoo.ir.run import run_plain

@@ -10,7 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ap2serve.internal import Bundle, Graph, Manifest, Runtime
+from ap2serve.bundle.files import Bundle
+from ap2serve.bundle.graphs import Graph
+from ap2serve.bundle.manifest import Manifest
+from ap2serve.inference.runtime import Runtime
 from ap2zoo.data.options import DataOptions
 from ap2zoo.evaluation.comparison import Request
 from ap2zoo.ir.network import Network

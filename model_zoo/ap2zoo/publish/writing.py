@@ -6,17 +6,10 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
+from ap2serve.bundle.files import MANIFEST, Bundle, find_bundles, has_manifest, versions_in
+from ap2serve.bundle.staging import staging, write_durably
 from ap2serve.errors import BundleError
-from ap2serve.internal import (
-    MANIFEST,
-    Bundle,
-    find_bundles,
-    has_manifest,
-    open_bundle,
-    staging,
-    versions_in,
-    write_durably,
-)
+from ap2serve.tasks import open_bundle
 from ap2zoo.publish.abilities import abilities
 
 _LOSSES_SHOWN = 8

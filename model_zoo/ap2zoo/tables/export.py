@@ -12,9 +12,12 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ap2serve.errors import DataError, OptionError, first_problem
-from ap2serve.internal import SEED_LIMIT, Floats, counted, relative_error
+from ap2serve.inference.options import SEED_LIMIT
+from ap2serve.inference.runtime import relative_error
+from ap2serve.promises.scores import Floats
 from ap2serve.tables.cells import read_rows
 from ap2serve.tables.columns import Column
+from ap2serve.text import counted
 from ap2zoo.data.class_matching import listed
 from ap2zoo.data.options import DataOptions
 from ap2zoo.errors import ModelError

@@ -11,9 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ap2serve.internal import Bundle, counted
+from ap2serve.bundle.files import Bundle
 from ap2serve.tables.columns import Column
 from ap2serve.tables.regression import Noise, RegressionManifest
+from ap2serve.text import counted
 from ap2zoo.data.class_matching import listed
 from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.ir.network import INPUT, Network

@@ -9,11 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from ap2serve.errors import DataError
-from ap2serve.internal import Floats, counted, quoted
+from ap2serve.promises.scores import Floats
 from ap2serve.tables.cells import TRUTHS, Fault, is_empty
 from ap2serve.tables.columns import Column, category_key
 from ap2serve.tables.numerals import is_number
 from ap2serve.tables.table import CsvTable, ParsedRows
+from ap2serve.text import counted, quoted
 from ap2zoo.data.class_matching import is_slip, listed
 from ap2zoo.data.options import DataOptions
 from ap2zoo.tables.rows import Rows, Schema

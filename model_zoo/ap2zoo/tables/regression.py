@@ -16,21 +16,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ap2serve.bundle.files import Bundle
+from ap2serve.bundle.graphs import Graph, graph_for
 from ap2serve.errors import OptionError
-from ap2serve.internal import (
-    DEFAULT_COVERAGE,
-    Bundle,
-    Floats,
-    Graph,
-    Method,
-    Runtime,
-    counted,
-    graph_for,
-    parse_options,
-    printable,
-)
+from ap2serve.inference.options import parse_options
+from ap2serve.inference.runtime import Runtime
+from ap2serve.methods import Method
+from ap2serve.promises.conformal import DEFAULT_COVERAGE
+from ap2serve.promises.scores import Floats
 from ap2serve.tables.columns import made_up_codes
 from ap2serve.tables.regression import Gaussian, Noise, RegressionCalibration, RegressionManifest
+from ap2serve.text import counted, printable
 from ap2zoo.data.options import DataOptions
 from ap2zoo.errors import ModelError
 from ap2zoo.evaluation import tables

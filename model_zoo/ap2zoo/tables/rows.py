@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ap2serve.errors import DataError
-from ap2serve.internal import Floats, counted
+from ap2serve.promises.scores import Floats
 from ap2serve.tables.columns import Column, standardise
+from ap2serve.text import counted
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import click
 
 from ap2serve.errors import OptionError
-from ap2serve.internal import quoted
 from ap2serve.tables.table import CsvTable
+from ap2serve.text import quoted
 from ap2zoo.data.options import DataOptions
 from ap2zoo.publish.writing import check_writable, write_bundle
 from ap2zoo.tables.perceptron import HIDDEN, RATES, train_bundle

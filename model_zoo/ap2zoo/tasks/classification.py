@@ -11,16 +11,12 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ap2serve.internal import (
-    DEFAULT_COVERAGE,
-    Bundle,
-    Calibration,
-    ImageManifest,
-    Method,
-    Scores,
-    parse_options,
-    threshold,
-)
+from ap2serve.bundle.files import Bundle
+from ap2serve.bundle.image_manifest import Calibration, ImageManifest
+from ap2serve.inference.options import parse_options
+from ap2serve.methods import Method
+from ap2serve.promises.conformal import DEFAULT_COVERAGE, threshold
+from ap2serve.promises.scores import Scores
 from ap2serve.tasks.classification import Classification as Served
 from ap2serve.tasks.classification import class_scores
 from ap2zoo.calibration.accuracy import accuracy_estimate

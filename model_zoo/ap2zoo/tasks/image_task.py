@@ -12,20 +12,14 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from ap2serve.internal import (
-    DEFAULT_COVERAGE,
-    GRAPHS,
-    SAMPLE_PREFIX,
-    Bundle,
-    Floats,
-    Graph,
-    ImageManifest,
-    Method,
-    Preprocessing,
-    Scores,
-    as_png,
-)
-from ap2serve.tasks.image_task import Capabilities
+from ap2serve.bundle.files import SAMPLE_PREFIX, Bundle
+from ap2serve.bundle.graphs import GRAPHS, Graph
+from ap2serve.bundle.image_manifest import Capabilities, ImageManifest
+from ap2serve.bundle.preprocessing import Preprocessing
+from ap2serve.images.png import as_png
+from ap2serve.methods import Method
+from ap2serve.promises.conformal import DEFAULT_COVERAGE
+from ap2serve.promises.scores import Floats, Scores
 from ap2zoo.calibration.fits import Fits, Match
 from ap2zoo.calibration.head import Head, HeadInputs, head_inputs, pooled
 from ap2zoo.calibration.kept import read_matches

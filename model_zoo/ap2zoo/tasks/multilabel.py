@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ap2serve.errors import DataError
-from ap2serve.internal import Scores, parse_options
+from ap2serve.inference.options import parse_options
+from ap2serve.promises.scores import Scores
 from ap2zoo.calibration.head import Head, HeadInputs, spread_logits
 from ap2zoo.calibration.stages import temperatures
 from ap2zoo.data.images import Pixels

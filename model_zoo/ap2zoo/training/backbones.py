@@ -8,8 +8,9 @@ from contextlib import suppress
 import numpy as np
 import torch
 
+from ap2serve.bundle.preprocessing import Preprocessing
 from ap2serve.errors import Ap2Error
-from ap2serve.internal import DEFAULT_MAX_MEGAPIXELS, Preprocessing, open_image
+from ap2serve.images.formats import DEFAULT_MAX_MEGAPIXELS, open_image
 from ap2zoo.data.images import Images
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.huggingface import transformers_backbone

@@ -10,8 +10,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor
 
+from ap2serve.bundle.staging import staging, write_durably
 from ap2serve.errors import DataError
-from ap2serve.internal import staging, write_durably
 from ap2zoo.frontends.huggingface import is_saved_folder
 from ap2zoo.frontends.source import HUB_PREFIX
 from ap2zoo.training.recipe import Recipe

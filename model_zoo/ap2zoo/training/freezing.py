@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from tqdm import tqdm
 
-from ap2serve.internal import Preprocessing
+from ap2serve.bundle.preprocessing import Preprocessing
 from ap2zoo.data.images import disk_array
 from ap2zoo.ir import anatomy
 from ap2zoo.ir.network import INPUT, Network

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ap2serve.internal import Preprocessing, counted
+from ap2serve.bundle.preprocessing import Preprocessing
+from ap2serve.text import counted
 from ap2zoo.data.images import Pixels
 from ap2zoo.errors import ModelError
 from ap2zoo.ir.network import Network

@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 import torch
 
+from ap2serve.bundle.preprocessing import Preprocessing
 from ap2serve.errors import DataError, OptionError
-from ap2serve.internal import Preprocessing
 from ap2zoo import architectures
 from ap2zoo.calibration.parts import ITEMS_FOR_SETS, LEAST_ITEMS, check_classes
 from ap2zoo.data.class_matching import listed

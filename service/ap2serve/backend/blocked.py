@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
 
-from ap2serve.format.custom_op import Layout
-from ap2serve.format.op_definitions import custom_op
+from ap2serve.bundle.custom_op import Layout
+from ap2serve.bundle.op_definitions import custom_op
 
 NCHWC = "com.microsoft.nchwc"
 

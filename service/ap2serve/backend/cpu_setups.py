@@ -15,7 +15,7 @@ from ap2serve.backend.devices import Device, import_onnxruntime
 from ap2serve.backend.fusing import fuse_filters
 from ap2serve.backend.native import FUNCTIONS, Library, cpu_library
 from ap2serve.backend.ort import ONE_CORE, Setup, open_session, session_options
-from ap2serve.format.op_definitions import DOMAIN
+from ap2serve.bundle.op_definitions import DOMAIN
 
 _REORDER = f"""
     <ir_version: 9, opset_import: ["" : 20, "{NCHWC}" : 1]>

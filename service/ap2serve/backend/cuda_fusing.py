@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, helper, numpy_helper, shape_inference
 
 from ap2serve.backend.fusing import depthwise_window, readers_in
-from ap2serve.format.op_definitions import DOMAIN, custom_op, parse
+from ap2serve.bundle.op_definitions import DOMAIN, custom_op, parse
 
 _LARGEST_PLANE = 4096  # the pixels that the kernels hold in shared memory
 

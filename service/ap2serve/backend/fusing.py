@@ -9,7 +9,7 @@ from collections import defaultdict
 from onnx import GraphProto, NodeProto, TypeProto, helper
 
 from ap2serve.backend.blocked import NCHWC
-from ap2serve.format.op_definitions import DOMAIN, custom_op
+from ap2serve.bundle.op_definitions import DOMAIN, custom_op
 
 _BLOCKS = (8, 16)
 

@@ -28,8 +28,8 @@ from ap2serve.bulk.output import JOB, Output, write_rows
 from ap2serve.bulk.paths import absolute, is_remote
 from ap2serve.bulk.rows import Scorer
 from ap2serve.bulk.storage import Location
+from ap2serve.bundle.files import Bundle
 from ap2serve.errors import DataError, DeviceError, OptionError
-from ap2serve.format.bundle import Bundle
 from ap2serve.images.formats import align_pillow_limit
 from ap2serve.inference.model import Model
 from ap2serve.inference.options import Options

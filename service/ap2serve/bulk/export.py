@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ap2serve.bulk.output import Output
 from ap2serve.bulk.storage import Location
-from ap2serve.format.staging import not_ours
+from ap2serve.bundle.staging import not_ours
 
 _RECEIPT = re.compile("_wrote-[0-9a-f]{64}")
 

@@ -5,9 +5,9 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
+from ap2serve.bundle.image_manifest import ImageManifest
 from ap2serve.errors import OptionError
 from ap2serve.inference.options import Options, parse_options
-from ap2serve.tasks.image_task import ImageManifest
 
 
 class Job(BaseModel):

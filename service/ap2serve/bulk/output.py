@@ -18,11 +18,11 @@ from ap2serve.bulk.job import Job
 from ap2serve.bulk.paths import is_remote
 from ap2serve.bulk.rows import row_schema
 from ap2serve.bulk.storage import Location
+from ap2serve.bundle.image_manifest import ImageManifest
+from ap2serve.bundle.staging import is_draft
 from ap2serve.errors import DataError
-from ap2serve.format.staging import is_draft
 from ap2serve.inference.options import Options
-from ap2serve.tasks.decisions import ACCEPT, REVIEW
-from ap2serve.tasks.image_task import ImageManifest
+from ap2serve.promises.decisions import ACCEPT, REVIEW
 
 JOB, _WORKING_FOLDER = "_job.json", "_working-folder"
 # Unreadable files have parts of their own, so that trying them again rewrites little.

@@ -10,7 +10,7 @@ from ap2serve.bulk.backlog import identity
 from ap2serve.bulk.output import SCORED, Output, folder_for, stored_job
 from ap2serve.bulk.selection import Indices
 from ap2serve.errors import DataError
-from ap2serve.inference.task import Floats
+from ap2serve.promises.scores import Floats
 
 
 class Pool:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from ap2serve.inference.task import Floats
+from ap2serve.promises.scores import Floats
 
 Indices = NDArray[np.intp]
 

@@ -13,8 +13,8 @@ import pyarrow as pa
 from pyarrow.fs import FileInfo, FileSelector, FileSystem, FileType, LocalFileSystem
 
 from ap2serve.bulk.paths import PICTURES, absolute, is_remote
+from ap2serve.bundle.staging import draft_name
 from ap2serve.errors import DataError, ImageError
-from ap2serve.format.staging import draft_name
 from ap2serve.images.folders import is_stray
 
 # These show an object's content only once it is whole. They cannot rename: S3 copies, up to 5 GB, and most of

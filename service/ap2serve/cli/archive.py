@@ -21,14 +21,14 @@ from ap2serve.bulk.local import run_locally
 from ap2serve.bulk.output import UNREADABLE, Output, open_output
 from ap2serve.bulk.rows import Scorer
 from ap2serve.bulk.storage import Location
+from ap2serve.bundle.files import Bundle
+from ap2serve.bundle.image_manifest import ImageManifest
 from ap2serve.cli import FULL_DISK, needing_extra
 from ap2serve.cli.columns import csv_lines
 from ap2serve.errors import DataError, OptionError
-from ap2serve.format.bundle import Bundle
 from ap2serve.inference.model import Model
 from ap2serve.inference.options import Options
 from ap2serve.inference.task import TASKS
-from ap2serve.tasks.image_task import ImageManifest
 from ap2serve.text import printable
 from ap2serve.writers import csv_text
 

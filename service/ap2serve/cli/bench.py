@@ -6,9 +6,9 @@ from dataclasses import asdict, astuple
 import click
 from tabulate import tabulate
 
+from ap2serve.backend.device_option import device_option
 from ap2serve.backend.devices import choose_device, import_onnxruntime
-from ap2serve.cli.device_option import device_option
-from ap2serve.format.bundle import DEFAULT_MODEL, resolve
+from ap2serve.bundle.files import DEFAULT_MODEL, resolve
 from ap2serve.inference.bench import measure, processor_name
 from ap2serve.inference.options import parse_options
 from ap2serve.inference.runtime import Runtime

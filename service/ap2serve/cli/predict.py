@@ -9,16 +9,15 @@ from typing import Any
 
 import click
 
+from ap2serve.backend.device_option import device_option
 from ap2serve.backend.devices import choose_device
 from ap2serve.bulk.inputs import input_files, listed_paths
+from ap2serve.bundle.files import DEFAULT_MODEL, resolve
 from ap2serve.cli import needing_extra
 from ap2serve.cli.columns import Row, csv_lines, table_lines
-from ap2serve.cli.device_option import device_option
 from ap2serve.cli.request_options import request_options
 from ap2serve.errors import Ap2Error, DataError, OptionError
-from ap2serve.format.bundle import DEFAULT_MODEL, resolve
-from ap2serve.images import DEFAULT_MAX_MEGAPIXELS
-from ap2serve.images.formats import EXTENSIONS, align_pillow_limit
+from ap2serve.images.formats import DEFAULT_MAX_MEGAPIXELS, EXTENSIONS, align_pillow_limit
 from ap2serve.inference.files import read_batches
 from ap2serve.inference.model import Model
 from ap2serve.inference.options import Options, parse_options

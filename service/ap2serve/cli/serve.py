@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from ap2serve.cli.device_option import DEVICE_HELP, DeviceName
+from ap2serve.backend.device_option import DEVICE_HELP, DeviceName
 from ap2serve.errors import OptionError
 from ap2serve.inference.options import parse_options
 from ap2serve.serving.keys import read_keys

@@ -9,10 +9,10 @@ from typing import Any
 from fastapi import FastAPI
 from PIL import Image, ImageDraw
 
-from ap2serve.format.methods import Method
 from ap2serve.http.errors import ErrorReply
 from ap2serve.http.tensors import InferenceRequest
 from ap2serve.inference.options import OPTIONS, Options
+from ap2serve.methods import Method
 from ap2serve.serving.feedback import Feedback
 from ap2serve.serving.registry import Registry
 

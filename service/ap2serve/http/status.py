@@ -14,8 +14,7 @@ from ap2serve.http import openapi
 from ap2serve.http.errors import RequestError
 from ap2serve.http.exchange import service_of
 from ap2serve.inference.model import Model
-from ap2serve.inference.task import Info
-from ap2serve.tasks import TASKS
+from ap2serve.inference.task import TASKS, Info
 
 router = APIRouter(tags=["Status"])
 

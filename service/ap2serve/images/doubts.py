@@ -6,7 +6,7 @@ from typing import IO
 import numpy as np
 from PIL import Image
 
-from ap2serve.format.preprocessing import Preprocessing
+from ap2serve.bundle.preprocessing import Preprocessing
 
 SEVERAL_FRAMES = (
     "The file has several frames or pages, and the model saw only the first. Save each by itself."

@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image, JpegImagePlugin
 
-from ap2serve.format.preprocessing import Extent, Preprocessing
+from ap2serve.bundle.preprocessing import Extent, Preprocessing
 from ap2serve.images.appearance import orientation
 
 # Smaller pictures are decoded whole, so that they match other libraries' pipelines to the level.

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from ap2serve.bundle.preprocessing import Extent, Preprocessing
 from ap2serve.errors import ImageError
-from ap2serve.format.preprocessing import Extent, Preprocessing
 from ap2serve.images import png
 from ap2serve.images.appearance import as_shown
 from ap2serve.images.depth import check_sixteen_bits

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from ap2serve.format.methods import Method
 from ap2serve.inference.runtime import Runtime
+from ap2serve.methods import Method
 
 # In each round a quick job repeats for this long, as it would in a busy server.
 _TURN_S = 0.02

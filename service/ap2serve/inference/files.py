@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ap2serve.bundle.preprocessing import Preprocessing
 from ap2serve.errors import Ap2Error
-from ap2serve.format.preprocessing import Preprocessing
-from ap2serve.images import DEFAULT_MAX_MEGAPIXELS, ImageSource, load_picture
+from ap2serve.images.formats import DEFAULT_MAX_MEGAPIXELS
+from ap2serve.images.loading import ImageSource, load_picture
 from ap2serve.text import encodable
 
 BATCH_SIZE = 32

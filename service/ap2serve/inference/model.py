@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ap2serve.backend.devices import Device
-from ap2serve.format.bundle import Bundle
+from ap2serve.bundle.files import Bundle
 from ap2serve.inference.options import Options
 from ap2serve.inference.runtime import Batch, Runtime
 from ap2serve.inference.task import Columns, joined

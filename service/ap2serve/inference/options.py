@@ -23,10 +23,10 @@ from pydantic import (
 )
 
 from ap2serve.errors import OptionError, first_problem
-from ap2serve.format.methods import Method
+from ap2serve.methods import Method
+from ap2serve.promises.conformal import DEFAULT_COVERAGE
 from ap2serve.text import quoted
 
-DEFAULT_COVERAGE = 0.95
 MAX_COMPARED = 8
 SEED_LIMIT = 2**53  # beyond it, JavaScript could not send a seed back
 NAMING_A_MODEL = ("model", "version")  # these choose who answers, and the others how

@@ -14,13 +14,14 @@ from ap2serve.backend.branches import Branch, as_branches, is_worth_joining
 from ap2serve.backend.devices import Device
 from ap2serve.backend.memory import release_freed_memory
 from ap2serve.backend.sessions import Session
+from ap2serve.bundle.files import AnyManifest, Bundle
+from ap2serve.bundle.graphs import CHECK_INPUT_VARIANCE, CHECK_SAMPLES, CHECK_SEED, GRAPHS, MC, STEM, Graph
 from ap2serve.errors import Ap2Error, BundleError
-from ap2serve.format.bundle import AnyManifest, Bundle
-from ap2serve.format.graphs import CHECK_INPUT_VARIANCE, CHECK_SAMPLES, CHECK_SEED, GRAPHS, MC, STEM, Graph
-from ap2serve.format.methods import Method
 from ap2serve.inference.sampling import Sampler, chunk_rows
 from ap2serve.inference.stem import is_worth_sharing, share_stem
-from ap2serve.inference.task import TASKS, AnyScores, Columns, Floats, Task, joined
+from ap2serve.inference.task import TASKS, AnyScores, Columns, Task, joined
+from ap2serve.methods import Method
+from ap2serve.promises.scores import Floats
 
 CHECK_TOLERANCE = 2e-3
 

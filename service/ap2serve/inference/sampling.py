@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from ap2serve.backend.branches import Branch
 from ap2serve.backend.sessions import Session
-from ap2serve.inference.task import Columns, Floats, Tally, joined
+from ap2serve.inference.task import Columns, Tally, joined
+from ap2serve.promises.scores import Floats
 
 # Values in a chunk's largest tensor: on a CPU they should stay in cache, on a GPU fill it with work.
 _CHUNK_VALUES = {"cpu": 1 << 18, "cuda": 1 << 25}

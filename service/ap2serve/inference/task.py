@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field, JsonValue
 from typing_extensions import TypeVar
 
+from ap2serve.bundle.files import AnyManifest
+from ap2serve.bundle.graphs import AP1, AP2, MC, Graph, graph_for
 from ap2serve.errors import ImageError, OptionError, TaskError
-from ap2serve.format.bundle import AnyManifest
-from ap2serve.format.graphs import AP1, AP2, MC, Graph, graph_for
-from ap2serve.format.methods import Method
 from ap2serve.inference.options import NAMING_A_MODEL, OPTIONS, Options
+from ap2serve.methods import Method
+from ap2serve.promises.scores import Floats
 
-Floats = NDArray[np.floating[Any]]
 Columns = dict[str, NDArray[Any]]  # field -> a row for each input; a field that would be null is absent
 RANKING = "ranking"  # a column that is no field: the classes, likeliest first, to put names in order
 

@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ap2serve.errors import GpuLostError
-from ap2serve.format.methods import Method
 from ap2serve.inference.model import Answers, Model
 from ap2serve.inference.options import Options
+from ap2serve.methods import Method
 from ap2serve.serving.logs import logger
 from ap2serve.serving.metrics import Metrics
 from ap2serve.serving.watchdog import Watchdog

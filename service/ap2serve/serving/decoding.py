@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
+from ap2serve.bundle.preprocessing import Preprocessing
 from ap2serve.errors import Ap2Error
-from ap2serve.format.preprocessing import Preprocessing
 from ap2serve.images.formats import open_image, pixels_held
 from ap2serve.images.loading import Picture, decode
 from ap2serve.serving.watchdog import Watchdog

@@ -3,9 +3,9 @@
 import logging
 
 from ap2serve.errors import OptionError
-from ap2serve.format.methods import Method
 from ap2serve.inference.model import Model
 from ap2serve.inference.options import Options
+from ap2serve.methods import Method
 from ap2serve.serving.logs import log
 
 

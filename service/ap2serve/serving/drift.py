@@ -8,9 +8,7 @@ import numpy as np
 from ap2serve.inference.model import Model
 from ap2serve.inference.options import Options
 from ap2serve.inference.task import Columns
-from ap2serve.serving.logs import log
-from ap2serve.serving.readings import Recent, Row
-from ap2serve.tasks.accuracy import (
+from ap2serve.promises.accuracy import (
     LEAST_ESTIMATED_IMAGES,
     Accuracy,
     AccuracyFit,
@@ -19,6 +17,8 @@ from ap2serve.tasks.accuracy import (
     fingerprints,
     why_no_estimate,
 )
+from ap2serve.serving.logs import log
+from ap2serve.serving.readings import Recent, Row
 
 GAUGES = {
     "ap2_estimated_accuracy": "Accuracy on the last 1,000 distinct images, estimated without labels.",

@@ -8,14 +8,14 @@ from collections.abc import Callable, Collection
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from ap2serve.format.methods import Method
 from ap2serve.inference.model import Answers, Model
 from ap2serve.inference.options import Options
 from ap2serve.inference.task import Columns
+from ap2serve.methods import Method
+from ap2serve.promises.decisions import ACCEPT, REVIEW
 from ap2serve.serving import drift
 from ap2serve.serving.feedback import FeedbackMetrics
 from ap2serve.serving.readings import Family, Merge, Reading, Recent, Series, Summarise
-from ap2serve.tasks.decisions import ACCEPT, REVIEW
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _SIZES = (1, 2, 4, 8, 16, 32, 64, 128)

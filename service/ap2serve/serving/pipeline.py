@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from ap2serve.bundle.preprocessing import Preprocessing
 from ap2serve.errors import counted_as
-from ap2serve.format.preprocessing import Preprocessing
 from ap2serve.inference.model import Answers, Model
 from ap2serve.inference.options import Options
 from ap2serve.serving.batching import Batcher, Inputs

@@ -13,8 +13,8 @@ from queue import Empty, SimpleQueue
 
 from ap2serve.backend.devices import Device
 from ap2serve.backend.memory import release_freed_memory
+from ap2serve.bundle.files import DEFAULT_MODEL, find_bundles, model_name, resolve
 from ap2serve.errors import Ap2Error, BundleError, OptionError
-from ap2serve.format.bundle import DEFAULT_MODEL, find_bundles, model_name, resolve
 from ap2serve.inference.model import Model
 from ap2serve.serving.defaults import announce_default_max_error, why_no_decisions
 from ap2serve.serving.logs import log, logger

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ap2serve.images import DEFAULT_MAX_MEGAPIXELS
+from ap2serve.images.formats import DEFAULT_MAX_MEGAPIXELS
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, FiniteFloat, model_validator
 
-from ap2serve.format.manifest import Positive, Record, require_distinct
+from ap2serve.records import Positive, Record, require_distinct
 
 _Floats = NDArray[np.floating[Any]]
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ap2serve.bundle.staging import check_replaceable, replace_own
 from ap2serve.errors import DataError, ImageError, OptionError
-from ap2serve.format.staging import check_replaceable, replace_own
 from ap2serve.inference.model import Model
 from ap2serve.inference.options import Options
 from ap2serve.tables.cells import Fault

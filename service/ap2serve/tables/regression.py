@@ -11,12 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
-from ap2serve.format.manifest import Manifest, Positive, Record, require_distinct
-from ap2serve.format.methods import Method
-from ap2serve.inference.conformal import Ascending, score_limits
+from ap2serve.bundle.manifest import Manifest
 from ap2serve.inference.options import Options
 from ap2serve.inference.sampling import Means
-from ap2serve.inference.task import Columns, Floats, Info, Signature, Task, refuse_overflow, tensors_of
+from ap2serve.inference.task import Columns, Info, Signature, Task, refuse_overflow, tensors_of
+from ap2serve.methods import Method
+from ap2serve.promises.conformal import score_limits
+from ap2serve.promises.scores import Floats
+from ap2serve.records import Ascending, Positive, Record, require_distinct
 from ap2serve.tables.columns import Column, made_up_codes, means_and_stds, standardise
 
 _NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]

@@ -5,9 +5,9 @@ from importlib import import_module
 from pathlib import Path
 from pkgutil import iter_modules
 
+from ap2serve.bundle.files import Bundle, read_bundle
+from ap2serve.bundle.graphs import GRAPHS
 from ap2serve.errors import BundleError, OptionError
-from ap2serve.format.bundle import Bundle, read_bundle
-from ap2serve.format.graphs import GRAPHS
 from ap2serve.inference.task import TASKS, Task
 from ap2serve.tables import regression  # noqa: F401  (adds its task)
 

@@ -7,14 +7,16 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
+from ap2serve.bundle.image_manifest import ImageManifest
 from ap2serve.errors import OptionError
-from ap2serve.format.methods import Method
-from ap2serve.inference.conformal import class_limits, score_limits
-from ap2serve.inference.options import DEFAULT_COVERAGE, Options
-from ap2serve.inference.task import Columns, Floats
-from ap2serve.tasks.decisions import ACCEPT, REVIEW, DecisionRule
-from ap2serve.tasks.image_task import ImageManifest, ImageTask
-from ap2serve.tasks.scores import PER_CLASS, PER_IMAGE, Scores, ScoreTally, score_columns
+from ap2serve.inference.options import Options
+from ap2serve.inference.task import Columns
+from ap2serve.methods import Method
+from ap2serve.promises.conformal import DEFAULT_COVERAGE, class_limits, score_limits
+from ap2serve.promises.decisions import ACCEPT, REVIEW, DecisionRule
+from ap2serve.promises.scores import Floats, Scores
+from ap2serve.tasks.image_task import ImageTask
+from ap2serve.tasks.scores import PER_CLASS, PER_IMAGE, ScoreTally, score_columns
 
 
 class SoftmaxTally(ScoreTally):

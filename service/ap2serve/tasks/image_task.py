@@ -4,95 +4,21 @@ from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, NonNegativeInt, field_validator, model_validator
+from pydantic import Field
 
+from ap2serve.bundle.graphs import AP1, Graph, graph_for
+from ap2serve.bundle.image_manifest import Capabilities, ImageManifest
+from ap2serve.bundle.preprocessing import Preprocessing
 from ap2serve.errors import OptionError
-from ap2serve.format.graphs import AP1, Graph, graph_for
-from ap2serve.format.manifest import Manifest, Positive, Record, require_distinct
-from ap2serve.format.methods import Method
-from ap2serve.format.preprocessing import Preprocessing
-from ap2serve.inference.conformal import Ascending, Family
 from ap2serve.inference.options import Options
-from ap2serve.inference.task import Columns, Floats, Info, Signature, Task, tensors_of
-from ap2serve.tasks.accuracy import AccuracyFit
-from ap2serve.tasks.decisions import DecisionRule
+from ap2serve.inference.task import Columns, Info, Signature, Task, tensors_of
+from ap2serve.methods import Method
+from ap2serve.promises.scores import Floats, Scores
 from ap2serve.tasks.replies import output_tensor
-from ap2serve.tasks.scores import Scores
-
-
-class Calibration(Record):
-    """What was fitted outside the graphs. The keys are the method families `ap1`, `ap2` and `mc`."""
-
-    temperatures: dict[Family, Positive] = Field(default_factory=dict)
-    conformal_scores: dict[Family, Ascending] = Field(default_factory=dict)  # one for each image
-    conformal_classes: dict[Family, list[NonNegativeInt]] = Field(default_factory=dict)  # of those images
-    decisions: dict[Family, DecisionRule] = Field(default_factory=dict)
-    # Of familiar images' distances, at evenly spaced levels. In format 1, only ap2 gives a distance.
-    novelty_quantiles: Ascending = Field(default_factory=list)
-    ap1_novelty_quantiles: Ascending = Field(default_factory=list)
-    accuracy_estimate: AccuracyFit | None = None
-    unnoticed_damage: list[str] = Field(default_factory=list)  # the kinds for which that was withheld
-    images: dict[str, int] = Field(default_factory=dict)  # how many images each stage used
-
-    @field_validator("conformal_scores")
-    @classmethod
-    def _are_from_0_to_1(cls, fitted: dict[str, list[float]]) -> dict[str, list[float]]:
-        if any(scores and not 0 <= scores[0] <= scores[-1] <= 1 for scores in fitted.values()):
-            raise ValueError("the scores must lie from 0 to 1")
-        return fitted
-
-    @model_validator(mode="after")
-    def _promises_keep_their_temperature(self) -> Self:
-        if lacking := sorted({*self.conformal_scores, *self.decisions} - self.temperatures.keys()):
-            raise ValueError(
-                f"the sets or decisions of {lacking[0]} were fitted at a temperature that is missing. "
-                "Undo the edit"
-            )
-        return self
-
-    def quantiles_for(self, method: str) -> list[float]:
-        return self.ap1_novelty_quantiles if method == Method.AP1 else self.novelty_quantiles
-
-
-class Capabilities(Record):
-    dropout: bool  # the network has noise of its own, of any kind
-    input_noise: bool
-    novelty: bool
-    embedding: bool = False
-
-
-class ImageManifest(Manifest):
-    task: str = "classification"
-    classes: list[str] = Field(min_length=2)
-    preprocessing: Preprocessing
-    capabilities: Capabilities
-    calibration: Calibration = Calibration()
-
-    @field_validator("classes")
-    @classmethod
-    def _are_distinct(cls, classes: list[str]) -> list[str]:
-        require_distinct(classes, "class")
-        return classes
-
-    @model_validator(mode="after")
-    def _each_score_has_its_class(self) -> Self:
-        scores = self.calibration.conformal_scores
-        for method, labels in self.calibration.conformal_classes.items():
-            if len(labels) != len(scores.get(method, ())) or max(labels, default=0) >= len(self.classes):
-                raise ValueError("conformal_classes needs a class's index for each conformal score")
-        return self
-
-    @model_validator(mode="after")
-    def _estimate_has_every_class(self) -> Self:
-        if (fit := self.calibration.accuracy_estimate) and not fit.covers(len(self.classes)):
-            raise ValueError(
-                "the accuracy estimate needs an entry for every class in each list, and some images"
-            )
-        return self
 
 
 class ModelInfo(Info):

@@ -3,13 +3,12 @@
 import numpy as np
 
 from ap2serve.errors import OptionError
-from ap2serve.format.methods import Method
 from ap2serve.inference.options import Options
-from ap2serve.inference.task import Columns, Floats
+from ap2serve.inference.task import Columns
+from ap2serve.methods import Method
+from ap2serve.promises.scores import PRESENT_ABOVE, Floats, Scores
 from ap2serve.tasks.image_task import ImageTask
-from ap2serve.tasks.scores import PER_CLASS, PER_IMAGE, Scores, ScoreTally, score_columns
-
-PRESENT_ABOVE = 0.5
+from ap2serve.tasks.scores import PER_CLASS, PER_IMAGE, ScoreTally, score_columns
 
 
 class SigmoidTally(ScoreTally):

@@ -1,35 +1,19 @@
-"""What one method gives for a batch of images."""
+"""From an image task's samples to its scores, and from those to the columns of a reply."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ap2serve.format.methods import Method
 from ap2serve.inference.options import Options
 from ap2serve.inference.sampling import Means
-from ap2serve.inference.task import RANKING, Columns, Floats, joined, refuse_overflow
-
-UNFAMILIAR_ABOVE = 0.99
+from ap2serve.inference.task import RANKING, Columns, joined, refuse_overflow
+from ap2serve.methods import Method
+from ap2serve.promises.scores import UNFAMILIAR_ABOVE, Floats, Scores
 
 # The fields that every image task gives.
 PER_IMAGE = ("entropy", "mutual_information", "novelty", "unfamiliar", "review_reason")
 PER_CLASS = ("probabilities", "variances", "logit_means", "logit_variances")
-
-
-@dataclass(frozen=True)
-class Scores:
-    """Arrays shaped (images, classes) or (images,). Logits are already divided by the temperature."""
-
-    probabilities: Floats
-    logit_means: Floats
-    entropy: Floats
-    variances: Floats | None = None
-    logit_variances: Floats | None = None
-    mutual_information: Floats | None = None
-    novelty: Floats | None = None
-    embedding: Floats | None = None  # (images, features): the last layer's input, from ap1 alone
 
 
 class ScoreTally(Means):

@@ -5,7 +5,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from ap2serve.backend.cuda_fusing import plane_functions
 from ap2serve.backend.ort import open_session, session_options
-from ap2serve.format.op_definitions import DOMAIN, DOMAIN_VERSION, OPSET, functions
+from ap2serve.bundle.op_definitions import DOMAIN, DOMAIN_VERSION, OPSET, functions
 
 FUNCTIONS = [*functions(), *plane_functions()]
 OUTPUT_COUNTS = {function.name: len(function.output) for function in FUNCTIONS} | {"FilteredRelu": 3}

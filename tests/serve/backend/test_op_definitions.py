@@ -8,8 +8,8 @@ from onnx import AttributeProto, TensorProto
 from ap2serve.backend.cpu_setups import block_size, lower
 from ap2serve.backend.cuda_fusing import fused_for_cuda
 from ap2serve.backend.load_check import made_up_feeds
-from ap2serve.format.custom_op import Layout
-from ap2serve.format.op_definitions import OPS, parse
+from ap2serve.bundle.custom_op import Layout
+from ap2serve.bundle.op_definitions import OPS, parse
 from tests.serve.backend.graphs import Network
 from tests.serve.backend.test_blocked import assert_lowering_agrees
 

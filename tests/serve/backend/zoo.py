@@ -3,7 +3,7 @@
 from importlib.resources import files
 from pathlib import Path
 
-from ap2serve.format.bundle import find_bundles
+from ap2serve.bundle.files import find_bundles
 
 BUNDLES = {f"{path.parent.name}-{path.name}": path for path in find_bundles(Path(files("ap2models")))}
 

@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
-from ap2serve.format.bundle import resolve
+from ap2serve.bundle.files import resolve
 from tests.serve.helpers import BUNDLE, SAMPLE_FILES, SAMPLES, copy_bundle, encoded, in_fourteen_bits, serving
 from tests.serve.houses import HOUSES
 from tests.serve.http.browser import DESKTOP, PHONE, Tab, percent

@@ -6,8 +6,8 @@ import numpy as np
 import png
 from PIL import Image
 
-from ap2serve.format.preprocessing import Preprocessing
-from ap2serve.images import load_picture
+from ap2serve.bundle.preprocessing import Preprocessing
+from ap2serve.images.loading import load_picture
 
 BACKGROUND = (10, 200, 90)
 ROWS, COLUMNS = np.mgrid[:24, :32]

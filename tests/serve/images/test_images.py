@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageCms
 
+from ap2serve.bundle.preprocessing import Preprocessing
 from ap2serve.errors import Ap2Error, ImageError, LimitError
-from ap2serve.format.preprocessing import Preprocessing
-from ap2serve.images import load_picture
+from ap2serve.images.loading import load_picture
 from tests.serve.helpers import encoded
 from tests.serve.images.pictures import CLEAN, COLUMNS, GREY, PICTURE, over_background, seen, written_png
 

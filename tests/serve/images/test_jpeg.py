@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from ap2serve.format.preprocessing import Preprocessing
+from ap2serve.bundle.preprocessing import Preprocessing
 from ap2serve.images.jpeg import reduce_jpeg
 from tests.serve.helpers import encoded
 from tests.serve.images.pictures import seen

@@ -11,10 +11,11 @@ import tifffile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ap2serve.bundle.preprocessing import Preprocessing
 from ap2serve.errors import Ap2Error, ImageError, LimitError
-from ap2serve.format.preprocessing import Preprocessing
-from ap2serve.images import load_picture, tiff
+from ap2serve.images import tiff
 from ap2serve.images.folders import image_files
+from ap2serve.images.loading import load_picture
 from tests.serve.helpers import encoded
 from tests.serve.images.pictures import CLEAN, COLUMNS, PICTURE, over_background, seen
 

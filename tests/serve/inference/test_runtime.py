@@ -8,14 +8,14 @@ from scipy import special, stats
 
 from ap2serve.backend.devices import choose_device
 from ap2serve.backend.sessions import Session
-from ap2serve.format.bundle import resolve
-from ap2serve.images import load_picture
+from ap2serve.bundle.files import resolve
+from ap2serve.images.loading import load_picture
 from ap2serve.inference import sampling
 from ap2serve.inference.runtime import Runtime
 from ap2serve.inference.sampling import Cancelled
+from ap2serve.promises.scores import Scores
 from ap2serve.tasks import open_bundle
 from ap2serve.tasks.classification import SoftmaxTally
-from ap2serve.tasks.scores import Scores
 
 BUNDLE = open_bundle(resolve("fashion-mnist"))
 PREPROCESSING = BUNDLE.manifest.preprocessing

@@ -8,8 +8,8 @@ import pytest
 from ap2serve.backend import branches
 from ap2serve.backend.devices import choose_device
 from ap2serve.backend.sessions import Session
-from ap2serve.format.bundle import resolve
-from ap2serve.format.graphs import MC, STEM
+from ap2serve.bundle.files import resolve
+from ap2serve.bundle.graphs import MC, STEM
 from ap2serve.inference import runtime, stem
 from ap2serve.inference.model import Model
 from ap2serve.inference.options import parse_options

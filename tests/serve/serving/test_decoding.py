@@ -4,7 +4,7 @@ import time
 
 from PIL import Image
 
-from ap2serve.format.preprocessing import Preprocessing
+from ap2serve.bundle.preprocessing import Preprocessing
 from ap2serve.serving import decoding
 from ap2serve.serving.watchdog import Watchdog
 from tests.serve.helpers import encoded

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ap2serve.tasks.accuracy import AccuracyFit, Traffic, estimate_accuracy, signs
+from ap2serve.promises.accuracy import AccuracyFit, Traffic, estimate_accuracy, signs
 
 FIT = AccuracyFit(
     confidences={}, accuracies=[0.9, 0.7], counts=[500, 500], shortfall_slope=0.5, collapse_slope=0.4

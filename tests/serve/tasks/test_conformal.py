@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
+from ap2serve.bundle.files import resolve
+from ap2serve.bundle.image_manifest import Calibration
 from ap2serve.errors import OptionError
-from ap2serve.format.bundle import resolve
 from ap2serve.inference.options import parse_options
 from ap2serve.tasks import open_bundle
 from ap2serve.tasks.classification import Classification, class_scores
-from ap2serve.tasks.image_task import Calibration
 
 MANIFEST = open_bundle(resolve("fashion-mnist")).manifest
 

@@ -10,9 +10,9 @@ from scipy.stats import beta
 from ap2serve import Predictor
 from ap2serve.cli import main
 from ap2serve.errors import BundleError, OptionError
-from ap2serve.tasks.decisions import DecisionRule
-from ap2serve.tasks.doubts import all_doubts
-from ap2serve.tasks.scores import Scores
+from ap2serve.promises.decisions import DecisionRule
+from ap2serve.promises.doubts import all_doubts
+from ap2serve.promises.scores import Scores
 from tests.serve.decisive import CLASSES, LEAST_CONFIDENCE, RELEASED, RULE, decisive_bundle
 from tests.serve.helpers import SAMPLE_FILES, SAMPLES
 

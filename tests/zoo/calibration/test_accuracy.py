@@ -8,8 +8,8 @@ from PIL import Image
 
 from ap2serve import Predictor
 from ap2serve.inference.runtime import Runtime
+from ap2serve.promises.accuracy import AccuracyFit
 from ap2serve.tasks import open_bundle
-from ap2serve.tasks.accuracy import AccuracyFit
 from ap2zoo.calibration.accuracy import (
     Trial,
     by_predicted_class,

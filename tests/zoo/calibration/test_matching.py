@@ -5,7 +5,8 @@ import torch
 from scipy.special import rel_entr
 from torch import nn
 
-from ap2serve.internal import Session, choose_device
+from ap2serve.backend.devices import choose_device
+from ap2serve.backend.sessions import Session
 from ap2zoo.calibration.head import HeadInputs, amendments_for, blended, initial_head, spread_logits
 from ap2zoo.calibration.matching import Problem, Steps, match_sampling
 from ap2zoo.calibration.tied_head import tied_head

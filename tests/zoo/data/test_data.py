@@ -8,8 +8,8 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import numpy as np
 import pytest
 
+from ap2serve.bundle.preprocessing import Preprocessing
 from ap2serve.errors import DataError
-from ap2serve.format.preprocessing import Preprocessing
 from ap2zoo.data import images, published
 from ap2zoo.data.sources import open_data
 from ap2zoo.data.splits import split_by_class

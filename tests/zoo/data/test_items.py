@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from ap2serve.bundle.preprocessing import Preprocessing
 from ap2serve.errors import DataError
-from ap2serve.format.preprocessing import Preprocessing
 from ap2zoo.calibration.parts import calibration_parts, divide
 from ap2zoo.data import fingerprints as search
 from ap2zoo.data.data_set import DataSet

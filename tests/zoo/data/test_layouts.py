@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from ap2serve.bundle.preprocessing import Preprocessing
 from ap2serve.errors import DataError
-from ap2serve.format.preprocessing import Preprocessing
 from ap2zoo.data.options import DataOptions
 from ap2zoo.data.sources import open_data
 from ap2zoo.data.splits import split_by_class, split_mentioned

@@ -12,10 +12,10 @@ from scipy.stats import binomtest
 from sklearn.metrics import confusion_matrix, roc_auc_score
 
 from ap2serve import Predictor
+from ap2serve.promises.doubts import all_doubts
+from ap2serve.promises.scores import Scores
 from ap2serve.tasks import open_bundle
 from ap2serve.tasks.classification import Classification
-from ap2serve.tasks.doubts import all_doubts
-from ap2serve.tasks.scores import Scores
 from ap2zoo.calibration import decisions
 from ap2zoo.calibration.parts import divide
 from ap2zoo.data.images import Pixels

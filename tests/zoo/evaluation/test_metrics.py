@@ -6,7 +6,7 @@ from scipy import special
 from sklearn import metrics as sk
 from sklearn.calibration import calibration_curve
 
-from ap2serve.tasks.scores import Scores
+from ap2serve.promises.scores import Scores
 from ap2zoo.evaluation import fidelity, metrics
 
 

@@ -2,7 +2,7 @@ import numpy as np
 
 from ap2serve.backend.devices import choose_device
 from ap2serve.backend.sessions import Session
-from ap2serve.format.bundle import resolve
+from ap2serve.bundle.files import resolve
 from ap2serve.inference import stem
 from ap2serve.inference.runtime import Runtime
 from ap2serve.tasks import open_bundle

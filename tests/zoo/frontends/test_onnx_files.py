@@ -10,8 +10,8 @@ from onnx import helper, numpy_helper, parser
 from torch import nn
 
 from ap2serve import Predictor
+from ap2serve.bundle.preprocessing import Preprocessing
 from ap2serve.errors import Ap2Error
-from ap2serve.format.preprocessing import Preprocessing
 from ap2zoo.frontends.class_names import class_names
 from ap2zoo.frontends.loading import open_source
 from ap2zoo.frontends.pytorch.agreement import check_agreement

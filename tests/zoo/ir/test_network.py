@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from ap2serve.format.preprocessing import Preprocessing
+from ap2serve.bundle.preprocessing import Preprocessing
 from ap2zoo import architectures
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.pytorch.trace import trace

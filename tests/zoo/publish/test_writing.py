@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from ap2serve.bundle.files import find_bundles, resolve
+from ap2serve.bundle.staging import replace_own
 from ap2serve.errors import BundleError, DataError
-from ap2serve.format.bundle import find_bundles, resolve
-from ap2serve.format.staging import replace_own
 from ap2serve.tasks import open_bundle
 from ap2zoo.publish.writing import write_bundle
 from tests.serve.decisive import CLASSES, RULE, decisive_bundle

@@ -10,8 +10,8 @@ import pytest
 import torch
 from torch import nn
 
+from ap2serve.bundle.preprocessing import Preprocessing
 from ap2serve.errors import DataError
-from ap2serve.format.preprocessing import Preprocessing
 from ap2zoo.calibration.parts import divide
 from ap2zoo.data.images import Pixels
 from ap2zoo.data.sources import open_data

@@ -19,7 +19,7 @@ from onnx import (
     version_converter,
 )
 
-from ap2serve.internal import OPSET
+from ap2serve.bundle.op_definitions import OPSET
 
 _DOMAIN = "ap2.imported"
 _IR_VERSION = 10

@@ -7,7 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from ap2serve.internal import Preprocessing, Session, choose_device
+from ap2serve.backend.devices import choose_device
+from ap2serve.backend.sessions import Session
+from ap2serve.bundle.preprocessing import Preprocessing
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.pytorch.capture import class_scores, first_line, private_copy
 from ap2zoo.frontends.pytorch.draws import NoiseOff

@@ -11,7 +11,7 @@ import onnx
 import torch
 from torch import Tensor, fx
 
-from ap2serve.internal import OPSET
+from ap2serve.bundle.op_definitions import OPSET
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.pytorch import calls
 from ap2zoo.frontends.pytorch.capture import EXAMPLE_BATCH, Capture, first_line

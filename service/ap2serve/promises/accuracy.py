@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, FiniteFloat, NonNegativeInt
 
-from ap2serve.format.manifest import Record
+from ap2serve.records import Record
 
 LEAST_ESTIMATED_IMAGES = 200  # distinct ones
 

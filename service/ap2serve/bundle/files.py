@@ -19,10 +19,10 @@ from numpy.typing import NDArray
 from pydantic import ValidationError
 from typing_extensions import TypeVar
 
+from ap2serve.bundle.large_file import LARGE_BYTES, LargeFile
+from ap2serve.bundle.manifest import FORMAT_VERSION, Manifest
+from ap2serve.bundle.unexported import export_advice
 from ap2serve.errors import BundleError, first_problem
-from ap2serve.format.large_file import LARGE_BYTES, LargeFile
-from ap2serve.format.manifest import FORMAT_VERSION, Manifest
-from ap2serve.format.unexported import export_advice
 from ap2serve.text import quoted
 
 DEFAULT_MODEL = "fashion-mnist"

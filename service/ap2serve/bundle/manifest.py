@@ -1,18 +1,14 @@
 """The part of a bundle's `manifest.json` that all tasks share. docs/bundles.md describes the format."""
 
-from collections.abc import Iterable
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, PositiveInt
+from pydantic import Field, JsonValue, PositiveInt
+
+from ap2serve.records import Record
 
 FORMAT_VERSION = 3
 
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-
-
-class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
 
 class Manifest(Record):
@@ -26,9 +22,3 @@ class Manifest(Record):
     quality: dict[str, JsonValue] = Field(default_factory=dict)
     provenance: dict[str, JsonValue] = Field(default_factory=dict)
     checksums: dict[FileName, str] = Field(default_factory=dict)  # SHA-256 of every other file
-
-
-def require_distinct(names: Iterable[str], thing: str) -> None:
-    listed = list(names)
-    if len(set(listed)) < len(listed):
-        raise ValueError(f"each {thing} needs a name of its own")

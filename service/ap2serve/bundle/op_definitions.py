@@ -6,8 +6,8 @@ is made of unsigned multiplication, addition and division.
 
 from onnx import FunctionProto, NodeProto, parser
 
-from ap2serve.format.custom_op import CustomOp, Layout
-from ap2serve.format.readout_definitions import READOUTS
+from ap2serve.bundle.custom_op import CustomOp, Layout
+from ap2serve.bundle.readout_definitions import READOUTS
 
 DOMAIN = "ai.ap2"
 DOMAIN_VERSION = 1

@@ -2,30 +2,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
-
-from pydantic import AfterValidator, Field
+from typing import Any
 
 from ap2serve.errors import OptionError
-from ap2serve.format.methods import FAMILIES
-from ap2serve.inference.options import DEFAULT_COVERAGE
 
-
-def _is_ascending(values: list[float]) -> list[float]:
-    if values != sorted(values):
-        raise ValueError("the values must be in ascending order")
-    return values
-
-
-def _is_family(key: str) -> str:
-    if key not in FAMILIES:
-        raise ValueError("the keys are ap1, ap2 and mc")
-    return key
-
-
-# For manifests. Either mistake would change the sets and intervals without any sign.
-Ascending = Annotated[list[Annotated[float, Field(allow_inf_nan=False)]], AfterValidator(_is_ascending)]
-Family = Annotated[str, AfterValidator(_is_family)]
+DEFAULT_COVERAGE = 0.95
 
 
 def threshold(ascending_scores: Sequence[float], coverage: float) -> float | None:

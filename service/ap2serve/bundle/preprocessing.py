@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveFloat, PositiveInt, model_validator
 
-from ap2serve.format.resampling import resized_part
+from ap2serve.bundle.resampling import resized_part
 
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 

@@ -1,6 +1,6 @@
 """The definitions of the two ops that end an ap2 graph. op_definitions.py gathers them with the rest."""
 
-from ap2serve.format.custom_op import CustomOp, Layout
+from ap2serve.bundle.custom_op import CustomOp, Layout
 
 READOUTS = [
     CustomOp(

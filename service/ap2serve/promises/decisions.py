@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt, model_validator
 
-from ap2serve.format.manifest import Record
-from ap2serve.tasks.doubts import DOUBTS
-from ap2serve.tasks.scores import UNFAMILIAR_ABOVE, Scores
+from ap2serve.promises.doubts import DOUBTS
+from ap2serve.promises.scores import UNFAMILIAR_ABOVE, Scores
+from ap2serve.records import Record
 
 ACCEPT, REVIEW = "accept", "review"
 MOST_CALIBRATION_IMAGES = 20_000

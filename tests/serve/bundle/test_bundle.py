@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 from ap2serve.backend.devices import choose_device
+from ap2serve.bundle.files import find_bundles, resolve
 from ap2serve.errors import BundleError
-from ap2serve.format.bundle import find_bundles, resolve
 from ap2serve.inference.runtime import Runtime
 from ap2serve.tasks import open_bundle
 

@@ -7,7 +7,7 @@ import pytest
 
 from ap2serve import Predictor
 from ap2serve.backend.devices import choose_device
-from ap2serve.format.bundle import resolve
+from ap2serve.bundle.files import resolve
 from ap2serve.serving.metrics import Metrics
 from ap2serve.serving.registry import Registry
 from ap2serve.serving.settings import Settings

@@ -3,8 +3,8 @@
 import pytest
 from click.testing import CliRunner
 
+from ap2serve.bundle.files import resolve
 from ap2serve.cli import main
-from ap2serve.format.bundle import resolve
 
 
 @pytest.mark.parametrize(

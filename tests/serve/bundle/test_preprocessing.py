@@ -5,7 +5,7 @@ import pytest
 from PIL import Image, ImageOps
 from pydantic import ValidationError
 
-from ap2serve.format.preprocessing import Preprocessing
+from ap2serve.bundle.preprocessing import Preprocessing
 
 UNIT = {"mean": (0, 0, 0), "std": (1, 1, 1)}
 

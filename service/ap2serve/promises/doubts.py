@@ -8,8 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from ap2serve.inference.task import Floats
-from ap2serve.tasks.scores import Scores
+from ap2serve.promises.scores import Floats, Scores
 
 CONFIDENCE = "confidence"
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ap2serve.format.methods import Method
+from ap2serve.methods import Method
 
 # The stored checks are made with these settings, so they are part of the bundle format.
 CHECK_SAMPLES, CHECK_SEED, CHECK_INPUT_VARIANCE = 2, 0, 0.01

@@ -3,13 +3,13 @@ import shutil
 import pytest
 
 from ap2serve import Ap2Error, Predictor
-from ap2serve.format import bundle
+from ap2serve.bundle import files
 from tests.serve.helpers import SAMPLES, copy_bundle
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(bundle, "LARGE_BYTES", 100_000)
+    monkeypatch.setattr(files, "LARGE_BYTES", 100_000)
     return copy_bundle(tmp_path / "1")
 
 

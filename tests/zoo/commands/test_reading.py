@@ -59,7 +59,8 @@ def test_export_takes_them_too(ap2, scans, tmp_path):
     torch.save({"2.weight": torch.eye(3, 100), "2.bias": torch.zeros(3)}, tmp_path / "best.pt")
     (tmp_path / "classes.txt").write_text("\n".join(NAMES), "cp1251")
     result = ap2(
-        *("export", f"{tmp_path}/reading_net.py:net", "--out", tmp_path / "out", "--data", scans, *READING),
+        *("export", f"{tmp_path}/reading_net.py:net", "--out", tmp_path / "out", *READING),
+        *("--data", scans / "train"),
         *("--input-shape", "1,10,10", "--classes", tmp_path / "classes.txt", "--mean", 0.3, "--std", 0.2),
         *("--white-level", 4095, "--no-antialias", "--no-input-noise", "--effort", 0.02),
         *("--weights", tmp_path / "best.pt"),

@@ -11,7 +11,8 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
-from usearch.index import Index, MetricKind, search
+from usearch.compiled import MetricKind
+from usearch.index import Index, search
 
 Fingerprints = NDArray[np.uint8]  # a row for each picture: the hash, then a digest of its exact pixels
 
@@ -76,7 +77,7 @@ def _near(pictures: NDArray[np.uint8], hashes: NDArray[np.uint8], index: Index |
     limit = np.maximum(crowd**2 / _STRICTNESS, wider_crowd**2 / _WIDER_STRICTNESS)
     limit = limit.clip(max=_MOST_BITS * min(min(pictures.shape[2:]) / _DETAILED_SIDE, 1) ** 2)
     related = np.array(distances) + 1 < limit[:, None]
-    return np.c_[related.nonzero()[1], np.array(candidates)[related]]
+    return np.column_stack([related.nonzero()[1], np.array(candidates)[related]])
 
 
 def _distances(first: NDArray[np.uint8], second: NDArray[np.uint8]) -> NDArray[np.int64]:

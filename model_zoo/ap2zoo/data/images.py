@@ -116,6 +116,11 @@ class Images:
         return matrix
 
 
+def presence(labels: NDArray[Any], classes: int) -> NDArray[np.bool_]:
+    """As (images, classes), whether an image has one label or several."""
+    return labels if labels.ndim == 2 else labels[:, None] == np.arange(classes)
+
+
 def _report_skipped(name: str, error: Exception) -> None:
     log.warning("Skipped: %s", error)
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 Split = Literal["train", "validation", "test"]
 
+_RARE_BELOW = 30
 _WORDS: dict[Split, str] = {
     "train": "train|training|trainval",
     "validation": "val|valid|validation|dev",
@@ -47,11 +48,13 @@ def split_by_class(
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Indices of the rest and of about `share` of each class. Split images with `split_by_item`, which calls this.
 
-    Each class's count is rounded at random, so that a rare class has the same chance as any other to be chosen.
+    Counts are rounded at random, so that all have the same chance. Rare classes are drawn from as one: otherwise a
+    chosen image would leave more of its class among the rest than a new image finds there, and be easier.
     An image with several labels, as a tuple of names or a row of booleans, counts for its rarest.
     """
     random = np.random.default_rng(seed)
-    _, codes = np.unique(_one_each(labels), return_inverse=True)
+    _, codes, sizes = np.unique(_one_each(labels), return_inverse=True, return_counts=True)
+    codes = np.where(sizes[codes] < _RARE_BELOW, len(sizes), codes)
     chosen = np.zeros(len(codes), bool)
     ends = share * np.cumsum([0, *np.bincount(codes)]) + np.random.default_rng([seed, 1]).random()
     for code, count in enumerate(np.diff(ends.astype(int))):

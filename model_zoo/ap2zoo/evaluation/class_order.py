@@ -7,14 +7,10 @@ from numpy.typing import NDArray
 
 from ap2serve.errors import DataError
 from ap2serve.promises.scores import PRESENT_ABOVE, Floats
+from ap2zoo.data.images import presence
 
 _LEAST_GAIN = 8  # images that the other order gets right, beyond the one that suggests each of its matches
 _SHOWN = 20
-
-
-def presence(labels: NDArray[np.generic], classes: int) -> NDArray[np.bool_]:
-    """As (images, classes), whether an image has one label or several."""
-    return np.asarray(labels if labels.ndim == 2 else labels[:, None] == np.arange(classes), bool)
 
 
 def claims(probabilities: Floats, several: bool) -> NDArray[np.bool_]:

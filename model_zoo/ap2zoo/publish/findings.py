@@ -17,9 +17,9 @@ from ap2serve.inference.runtime import Runtime
 from ap2serve.methods import Method
 from ap2serve.promises.scores import Floats
 from ap2serve.text import counted
-from ap2zoo.data.images import Pixels
+from ap2zoo.data.images import Pixels, presence
 from ap2zoo.evaluation import intervals
-from ap2zoo.evaluation.class_order import check_class_order, claims, presence
+from ap2zoo.evaluation.class_order import check_class_order, claims
 from ap2zoo.evaluation.fidelity import Yardstick
 from ap2zoo.evaluation.scoring import ImageRuntime, Quality, score
 

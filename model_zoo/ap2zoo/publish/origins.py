@@ -32,7 +32,9 @@ def read_trained_on(bundle: Bundle) -> Fingerprints | None:
 
 def without_paths(provenance: Mapping[str, Any]) -> dict[str, Any]:
     """A model that came from a hub keeps its name there. One that came from this machine is `local`."""
-    cleaned = {key: without_paths(v) if isinstance(v, Mapping) else v for key, v in provenance.items()}
+    cleaned: dict[str, Any] = {
+        key: without_paths(v) if isinstance(v, Mapping) else v for key, v in provenance.items()
+    }
     for key in cleaned.keys() & {"model", "arch"}:
         if re.search(r"[/\\]", cleaned[key]) and not _PUBLIC_NAME.fullmatch(cleaned[key]):
             cleaned[key] = "local"

@@ -14,9 +14,8 @@ from ap2zoo.calibration.parts import ITEMS_FOR_SETS, LEAST_ITEMS, check_classes
 from ap2zoo.data.class_matching import listed
 from ap2zoo.data.data_set import DataSet
 from ap2zoo.data.fingerprints import fingerprints
-from ap2zoo.data.images import Images, Pixels
+from ap2zoo.data.images import Images, Pixels, presence
 from ap2zoo.data.items import described, first_photos, split_by_item, unseen, with_items
-from ap2zoo.evaluation.class_order import presence
 from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.ir.network import Network
 from ap2zoo.passes.normalisation import normalised, with_gains

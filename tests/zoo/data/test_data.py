@@ -176,8 +176,8 @@ def test_a_bad_download_is_refused_and_not_kept(mirror, tmp_path):
     assert list((tmp_path / "cache" / "bars").iterdir()) == []
 
 
-def test_a_split_keeps_rare_classes_on_both_sides():
-    labels = np.repeat([0, 1, 2], [100, 2, 1])
+def test_a_split_keeps_the_shares_of_common_classes():
+    labels = np.repeat([0, 1, 2], [100, 50, 30])
     rest, held_out = split_by_class(labels, 0.1, seed=0)
-    assert sorted([*rest, *held_out]) == list(range(103))
-    assert np.bincount(labels[held_out], minlength=3).tolist() == [10, 1, 0]
+    assert sorted([*rest, *held_out]) == list(range(180))
+    assert np.bincount(labels[held_out], minlength=3).tolist() == [10, 5, 3]

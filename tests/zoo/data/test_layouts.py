@@ -252,10 +252,10 @@ def test_several_labels_become_a_matrix_in_the_models_order(tmp_path):
     assert held(images, ["sky", "sand", "sea"]) == {1: [1, 0, 1], 2: [1, 0, 0], 3: [0, 0, 0]}
 
 
-def test_a_split_of_several_labels_keeps_the_rare_one_on_both_sides():
-    matrix = np.array([[True, i < 2] for i in range(102)])
+def test_a_split_of_several_labels_keeps_the_share_of_the_rarer_one():
+    matrix = np.array([[True, i < 30] for i in range(130)])
     for labels in (matrix, [("sky", "owl") if rare else ("sky",) for _, rare in matrix]):
-        assert matrix[split_by_class(labels, 0.1, seed=0)[1]].sum(0).tolist() == [11, 1]
+        assert matrix[split_by_class(labels, 0.1, seed=0)[1]].sum(0).tolist() == [13, 3]
 
 
 def test_only_whole_words_name_a_split():

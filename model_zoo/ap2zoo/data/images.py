@@ -34,12 +34,18 @@ class Pixels:
     files: NDArray[Any] | None = None  # the names of those that came from files
     groups: NDArray[Any] | None = None  # as in `Images`
     items: NDArray[np.int64] | None = None  # a number that related photos share, once `with_items` has looked
+    picked: NDArray[np.bool_] | None = None  # as in `Images`
 
     def __len__(self) -> int:
         return len(self.values)
 
+    @property
+    def fair_rows(self) -> NDArray[np.int64]:
+        """Those that may certify, and be measured on."""
+        return np.arange(len(self)) if self.picked is None else np.flatnonzero(~self.picked)
+
     def take(self, indices: NDArray[np.int64] | slice) -> "Pixels":
-        columns = self.labels, self.files, self.groups, self.items
+        columns = self.labels, self.files, self.groups, self.items, self.picked
         others = [None if column is None else column[indices] for column in columns]
         if isinstance(indices, slice) or not isinstance(self.values, np.memmap):
             return Pixels(self.values[indices], *others)
@@ -62,6 +68,9 @@ class Images:
     labels: Sequence[str | tuple[str, ...]] | None
     groups: Sequence[str | None] | None = None  # the item that the user declared for each, such as a patient
     vocabulary: Collection[str] = ()  # the whole data set's labels, which show how it numbers its classes
+    picked: Sequence[bool] | None = (
+        None  # true for one that is no fair sample of the traffic, and only trains
+    )
 
     def __len__(self) -> int:
         return len(self.sources)
@@ -69,7 +78,8 @@ class Images:
     def take(self, indices: NDArray[np.int64]) -> "Images":
         labels = None if self.labels is None else [self.labels[index] for index in indices]
         groups = None if self.groups is None else [self.groups[index] for index in indices]
-        return Images([self.sources[index] for index in indices], labels, groups, self.vocabulary)
+        picked = None if self.picked is None else [self.picked[index] for index in indices]
+        return Images([self.sources[index] for index in indices], labels, groups, self.vocabulary, picked)
 
     def label_sets(self) -> list[tuple[str, ...]]:
         return [(label,) if isinstance(label, str) else label for label in self.labels or ()]
@@ -84,12 +94,14 @@ class Images:
         readable: list[int] = []
         names: list[str] = []
         doubted: list[str] = []
+        picked = np.zeros(len(self), bool) if self.picked is None else np.array(self.picked)
         for batch in read_batches(self.sources, preprocessing, unreadable=_report_skipped):
             for index, name, pixels, reason in zip(
                 batch.indices, batch.names, batch.pixels, batch.review_reasons, strict=True
             ):
                 if reason:  # a server would never accept it, so it must neither train nor certify
-                    doubted.append(f"{name}. {reason}")
+                    if not picked[index]:  # a review queue gathers these, which says nothing of the rest
+                        doubted.append(f"{name}. {reason}")
                     continue
                 values[len(readable)] = pixels
                 readable.append(index)
@@ -104,7 +116,8 @@ class Images:
             raise DataError(f"None of the {len(self)} images can be read.")
         files = np.array(names, object) if isinstance(self.sources[0], Path) else None
         groups = None if self.groups is None else np.array(self.groups, object)[readable]
-        return Pixels(values[: len(readable)], None if labels is None else labels[readable], files, groups)
+        labels = None if labels is None else labels[readable]
+        return Pixels(values[: len(readable)], labels, files, groups, picked=picked[readable])
 
     def _encoded(self, classes: Sequence[str]) -> NDArray[Any]:
         sets = self.label_sets()

@@ -45,9 +45,9 @@ def _leaders(links: NDArray[np.int64], count: int) -> NDArray[np.int64]:
 
 
 def one_of_each(data: Pixels, seed: int = 0) -> Pixels:
-    """A random photo of each item, in random order. These are the independent trials that all statistics count."""
+    """A random fair photo of each item, in random order: the independent trials that all statistics count."""
     data = with_items(data)
-    order = np.random.default_rng(seed).permutation(len(data))
+    order = np.random.default_rng(seed).permutation(data.fair_rows)
     # An item of many photos would tend to come early, so the photos are drawn apart from the items' order.
     _, drawn = np.unique(np.asarray(data.items)[order], return_index=True)
     rows = np.sort(order[drawn])
@@ -55,12 +55,13 @@ def one_of_each(data: Pixels, seed: int = 0) -> Pixels:
 
 
 def split_by_item(data: Pixels, share: float, seed: int) -> tuple[Pixels, Pixels]:
-    """The rest, and all photos of about `share` of the items. Every item has the same chance to be among those."""
+    """The rest, and the fair photos of about `share` of the items that have any. Each has the same chance."""
     data = with_items(data)
-    items, firsts = np.asarray(data.items), first_photos(data)
+    items, fair = np.asarray(data.items), data.fair_rows
+    firsts = fair[np.sort(np.unique(items[fair], return_index=True)[1])]
     labels = np.zeros(len(firsts)) if data.labels is None else data.labels[firsts]
     chosen = np.isin(items, items[firsts[split_by_class(labels, share, seed)[1]]])
-    return data.take(np.flatnonzero(~chosen)), data.take(np.flatnonzero(chosen))
+    return data.take(np.flatnonzero(~chosen)), data.take(fair[chosen[fair]])
 
 
 def first_photos(data: Pixels) -> NDArray[np.int64]:

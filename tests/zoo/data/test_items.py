@@ -154,3 +154,12 @@ def test_provenance_keeps_public_names_alone():
     kept = {"model": "hf/microsoft/resnet-50", "recipe": {"arch": "convnet"}}
     assert without_paths(kept) == kept
     assert without_paths({"recipe": {"arch": "hf//home/me/net"}}) == {"recipe": {"arch": "local"}}
+
+
+def test_a_picked_photo_is_never_a_trial_nor_held_out_and_never_trains_against_its_own_item():
+    rows = np.arange(120)
+    data = Pixels(np.zeros((120, 1, 2, 2), np.uint8), rows % 2, rows, items=rows // 2, picked=rows % 4 != 0)
+    assert sorted(one_of_each(data).files) == list(range(0, 120, 4))
+    rest, chosen = split_by_item(data, 0.5, 0)
+    assert len(chosen) == 15 and not chosen.picked.any()
+    assert set(rest.items) == set(range(60)) - set(chosen.items)

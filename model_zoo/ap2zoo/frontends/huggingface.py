@@ -25,6 +25,8 @@ from ap2zoo.frontends.timm_models import resizes_of
 from ap2zoo.frontends.transforms import Resize, levels_of, reproducing
 from ap2zoo.frontends.weights import LOSS, load_weights
 
+DEFAULT_BACKBONE = "hf/facebook/dinov2-small"  # under Apache 2.0
+_PINNED = {DEFAULT_BACKBONE: "ed25f3a31f01632728cabb09d1542f84ab7b0056"}
 _IMAGENET_CROP = 224 / 256  # LeViT's processor has it built in
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
@@ -57,15 +59,16 @@ def transformers_classifier(name: str, options: LoadOptions) -> Source:
 
 def transformers_backbone(name: str, size: tuple[int, int] | None, classes: int, dropout: float) -> Source:
     """With a new classifier, and no noise but dropout before it."""
+    revision = _PINNED.get(name, "main")
     with _library(name) as transformers:
-        config = _config(transformers, name, {})
+        config = _config(transformers, name, {"revision": revision})
         config.num_labels, config.architectures = classes, None
         _remove_dropout(config)
-        model, untrained, _ = _model(transformers, name, config)
+        model, untrained, _ = _model(transformers, name, config, revision)
         _check_backbone(name, model, untrained)
         [layer for layer in model.modules() if isinstance(layer, nn.Linear)][-1].reset_parameters()
         source = Source(name, insert_dropout(model, dropout))
-        return _with_preprocessing(transformers, source, LoadOptions(size=size))
+        return _with_preprocessing(transformers, source, LoadOptions({"revision": revision}, size=size))
 
 
 @contextmanager

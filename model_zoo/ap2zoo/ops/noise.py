@@ -49,6 +49,21 @@ OPS["dropout"] = Noise(
     trainable=False,
 )
 
+# Dropout of the distance from a centre. Pictures that all look alike share most of their features' size, and
+# plain dropout would drown the little that tells them apart.
+OPS["centred_dropout"] = Noise(
+    plain=lambda layer, x: x - layer.weights["centre"],
+    moments=lambda layer, x: dropout(
+        x._replace(mean=x.mean - layer.weights["centre"]), layer.attributes["rate"]
+    ),
+    sample=lambda layer, sampler, x: sampler.dropout(
+        x - layer.weights["centre"], site=layer.site, **layer.attributes
+    ),
+    describe=_described,
+    steps=False,
+    trainable=False,
+)
+
 
 @dataclass(frozen=True)
 class Uniform:

@@ -1,6 +1,6 @@
 """The manifest of a model that gives classes to images."""
 
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
@@ -11,6 +11,8 @@ from ap2serve.promises.accuracy import AccuracyFit
 from ap2serve.promises.decisions import DecisionRule
 from ap2serve.records import Ascending, Family, Positive, Record, require_distinct
 
+Guarantee = Literal["held-out", "cross-fitted"]
+
 
 class Calibration(Record):
     """What was fitted outside the graphs. The keys are the method families `ap1`, `ap2` and `mc`."""
@@ -19,6 +21,7 @@ class Calibration(Record):
     conformal_scores: dict[Family, Ascending] = Field(default_factory=dict)  # one for each image
     conformal_classes: dict[Family, list[NonNegativeInt]] = Field(default_factory=dict)  # of those images
     decisions: dict[Family, DecisionRule] = Field(default_factory=dict)
+    guarantee: Guarantee = "held-out"  # how the items that certify those were kept apart from the fits
     # Of familiar images' distances, at evenly spaced levels. In format 1, only ap2 gives a distance.
     novelty_quantiles: Ascending = Field(default_factory=list)
     ap1_novelty_quantiles: Ascending = Field(default_factory=list)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from ap2serve.bundle.graphs import AP1, Graph, graph_for
-from ap2serve.bundle.image_manifest import Capabilities, ImageManifest
+from ap2serve.bundle.image_manifest import Capabilities, Guarantee, ImageManifest
 from ap2serve.bundle.preprocessing import Preprocessing
 from ap2serve.errors import OptionError
 from ap2serve.inference.options import Options
@@ -26,6 +26,7 @@ class ModelInfo(Info):
     preprocessing: Preprocessing
     capabilities: Capabilities
     lowest_max_error: dict[str, float] = Field({}, description="For each method that offers decisions.")
+    guarantee: Guarantee | None = Field(None, description="The kind that its sets and decisions have.")
 
 
 class ImageTask(Task[ImageManifest, Scores]):
@@ -40,6 +41,8 @@ class ImageTask(Task[ImageManifest, Scores]):
         super().__init__(manifest)
         self.input_shape, self.output_names = manifest.preprocessing.input_shape, manifest.classes
         self.info |= {name: getattr(manifest, name) for name in ("classes", "preprocessing", "capabilities")}
+        if manifest.calibration.conformal_scores:
+            self.info["guarantee"] = manifest.calibration.guarantee
         if not manifest.capabilities.dropout:
             self.info["noise"] = "input"  # format 1 does not say
             self.usual_graphs = [graph_for(Method.AP2, input_noise=True), AP1]

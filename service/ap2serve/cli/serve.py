@@ -1,5 +1,6 @@
 """`ap2 serve`."""
 
+import math
 import os
 import re
 from collections.abc import Callable
@@ -58,6 +59,10 @@ class _UnsplitPath(click.Path):
     "--reload-s", click.FloatRange(min=0, max=1e6), "How often to scan --models for changes; 0 never does."
 )
 @_option("--keep-versions", _COUNT, "Load only the newest N versions of each model. Default: all.")
+@_option("--store", str, "Keep the images that need a person: in this SQLite file, or at a PostgreSQL URL.")
+@_option("--audit-share", click.FloatRange(0, 1), "The share of all images that a store draws for an audit.")
+@_option("--store-max-mb", _AMOUNT, "Beyond this size, a store drops its oldest unlabelled images.")
+@_option("--store-max-days", _AMOUNT, "How long a store keeps an unlabelled image.")
 @_option("--host", str, "The address to listen on; 0.0.0.0 for all.")
 @_option("--port", click.IntRange(0, 65535), "The port; 0 takes a free one.")
 @click.option(
@@ -74,7 +79,7 @@ class _UnsplitPath(click.Path):
     is_flag=True,
     envvar="AP2_NO_AUTH",
     show_envvar=True,
-    help="Serve your own models to other machines with no key.",
+    help="Serve your own models, or a store, to other machines with no key.",
 )
 @click.option(
     "--cors-origin",
@@ -106,12 +111,14 @@ def serve(
     api_key: tuple[str, ...], api_key_file: Path | None, cors_origin: tuple[str, ...], **settings: Any
 ) -> None:
     """Serve bundles, folders of bundles, or the built-in fashion-mnist model."""
-    for variable in ("AP2_API_KEY", "AP2_API_KEY_FILE"):
+    for variable in ("AP2_API_KEY", "AP2_API_KEY_FILE", "AP2_STORE"):
         if os.environ.get(variable) == "":  # click takes that for no variable at all
             raise OptionError(
                 f"{variable} is set but empty, as when a secret is missing. Fill it or unset it."
             )
     settings["max_error"] = parse_options([("max_error", settings["max_error"])]).max_error  # no NaN
+    if math.isnan(settings["audit_share"]):
+        raise OptionError("--audit-share must be a share from 0 to 1, such as 0.02.")
     settings["api_keys"] = read_keys(api_key, api_key_file)
     if settings["api_keys"] and settings["no_auth"]:
         raise OptionError("--no-auth (AP2_NO_AUTH) is given together with an API key. Leave out one of them.")

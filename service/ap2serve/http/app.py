@@ -6,14 +6,16 @@ from contextlib import asynccontextmanager
 from importlib.metadata import version
 
 from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from ap2serve.http import feedback, openapi, predict, status, v2, web
+from ap2serve.http import feedback, openapi, predict, review, status, v2, web
 from ap2serve.http.errors import RequestError, reported
 from ap2serve.http.middleware import middleware_for
 from ap2serve.serving.service import Service
 from ap2serve.serving.settings import Settings
 from ap2serve.serving.worker import SupervisorChannel
+from ap2serve.text import quoted
 
 
 def create_app(settings: Settings, supervisor: SupervisorChannel | None = None) -> FastAPI:
@@ -40,14 +42,19 @@ def create_app(settings: Settings, supervisor: SupervisorChannel | None = None) 
             "logs": False,
         },  # or each request looks for a collector
         middleware=middleware_for(service),
-        exception_handlers={HTTPException: _refuse_route},
+        exception_handlers={HTTPException: _refuse_route, RequestValidationError: _refuse_parameter},
     )
     app.state.service = service
-    for module in (predict, v2, feedback, status, web):
+    for module in (predict, v2, feedback, review, status, web):
         app.routes.extend(module.router.routes)  # `include_router` would match each request twice
     app.mount("/static", web.files)
     openapi.complete(app, with_keys=bool(settings.api_keys))
     return app
+
+
+async def _refuse_parameter(request: Request, error: RequestValidationError) -> Response:
+    first = error.errors()[0]
+    return reported(request.scope, RequestError(f"{quoted(first['loc'][-1])} is invalid: {first['msg']}."))
 
 
 async def _refuse_route(request: Request, error: HTTPException) -> Response:

@@ -28,14 +28,20 @@ _REQUEST_ID = re.compile(rb"[\w.:=/+-]{1,128}")
 _REBALANCE_S = 0.05  # between closed connections, so that the last one has landed
 _HOST = re.compile(r"^\w+://[^/]*")
 # A prefix that begins so cannot be told from a route, so the proxy must take it off.
-_ROUTE_START = re.compile(r"/(predict|feedback|models|metrics|docs|static|page|v2|v2/(health|models)(/.*)?)")
+_ROUTE_START = re.compile(
+    r"/(predict|feedback|review|models|metrics|docs|static|page|v2|v2/(health|models)(/.*)?)"
+)
 
 
 def middleware_for(service: Service) -> list[Middleware]:
     """Outermost first. Refusals are made inside CORS, so that a browser can read them."""
     settings, exposed = service.settings, ["X-Request-Id", "Retry-After", HEADER_LENGTH]
     cors = Middleware(
-        CORSMiddleware, settings.cors_origins, ["GET", "HEAD", "POST"], ["*"], expose_headers=exposed
+        CORSMiddleware,
+        settings.cors_origins,
+        ["GET", "HEAD", "POST", "PUT", "DELETE"],
+        ["*"],
+        expose_headers=exposed,
     )
     stack = [
         Middleware(RootPathMiddleware, service) if settings.root_path else None,

@@ -8,6 +8,7 @@ from typing import Any
 
 from fastapi import FastAPI
 from PIL import Image, ImageDraw
+from pydantic import BaseModel
 
 from ap2serve.http.errors import ErrorReply
 from ap2serve.http.tensors import InferenceRequest
@@ -21,7 +22,7 @@ Json = dict[str, Any]
 _ERRORS = {
     400: "An image, an option or the body is bad.",
     401: "The server has API keys, and the request has none of them.",
-    404: "There is no such model or version.",
+    404: "There is no such model, version or stored image.",
     408: "The body did not arrive in time.",
     413: "The body, an image, or the number of images is over its limit.",
     415: "The body is compressed.",
@@ -33,6 +34,15 @@ _BINARY = {"type": "string", "format": "binary"}
 
 def errors(*statuses: int) -> dict[int | str, Json]:
     return {status: {"model": ErrorReply, "description": _ERRORS[status]} for status in statuses}
+
+
+def json_body(kind: type[BaseModel]) -> Json:
+    return {
+        "requestBody": {
+            "required": True,
+            "content": {"application/json": {"schema": kind.model_json_schema()}},
+        }
+    }
 
 
 def path_parameters(path: str) -> list[Json]:
@@ -78,7 +88,7 @@ def _add_examples(paths: Json, registry: Registry) -> None:
         for operation in operations.values():
             for parameter in operation.get("parameters", ()):
                 if parameter["in"] == "path":
-                    parameter["example"] = named[parameter["name"]]
+                    parameter["example"] = named.get(parameter["name"], "0" * 32)
             if body := bodies.get(path.rpartition("/")[2]):
                 operation["requestBody"]["content"]["application/json"]["example"] = body
 

@@ -15,7 +15,7 @@ from dataclasses import replace
 
 import uvicorn
 
-from ap2serve.errors import Ap2Error
+from ap2serve.errors import Ap2Error, OptionError
 from ap2serve.http.app import create_app
 from ap2serve.http.protocol import HttpProtocol
 from ap2serve.images.formats import align_pillow_limit
@@ -40,6 +40,7 @@ def run_server(settings: Settings) -> None:
     with _bind(settings.host, settings.port) as listener:
         is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
         settings = replace(settings, built_in_only=not (is_local or settings.api_keys or settings.no_auth))
+        _check_store(settings)
         _announce_keys(settings, is_local)
         if settings.workers == 1:
             server = _start(settings)
@@ -151,6 +152,20 @@ def _bind(host: str, port: int) -> socket.socket:
         message = f"Cannot listen on {host} port {port}: {error.strerror}. Choose another --host or --port."
         raise Ap2Error(message) from error
     return listener
+
+
+def _check_store(settings: Settings) -> None:
+    """Before any worker starts, so that a mistake is told once, and they do not all set it up at once."""
+    if settings.store is None:
+        return
+    if settings.built_in_only:
+        raise OptionError(
+            "Anyone who can reach this machine could see and label the images in the store. "
+            "Give --api-key (AP2_API_KEY), or --no-auth (AP2_NO_AUTH=1) if that is what you want."
+        )
+    from ap2serve.review.store import Store  # it needs an extra
+
+    Store(settings.store, create=True).close()
 
 
 def _announce_keys(settings: Settings, is_local: bool) -> None:

@@ -13,6 +13,7 @@ from ap2serve.inference.options import Options
 from ap2serve.inference.task import Columns
 from ap2serve.methods import Method
 from ap2serve.promises.decisions import ACCEPT, REVIEW
+from ap2serve.review.records import ModelStatus
 from ap2serve.serving import drift
 from ap2serve.serving.feedback import FeedbackMetrics
 from ap2serve.serving.readings import Family, Merge, Reading, Recent, Series, Summarise
@@ -21,6 +22,14 @@ _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 
 _SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
 _SET_SIZES = (1, 2, 3, 5, 10, 30, 100)
 _NATS = (0.01, 0.05, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 5)
+_STORE_GAUGES = {
+    "ap2_store_up": "1 if the store can be read and written.",
+    "ap2_store_images": "Stored images: each an unlabelled audit, an unlabelled review, or labelled.",
+    "ap2_audit_wait_seconds": "The age of the oldest audit that has no label.",
+    "ap2_acceptance_stopped": "1 for a version that audits have stopped.",
+    "ap2_audit_labels": "The labelled audits behind a rate.",
+    "ap2_audit_rate": "A rate among audits, the ends of its 95% interval, and what was promised.",
+}
 
 prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 
@@ -66,6 +75,7 @@ class Metrics:
         self._entropy = histogram("ap2_entropy_nats", "Entropy of each answer.", _NATS, "model")
         self._set_size = histogram("ap2_prediction_set_size", "Classes in each set.", _SET_SIZES, "model")
         self._decisions = counter("ap2_decisions", "Images accepted, or sent to review.", "model", "decision")
+        self.store_dropped = counter("ap2_store_dropped_images", "Unlabelled images that were lost.", "cause")
         self.feedback = FeedbackMetrics(counter)
         self._accuracy = drift.AccuracyWatch(self.recent(drift.GAUGES, drift.summarise))
         self._in_service: set[tuple[object, ...]] = set()
@@ -134,3 +144,32 @@ class Metrics:
                 series: dict[Series, object] = {(name, (("model", model),)): rows[model] for model in rows}
                 reading[name] = Family("gauge", text, "recent", series, (summarise, place))
         return reading
+
+
+def store_gauges(statuses: list[ModelStatus], is_up: bool) -> Reading:
+    """All workers see one store, so the one that is scraped reads these."""
+    reading = {name: Family("gauge", text, "max", {}) for name, text in _STORE_GAUGES.items()}
+
+    def put(name: str, value: float, **labels: str) -> None:
+        reading[name].values[name, tuple(labels.items())] = value
+
+    put("ap2_store_up", is_up)
+    for status in statuses:
+        counts = {
+            "audit": status.waiting_audits,
+            "review": status.waiting_reviews,
+            "labelled": status.labelled,
+        }
+        for state, count in counts.items():
+            put("ap2_store_images", count, model=status.model, state=state)
+        put("ap2_audit_wait_seconds", status.audit_wait_s, model=status.model)
+        for version in status.versions:
+            named = {"model": status.model, "version": version.version}
+            put("ap2_acceptance_stopped", bool(version.stopped), **named)
+            # Where clients ask for several rates, the one with the most audits comes last, and stands.
+            for rate in sorted(version.rates, key=lambda rate: rate.audits):
+                labels = named | {"measure": rate.measure, "class": rate.class_name}
+                put("ap2_audit_labels", rate.audits, **labels)
+                for value in ("rate", "low", "high", "promised")[: 4 if rate.promised else 3]:
+                    put("ap2_audit_rate", getattr(rate, value), **labels | {"of": value})
+    return reading

@@ -85,7 +85,7 @@ class Registry:
         causes = [
             why_no_decisions(model, self._max_error) for model in newest if "max_error" in model.task.takes
         ]
-        if causes and all(causes):
+        if causes and all(causes) and not settings.store:  # with one, labels can be gathered meanwhile
             raise OptionError(f"No model can give decisions at --max-error {self._max_error}. {causes[0]}")
         if others is None:
             if clash := next(iter(self._choose_served().values()), None):

@@ -46,6 +46,11 @@ class Service:
         self.settings = settings
         self.metrics = Metrics()
         self.registry = Registry(settings, device, self.metrics, supervisor.others if supervisor else None)
+        self.reviews = None
+        if settings.store is not None:
+            from ap2serve.serving.reviews import Reviews  # it needs an extra
+
+            self.reviews = Reviews(settings.store, settings, self.registry, self.metrics)
         self.watchdog = Watchdog(settings.timeout_s)
         self.admission = Admission(settings, self.metrics)
         self.decoder = Decoder(device.threads, settings.max_megapixels, self.watchdog)
@@ -72,7 +77,10 @@ class Service:
         options = with_default_max_error(request.options.seeded(), model, self.settings.max_error)
         with self.admission.inference(len(request.inputs), options, request.deadline) as forecast:
             model.task.check_options(options)
-            answers = await self._pipeline.answer(replace(request, options=options), forecast)
+            request = replace(request, options=options)
+            answers = await self._pipeline.answer(request, forecast)
+            if self.reviews and "label" in model.task.gives:
+                answers = await self.reviews.take(request, answers, self.decoder)
         if not request.is_preview:
             self.metrics.observe_request(model, options, answers, request.deadline.started)
         return options, answers
@@ -85,9 +93,13 @@ class Service:
 
     def exposition(self) -> bytes:
         """The metrics of all workers. It waits for them, so it is not for the event loop."""
-        return exposition((self._supervisor and self._supervisor.all_readings()) or self.metrics.reading())
+        of_store = self.reviews.reading() if self.reviews else {}
+        of_workers = (self._supervisor and self._supervisor.all_readings()) or self.metrics.reading()
+        return exposition(of_workers | of_store)
 
     def close(self) -> None:
+        if self.reviews:
+            self.reviews.close()
         self.registry.close()
         self._pipeline.close()
         self.decoder.close()

@@ -14,6 +14,11 @@ class Settings:
     reload_s: float = 2.0
     keep_versions: int | None = None
 
+    store: str | None = field(default=None, repr=False)
+    audit_share: float = 0.02
+    store_max_mb: float = 10_000.0
+    store_max_days: float = 30.0
+
     host: str = "127.0.0.1"
     port: int = 8000
     api_keys: tuple[str, ...] = field(default=(), repr=False)

@@ -46,6 +46,8 @@ class Estimate(BaseModel):
         None,
         description="Why a person should check this image whatever its numbers say. It is never accepted.",
     )
+    id: str | None = Field(None, description="Names the image under `/review`. Null without a store.")
+    audit: bool | None = Field(None, description="Whether it was drawn for an audit. Null without a store.")
     embedding: list[float] | None = Field(
         None, description="The last hidden features, with the noise off. Null without that option."
     )

@@ -1,0 +1,56 @@
+"""What labelled audits say of a promise. docs/review.md explains the guarantees."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+TESTED_AUDITS = 5000  # of one promise, the latest. Leaving older ones out only makes a stop less likely
+_RISK = 0.05
+_WORSE_ODDS = np.array([[2.0], [5.0], [10.0]])  # of a failure, as multiples of the promised ones
+# While promises hold, their evidence grows by at most 1 a check on average, and an audit is at most 2 checks.
+_ENOUGH_EVIDENCE = 2 * 10_000 / _RISK
+
+
+class Check(NamedTuple):
+    measure: str  # automated, error or miss
+    class_name: str  # of a miss
+    promised: float | None
+    event: int  # 1 if the image counts towards the measure
+
+
+def checks(promises: Mapping[str, Any], accepted: bool, answer: str, truth: str | None) -> Iterator[Check]:
+    wrong = int(accepted and answer != truth)
+    yield Check("automated", "", None, int(accepted))
+    if accepted and promises.get("max_error"):
+        yield Check("error", "", promises["max_error"], wrong)
+    if truth in (promises.get("max_miss") or {}):
+        yield Check("miss", str(truth), promises["max_miss"][truth], wrong)
+
+
+def is_broken(newest_first: Sequence[int], promised: float) -> bool:
+    """Shiryaev and Roberts's test: the likelihood ratio of a worse rate, summed over when it may have begun.
+
+    So a long sound period earns no credit that a bad one would first have to use up.
+    """
+    steps = np.asarray(newest_first) * np.log(_WORSE_ODDS) - np.log1p(promised * (_WORSE_ODDS - 1))
+    return bool(np.logaddexp.reduce(steps.cumsum(1), None) >= math.log(_ENOUGH_EVIDENCE * len(_WORSE_ODDS)))
+
+
+def interval(events: int, trials: int) -> tuple[float, float]:
+    """Holds the true rate after every trial at once, at 95%: Robbins's mixture, with Jeffreys's prior."""
+    others = trials - events
+    mixture = (
+        math.lgamma(events + 0.5) + math.lgamma(others + 0.5) - math.lgamma(trials + 1) - math.log(math.pi)
+    )
+
+    def edge(outside: float) -> float:
+        inside = events / trials
+        while abs(outside - inside) > 1e-7:
+            rate = (inside + outside) / 2
+            fits = events * math.log(rate) + others * math.log1p(-rate) > mixture + math.log(_RISK)
+            inside, outside = (rate, outside) if fits else (inside, rate)
+        return outside
+
+    return edge(0.0), edge(1.0)

@@ -1,0 +1,50 @@
+"""The first format. Times are Unix seconds."""
+
+from typing import Any
+
+from alembic import op
+from sqlalchemy import BigInteger, Boolean, Column, Double, ForeignKey, LargeBinary, Text
+
+revision, down_revision = "1", None
+
+
+def upgrade() -> None:
+    _table(
+        "ap2_images",
+        {"id": Text},
+        *_columns(Text, "model name answer short_list review_reason promises label holder"),
+        *_columns(BigInteger, "version state size"),
+        *_columns(Boolean, "audit fair accepted"),
+        *_columns(Double, "created labelled_at held_until"),
+    )
+    op.create_index("ap2_queue", "ap2_images", ["state", "created"])
+    op.create_index("ap2_queue_by_model", "ap2_images", ["model", "state", "created"])
+    # Apart from the rest, which a label or a lease rewrites.
+    image = Column("id", Text, ForeignKey("ap2_images.id", ondelete="CASCADE"), primary_key=True)
+    op.create_table("ap2_files", image, Column("data", LargeBinary))
+    # Kept in step with the images, so that nothing has to count them.
+    _table("ap2_totals", {"model": Text, "state": BigInteger}, *_columns(BigInteger, "images size"))
+    _table(
+        "ap2_versions",
+        {"model": Text, "version": BigInteger},
+        *_columns(Text, "classes stopped"),
+        *_columns(Double, "lifted_at"),
+    )
+    # What each labelled audit says of each measure.
+    _table(
+        "ap2_checks",
+        {"id": Text, "measure": Text},
+        *_columns(Text, "model class_name"),
+        *_columns(BigInteger, "version event"),
+        *_columns(Double, "promised created"),
+    )
+    by_promise = ["model", "version", "measure", "class_name", "promised", "created", "event"]
+    op.create_index("ap2_checks_by_promise", "ap2_checks", by_promise)
+
+
+def _table(name: str, key: dict[str, Any], *others: Column[Any]) -> None:
+    op.create_table(name, *(Column(part, kind, primary_key=True) for part, kind in key.items()), *others)
+
+
+def _columns(kind: Any, names: str) -> list[Column[Any]]:
+    return [Column(name, kind) for name in names.split()]

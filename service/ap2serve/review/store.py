@@ -1,0 +1,242 @@
+"""The images that need a person, their labels, and the versions that audits have stopped."""
+
+import json
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+from ap2serve.errors import Ap2Error
+from ap2serve.review import audits
+from ap2serve.review.database import Database, Sql
+from ap2serve.review.records import Entry, Item, Labelled, ModelStatus, Rate, VersionStatus
+from ap2serve.text import quoted
+
+AUDIT, REVIEW, LABELLED = range(3)  # an image's state, in the order of the queue
+LEASE_S, UNCHECKED_AFTER_S = 600, 86_400
+_ROW_BYTES = 1000  # what an image takes beside its file
+_DROPS_AT_ONCE = 200
+_VERSION = "model = :model AND version = :version"
+
+
+class NotStoredError(Ap2Error):
+    code, status = "unknown_image", 404
+
+
+class Store:
+    """What a method has written is on the disk when it returns."""
+
+    def __init__(self, location: str, *, create: bool = False) -> None:
+        self._database = Database(location, create)
+        self._transaction, self.close = self._database.transaction, self._database.close
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def add(self, entries: Sequence[Entry], max_bytes: float, max_age_s: float) -> Counter[str]:
+        """An image keeps its first answer. Gives how many unlabelled ones were dropped, by `size` and `age`."""
+        with self._transaction(writes=True) as sql:
+            for (model, version), classes in {(e.model, e.version): e.classes for e in entries}.items():
+                values = {"model": model, "version": version, "classes": json.dumps(classes), "lifted_at": 0}
+                _insert(sql, "ap2_versions", values, "(model, version) DO UPDATE SET classes = :classes")
+            added = []
+            for entry in entries:
+                row = entry._asdict() | {"short_list": json.dumps(entry.short_list), "held_until": 0}
+                row |= {"state": AUDIT if entry.audit else REVIEW, "size": len(row.pop("data")) + _ROW_BYTES}
+                del row["classes"]
+                if _insert(sql, "ap2_images", row):
+                    _insert(sql, "ap2_files", {"id": entry.id, "data": entry.data})
+                    added.append(row)
+            _count(sql, added, +1)
+            return _drop(sql, max_bytes, time.time() - max_age_s, len(entries) + _DROPS_AT_ONCE)
+
+    def queue(self, limit: int, model: str | None = None, reviewer: str | None = None) -> list[Item]:
+        """A `reviewer` gets only what no other holds, holds it in turn, and sees no answer to an audit."""
+        query = f"SELECT * FROM ap2_images WHERE state < {LABELLED}" + " AND model = :model" * bool(model)
+        query += " AND (held_until < :now OR holder = :reviewer)" * bool(reviewer)
+        with self._transaction(writes=bool(reviewer)) as sql:
+            values = {"model": model, "reviewer": reviewer, "now": time.time(), "limit": limit}
+            rows = sql(f"{query} ORDER BY state, created LIMIT :limit", **values).mappings().all()
+            for row in rows if reviewer else ():
+                _hold(sql, row["id"], reviewer)
+        return [_item(row, blind=bool(reviewer and row["audit"])) for row in rows]
+
+    def skip(self, id: str) -> None:
+        with self._transaction(writes=True) as sql:
+            _hold(sql, _row(sql, id)["id"], None)
+
+    def image(self, id: str) -> bytes:
+        return self.file(id)[1]
+
+    def file(self, id: str) -> tuple[str, bytes]:
+        """The model's name, and the file as it was sent."""
+        with self._transaction() as sql:
+            row = _row(sql, id, "ap2_images JOIN ap2_files USING (id)")
+        return row["model"], row["data"]
+
+    def label(self, id: str, label: str | None) -> None:
+        """None says that it is none of the classes. An audit's label may stop the version that answered it."""
+        with self._transaction(writes=True) as sql:
+            row = _row(sql, id)
+            if label is not None and label not in _classes(sql, row["model"]):
+                advice = "Give a class by name, as /models lists them, or null for none of them."
+                raise Ap2Error(f"{row['model']} has no class {quoted(label)}. {advice}", code="unknown_label")
+            _move(sql, row, LABELLED, label)
+            if row["audit"]:
+                for check in audits.checks(
+                    json.loads(row["promises"]), row["accepted"], row["answer"], label
+                ):
+                    _check(sql, row, check)
+
+    def unlabel(self, id: str) -> None:
+        with self._transaction(writes=True) as sql:
+            row = _row(sql, id)
+            _move(sql, row, AUDIT if row["audit"] else REVIEW, None)
+
+    def delete(self, id: str) -> None:
+        """What an audit said of its promises stays, or deleting the failures would mend the figures."""
+        with self._transaction(writes=True) as sql:
+            _delete(sql, [_row(sql, id)])
+        self._database.erase_deleted()
+
+    def labelled(self) -> list[Labelled]:
+        """Oldest first, without those that are none of the classes."""
+        query = (
+            f"SELECT * FROM ap2_images WHERE state = {LABELLED} AND label IS NOT NULL ORDER BY created, id"
+        )
+        with self._transaction() as sql:
+            return [Labelled(**row) for row in sql(query).mappings()]
+
+    def stops(self) -> dict[tuple[str, int], str]:
+        """Why each stopped version was stopped."""
+        with self._transaction() as sql:
+            rows = sql("SELECT model, version, stopped FROM ap2_versions WHERE stopped IS NOT NULL")
+            return {(model, version): reason for model, version, reason in rows}
+
+    def lift(self, model: str, version: int) -> None:
+        """Only audits of later images can stop the version again."""
+        lift = f"UPDATE ap2_versions SET stopped = NULL, lifted_at = :now WHERE {_VERSION} AND stopped IS NOT NULL"
+        with self._transaction(writes=True) as sql:
+            sql(lift, model=model, version=version, now=time.time())
+
+    def status(self, in_service: Mapping[str, Iterable[int]]) -> list[ModelStatus]:
+        stops, statuses = self.stops(), []
+        with self._transaction() as sql:
+            totals = Counter(
+                {(m, state): n for m, state, n in sql("SELECT model, state, images FROM ap2_totals")}
+            )
+            for model in sorted({*in_service, *(model for model, _ in totals)}):
+                oldest = f"SELECT min(created) FROM ap2_images WHERE model = :model AND state = {AUDIT}"
+                wait_s = max(0, time.time() - (sql(oldest, model=model).scalar() or float("inf")))
+                versions = []
+                for version in sorted(in_service.get(model, ()), reverse=True):
+                    rates, stopped = _rates(sql, model, version), stops.get((model, version))
+                    unchecked = not rates or wait_s > UNCHECKED_AFTER_S
+                    versions.append(VersionStatus(str(version), stopped, unchecked, rates))
+                counts = totals[model, AUDIT], totals[model, REVIEW], totals[model, LABELLED]
+                statuses.append(ModelStatus(model, _classes(sql, model), *counts, wait_s, versions))
+        return statuses
+
+
+def _insert(sql: Sql, table: str, values: Mapping[str, object], on_conflict: str = "DO NOTHING") -> bool:
+    statement = f"INSERT INTO {table} ({', '.join(values)}) VALUES (:{', :'.join(values)})"
+    return bool(sql(f"{statement} ON CONFLICT {on_conflict}", **values).rowcount)
+
+
+def _row(sql: Sql, id: str, tables: str = "ap2_images") -> Any:
+    if row := sql(f"SELECT * FROM {tables} WHERE id = :id", id=id).mappings().first():
+        return row
+    raise NotStoredError(
+        f"The store has no image {quoted(id)}. It keeps only audits and reviews, for a while."
+    )
+
+
+def _item(row: Any, blind: bool) -> Item:
+    named = row["id"], row["model"], str(row["version"]), row["name"], "audit" if row["audit"] else "review"
+    if blind:
+        return Item(*named, None, [], None)
+    return Item(*named, row["answer"], json.loads(row["short_list"]), row["review_reason"])
+
+
+def _classes(sql: Sql, model: str) -> list[str]:
+    lists = sql("SELECT classes FROM ap2_versions WHERE model = :model ORDER BY version DESC", model=model)
+    return list(dict.fromkeys(name for names in lists.scalars() for name in json.loads(names)))
+
+
+def _hold(sql: Sql, id: str, holder: str | None) -> None:
+    update = "UPDATE ap2_images SET holder = :holder, held_until = :until WHERE id = :id"
+    sql(update, id=id, holder=holder, until=time.time() + LEASE_S)
+
+
+def _move(sql: Sql, row: Any, state: int, label: str | None) -> None:
+    update = "UPDATE ap2_images SET state = :state, label = :label, labelled_at = :now WHERE id = :id"
+    sql(update, id=row["id"], state=state, label=label, now=time.time())
+    sql("DELETE FROM ap2_checks WHERE id = :id", id=row["id"])
+    _count(sql, [row], -1)
+    _count(sql, [{**row, "state": state}], +1)
+
+
+def _count(sql: Sql, rows: Sequence[Any], sign: int) -> None:
+    add = "(model, state) DO UPDATE SET images = ap2_totals.images + :images, size = ap2_totals.size + :size"
+    for model, state in {(row["model"], row["state"]) for row in rows}:
+        sizes = [row["size"] for row in rows if (row["model"], row["state"]) == (model, state)]
+        values = {"model": model, "state": state, "images": sign * len(sizes), "size": sign * sum(sizes)}
+        _insert(sql, "ap2_totals", values, add)
+
+
+def _delete(sql: Sql, rows: Sequence[Any]) -> None:
+    for row in rows:
+        sql("DELETE FROM ap2_images WHERE id = :id", id=row["id"])
+    _count(sql, rows, -1)
+
+
+def _drop(sql: Sql, max_bytes: float, oldest: float, at_most: int) -> Counter[str]:
+    """Unlabelled reviews go before unlabelled audits, and the oldest first."""
+    excess, dropped = int(sql("SELECT sum(size) FROM ap2_totals").scalar() or 0) - max_bytes, Counter[str]()
+    for state in (REVIEW, AUDIT):
+        query = "SELECT * FROM ap2_images WHERE state = :state" + " AND created < :oldest" * (excess <= 0)
+        values, rows = {"state": state, "oldest": oldest, "limit": at_most - dropped.total()}, []
+        for row in sql(f"{query} ORDER BY created LIMIT :limit", **values).mappings().all():
+            if row["created"] < oldest or excess > 0:
+                dropped["age" if row["created"] < oldest else "size"] += 1
+                excess -= row["size"]
+                rows.append(row)
+        _delete(sql, rows)
+    return dropped
+
+
+def _check(sql: Sql, row: Any, check: audits.Check) -> None:
+    """Records the check, and stops the version if it shows the promise to be broken."""
+    values = {name: row[name] for name in ("id", "model", "version", "created")} | check._asdict()
+    _insert(sql, "ap2_checks", values)
+    latest = f"""SELECT event FROM ap2_checks
+        WHERE {_VERSION} AND measure = :measure AND class_name = :class_name AND promised = :promised
+        AND created > (SELECT lifted_at FROM ap2_versions WHERE {_VERSION})
+        ORDER BY created DESC LIMIT {audits.TESTED_AUDITS}"""
+    if (
+        check.event
+        and check.promised
+        and audits.is_broken(sql(latest, **values).scalars().all(), check.promised)
+    ):
+        promise = f"max_{check.measure}={check.class_name}{':' * bool(check.class_name)}{check.promised:g}"
+        reason = (
+            f"Audits show that version {row['version']} no longer keeps {promise}. "
+            "It accepts nothing until a new version comes or an operator lifts the stop."
+        )
+        sql(
+            f"UPDATE ap2_versions SET stopped = :why WHERE {_VERSION} AND stopped IS NULL",
+            why=reason,
+            **values,
+        )
+
+
+def _rates(sql: Sql, model: str, version: int) -> list[Rate]:
+    query = f"""SELECT measure, class_name, promised, count(*), sum(event) FROM ap2_checks WHERE {_VERSION}
+        GROUP BY measure, class_name, promised ORDER BY measure, class_name, promised"""
+    return [
+        Rate(*promise, trials, int(events), int(events) / trials, *audits.interval(int(events), trials))
+        for *promise, trials, events in sql(query, model=model, version=version)
+    ]

@@ -30,6 +30,7 @@ _TURN_S = 0.05  # longer than a batch of small files takes to read
 
 def row_schema(options: Options) -> pa.Schema:
     fields = [(name, _arrow_type(field.annotation)) for name, field in Estimate.model_fields.items()]
+    fields = [field for field in fields if field[0] not in ("id", "audit")]  # an archive has no store
     compared = [(method, pa.struct(fields)) for method in options.compare]
     comparisons = [("comparisons", pa.struct(compared))] if compared else []  # Parquet has no empty struct
     return pa.schema([*fields, *comparisons, ("error", pa.string()), ("code", pa.string())])

@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 from ap2serve.bundle.files import resolve
 from ap2serve.tasks import open_bundle
 from ap2zoo.calibration.parts import divide
+from ap2zoo.calibration.pipeline import CalibrationOptions
 from ap2zoo.commands.common import zoo_command
 from ap2zoo.data.fingerprints import fingerprints
 from ap2zoo.data.images import Images
 from ap2zoo.data.items import unseen
 from ap2zoo.data.sources import open_data
-from ap2zoo.publish.task import Settings
-from ap2zoo.tasks.classification import Classification
+from ap2zoo.publish.publishing import publish, reopened
+from ap2zoo.tasks.classification import CLASSIFICATION
 from ap2zoo.training.recipe import Recipe
 
 
@@ -54,8 +55,8 @@ def main(model: Path, data: str) -> None:
     )
     trained_on = fingerprints(training.values)
     parts, test = divide(unseen(validation, trained_on), recipe.seed), unseen(test, trained_on)
-    task = replace(Classification.reopened(bundle, keep_match=True), trained_on=trained_on)
-    click.echo(task.publish(model, parts, Settings(seed=recipe.seed, keep_match=True), test))
+    classifier = replace(reopened(bundle, CLASSIFICATION, keep_match=True), trained_on=trained_on)
+    click.echo(publish(classifier, model, parts, CalibrationOptions(seed=recipe.seed, keep_match=True), test))
 
 
 if __name__ == "__main__":

@@ -44,13 +44,15 @@ def untrained_module(architecture, shape, classes):
 def export(name):
     """A short calibration on noise, so that the graph has every part that a real one has."""
     from ap2zoo.calibration.parts import divide
+    from ap2zoo.calibration.pipeline import CalibrationOptions
     from ap2zoo.data.images import Pixels
     from ap2zoo.frontends.pytorch.trace import trace
     from ap2zoo.passes.simplify import simplify
     from ap2zoo.publish.assembly import assemble
-    from ap2zoo.publish.task import Settings
+    from ap2zoo.publish.classifier import Classifier
+    from ap2zoo.publish.publishing import fitted
     from ap2zoo.publish.writing import write_bundle
-    from ap2zoo.tasks.classification import Classification
+    from ap2zoo.tasks.classification import CLASSIFICATION
 
     architecture, shape, count, exact = UNTRAINED[name]
     network = simplify(trace(untrained_module(architecture, shape, count), shape))
@@ -58,8 +60,8 @@ def export(name):
     classes = [str(index) for index in range(count)]
     noise = np.random.default_rng(0).integers(256, size=(_IMAGES, *shape), dtype=np.uint8)
     parts = divide(Pixels(noise, None))
-    task = Classification(network, preprocessing, classes, input_noise=False)
-    task = task.calibrated(parts, Settings(exact, effort=1e-3))
+    task = Classifier(network, CLASSIFICATION, preprocessing, classes, input_noise=False)
+    task = fitted(task, parts.fitting, CalibrationOptions(exact, effort=1e-3))
     shutil.rmtree(FOLDER / name, ignore_errors=True)
     (FOLDER / name).mkdir(parents=True)
     bundle = assemble(task, FOLDER / name)

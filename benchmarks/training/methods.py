@@ -18,6 +18,7 @@ from ap2serve.inference.runtime import Runtime
 from ap2serve.tasks import open_bundle
 from ap2zoo.calibration.accuracy import accuracy_estimate
 from ap2zoo.calibration.parts import divide
+from ap2zoo.calibration.pipeline import CalibrationOptions
 from ap2zoo.calibration.temperature import fit_temperature
 from ap2zoo.commands.common import zoo_command
 from ap2zoo.data.data_set import DataSet
@@ -31,9 +32,10 @@ from ap2zoo.ir import anatomy
 from ap2zoo.ir.network import INPUT
 from ap2zoo.ir.run import run_plain
 from ap2zoo.passes.simplify import simplify
+from ap2zoo.publish.classifier import Classifier
 from ap2zoo.publish.findings import processor_seconds
-from ap2zoo.publish.task import Settings
-from ap2zoo.tasks.classification import SOFTMAX, Classification
+from ap2zoo.publish.publishing import publish
+from ap2zoo.tasks.classification import CLASSIFICATION, SOFTMAX
 from ap2zoo.training import backbones, loop
 from ap2zoo.training.freezing import fast_layout
 from ap2zoo.training.preparation import prepare
@@ -49,10 +51,10 @@ EFFORT = 0.5
 ENSEMBLE = f"ensemble of {MEMBERS}"
 
 
-class Unmonitored(Classification):
-    """The estimate of accuracy takes long to fit, and changes no probability."""
-
-    stages = tuple(stage for stage in Classification.stages if stage is not accuracy_estimate)
+# The estimate of accuracy takes long to fit, and changes no probability.
+UNMONITORED = CLASSIFICATION._replace(
+    promises=[p for p in CLASSIFICATION.promises if p is not accuracy_estimate]
+)
 
 
 def first_photos(data):
@@ -105,10 +107,15 @@ class Run:
     @cached_property
     def bundle(self):
         if not (self.folder / "1").exists():
-            task = Unmonitored(
-                self.network, self.prepared.preprocessing, self.data.classes, input_noise=False
+            task = Classifier(
+                self.network, UNMONITORED, self.prepared.preprocessing, self.data.classes, input_noise=False
             )
-            task.publish(self.folder, self.parts, Settings(effort=self.effort, seed=self.choices["seed"]))
+            publish(
+                task,
+                self.folder,
+                self.parts,
+                CalibrationOptions(effort=self.effort, seed=self.choices["seed"]),
+            )
         return open_bundle(resolve(self.folder))
 
     @cached_property

@@ -13,14 +13,16 @@ from ap2serve.backend.devices import choose_device
 from ap2serve.inference.runtime import Runtime
 from ap2serve.tasks import open_bundle
 from ap2zoo.calibration.parts import divide
+from ap2zoo.calibration.pipeline import CalibrationOptions
 from ap2zoo.commands.common import zoo_command
 from ap2zoo.data.data_set import DataSet
 from ap2zoo.data.sources import open_data
 from ap2zoo.evaluation import metrics
 from ap2zoo.evaluation.scoring import score
 from ap2zoo.passes.simplify import simplify
-from ap2zoo.publish.task import Settings
-from ap2zoo.tasks.classification import SOFTMAX, Classification
+from ap2zoo.publish.classifier import Classifier
+from ap2zoo.publish.publishing import publish
+from ap2zoo.tasks.classification import CLASSIFICATION, SOFTMAX
 from ap2zoo.training import loop
 from ap2zoo.training.preparation import prepare
 from ap2zoo.training.recipe import Recipe
@@ -49,8 +51,10 @@ def run(data, images, recipe, folder):
     parts = divide(prepared.validation, recipe.seed)
     # The last epoch is kept, as in the paper, so the reports on the way need only a few images.
     network = loop.train(prepared._replace(validation=parts.fitting.take(slice(50))), recipe, SOFTMAX, folder)
-    task = Classification(simplify(network), prepared.preprocessing, data.classes, input_noise=False)
-    bundle = task.publish(folder, parts, Settings(effort=EFFORT, seed=recipe.seed))
+    task = Classifier(
+        simplify(network), CLASSIFICATION, prepared.preprocessing, data.classes, input_noise=False
+    )
+    bundle = publish(task, folder, parts, CalibrationOptions(effort=EFFORT, seed=recipe.seed))
     runtime = Runtime(open_bundle(bundle), choose_device("cpu", torch.get_num_threads()))
     test = data.test.take(random.permutation(len(data.test))[:TEST_IMAGES])
     test = test.load(prepared.preprocessing, data.classes)

@@ -13,6 +13,7 @@ from ap2serve.bundle.preprocessing import Interpolation
 from ap2serve.errors import OptionError
 from ap2serve.text import counted
 from ap2zoo.calibration.parts import calibration_parts
+from ap2zoo.calibration.pipeline import CalibrationOptions
 from ap2zoo.data.class_matching import listed
 from ap2zoo.data.options import DataOptions
 from ap2zoo.data.sources import open_data
@@ -26,10 +27,10 @@ from ap2zoo.frontends.pytorch.agreement import check_agreement
 from ap2zoo.frontends.source import LoadOptions, Source
 from ap2zoo.ir.network import Network
 from ap2zoo.passes.noise import NoiseChoice
-from ap2zoo.publish.task import Settings
+from ap2zoo.publish.classifier import Classifier, made_up_pictures
+from ap2zoo.publish.publishing import publish
 from ap2zoo.publish.writing import check_writable
 from ap2zoo.tasks.choice import TaskName, choose_task
-from ap2zoo.tasks.image_task import made_up_pictures
 from ap2zoo.terminal import printing
 
 log = logging.getLogger(__name__)
@@ -128,8 +129,8 @@ def export(
         log.info("Agreement: ap1 is within %.1e of the model's own %s", gap, kind.likelihood.name)
         check_writable(folder)
         provenance = {"model": source.name, "difference_from_model": gap}
-        ready = kind(network, preprocessing, names, offers_noise, provenance=provenance)
-        return ready.publish(folder, parts, Settings(exact, effort, seed))
+        ready = Classifier(network, kind, preprocessing, names, offers_noise, provenance=provenance)
+        return publish(ready, folder, parts, CalibrationOptions(exact, effort, seed))
 
 
 def _check_fit(network: Network, classes: Sequence[str]) -> None:

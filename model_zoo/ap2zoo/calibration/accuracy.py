@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from tqdm import tqdm
 
-from ap2serve.bundle.image_manifest import Calibration
 from ap2serve.methods import Method
 from ap2serve.promises.accuracy import AccuracyFit, signs, traffic_of, why_no_estimate
 from ap2serve.promises.scores import UNFAMILIAR_ABOVE
-from ap2zoo.calibration.stages import ONE_PASS_METHODS, Evidence, Observed
+from ap2zoo.calibration.evidence import Evidence, Scored
 from ap2zoo.data import damage
 
 log = logging.getLogger(__name__)
@@ -59,23 +59,21 @@ def damaged_copies(cost: int | None, available: int, effort: float) -> int:
     return int(effort * max(affordable, len(_DAMAGE) * min(_FEWEST_A_CASE, available)))
 
 
-def accuracy_estimate(evidence: Evidence, earlier: Calibration) -> dict[str, Any]:
-    def answers(observed: Observed) -> dict[str, _Answers]:
-        found: dict[str, _Answers] = {}
-        for method in ONE_PASS_METHODS:
-            probabilities = observed.probabilities(method, evidence.likelihood, earlier.temperatures[method])
-            parts = (
-                probabilities,
-                observed.novelty[method] > UNFAMILIAR_ABOVE,
-                probabilities.argmax(1) == observed.labels,
+def accuracy_estimate(evidence: Evidence) -> dict[str, Any]:
+    def answers(scored: Scored) -> dict[str, _Answers]:
+        return {
+            method: _Answers(
+                found.probabilities,
+                np.asarray(found.novelty) > UNFAMILIAR_ABOVE,
+                found.probabilities.argmax(1) == scored.labels,
             )
-            found[method] = _Answers(*(part.numpy() for part in parts))
-        return found
+            for method, found in scored.scores.items()
+        }
 
     clean = answers(evidence.fitting)
-    fit = _undamaged(clean, evidence.fitting.labels.numpy())
-    trials = []
-    for rows, kind, level in _cases(len(evidence.fitting.labels), evidence.copies):
+    fit = _undamaged(clean, evidence.fitting.labels)
+    cases, trials = _cases(len(evidence.fitting.labels), evidence.copies), []
+    for rows, kind, level in tqdm(cases, "Trying damaged images", leave=False, disable=None, delay=1):
         for method, damaged in answers(evidence.damaged(rows, kind, level)).items():
             # Against the same images undamaged, so that their own difficulty cancels.
             before = _Answers(*(part[rows] for part in clean[method]))

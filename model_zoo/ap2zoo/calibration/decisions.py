@@ -9,17 +9,14 @@ import logging
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from ap2serve.bundle.image_manifest import Calibration
 from ap2serve.methods import Method
 from ap2serve.promises.decisions import DecisionRule
 from ap2serve.promises.doubts import CONFIDENCE, all_doubts
 from ap2serve.promises.scores import UNFAMILIAR_ABOVE, Floats, Scores
-from ap2zoo.calibration.stages import ONE_PASS_METHODS, Evidence, Observed
+from ap2zoo.calibration.evidence import ONE_PASS_METHODS, Evidence
 from ap2zoo.calibration.statistics import Ranking, upper_bounds
-from ap2zoo.moments.softmax import softmax_moments
 
 log = logging.getLogger(__name__)
 
@@ -52,12 +49,11 @@ class Outcomes(NamedTuple):
         return accepted, errors
 
 
-def decision_rules(evidence: Evidence, earlier: Calibration) -> dict[str, Any]:
+def decision_rules(evidence: Evidence) -> dict[str, Any]:
     rules = {}
     for method in ONE_PASS_METHODS:
         fitting, held_out = (
-            Outcomes.of(served_scores(part, method, earlier.temperatures[method]), part.labels.numpy())
-            for part in (evidence.fitting, evidence.held_out)
+            Outcomes.of(part.scores[method], part.labels) for part in (evidence.fitting, evidence.held_out)
         )
         rules[method] = certify(fitting, held_out)
     rule = rules[Method.AP2]
@@ -107,18 +103,3 @@ def _first_step(accepted: NDArray[np.int64], errors: NDArray[np.int64], scale: f
     """Where the held-out bound is expected to be lowest. Stricter thresholds would fail for want of images."""
     expected = scale * errors + 1
     return int(np.argmin((expected + 2 * np.sqrt(expected)) / np.maximum(accepted, 1)))
-
-
-def served_scores(observed: Observed, method: str, temperature: float) -> Scores:
-    """What a request with this method would get."""
-    batches = []
-    for logits, _ in observed.logits(method):
-        mean = logits.mean(2)
-        deviations = logits - mean[..., None]
-        moments = softmax_moments(mean, deviations, torch.tensor(temperature))
-        batches.append((*moments, mean / temperature, deviations.square().mean(2) / temperature**2))
-    probabilities, variances, entropy, information, means, logit_variances = (
-        torch.cat(column).numpy() for column in zip(*batches, strict=True)
-    )
-    spread = () if method == Method.AP1 else (variances, logit_variances, information)
-    return Scores(probabilities, means, entropy, *spread, novelty=observed.novelty[method].numpy())  # type: ignore[misc]

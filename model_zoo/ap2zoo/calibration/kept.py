@@ -1,6 +1,5 @@
 """Reads a bundle's match to sampling back, for a calibration that keeps it."""
 
-import onnx
 from safetensors.torch import load
 
 from ap2serve.bundle.files import WEIGHTS, Bundle
@@ -23,7 +22,7 @@ def read_matches(bundle: Bundle[ImageManifest], network: Network) -> Fits:
     )
 
 
-def _match(bundle: Bundle, network: Network, graph: Graph) -> Match:
+def _match(bundle: Bundle[ImageManifest], network: Network, graph: Graph) -> Match:
     tensors = load(bundle.file(WEIGHTS))
     if f"{graph.name}/head/points" not in tensors:
         raise OptionError(f"{bundle.path} was never matched to sampling. Leave --keep-match out.")
@@ -34,10 +33,5 @@ def _match(bundle: Bundle, network: Network, graph: Graph) -> Match:
         for node in network.nodes
     }
     corrections = {name: c for name, c in stored.items() if any(part is not None for part in c)}
-    # Only the graph records which convolutions are factorised: their `scale_out` enters a matrix product.
-    nodes = onnx.load_from_string(bundle.file(f"{graph.name}.onnx")).graph.node
-    reshaped = {node.output[0]: node.input[0] for node in nodes if node.op_type == "Reshape"}
-    multiplied = {reshaped.get(node.input[0]) for node in nodes if node.op_type == "MatMul"}
-    factorised = [name for name in corrections if f"{graph.name}/{name}/scale_out" in multiplied]
     head = Head(*(tensors[f"{graph.name}/head/{role}"] for role in Head._fields))
-    return Match(Tuning(corrections, factorised), head)
+    return Match(Tuning(corrections, bundle.manifest.factorised.get(graph.name, ())), head)

@@ -14,10 +14,9 @@ from torch import Tensor
 
 from ap2zoo.calibration.head import pooled
 from ap2zoo.calibration.mahalanobis import Absolute, Relative, fit_absolute, fit_relative
-from ap2zoo.ir.anatomy import feature_maps
-from ap2zoo.ir.network import INPUT, Network
+from ap2zoo.ir.anatomy import watched_maps
+from ap2zoo.ir.network import Network
 
-_MAX_LAYERS = 5
 _RELATIVE_WEIGHT, _LOGIT_WEIGHT = 0.25, 0.5  # against 1 for the absolute distance, at equal spreads
 _DOUBTFUL_SHARE = 0.1
 _FOLDS = 5
@@ -40,11 +39,8 @@ class Novelty(NamedTuple):
 
 
 def novelty_features(network: Network, values: Mapping[str, Tensor]) -> Features:
-    """Channel means of a few layers, spread evenly. `values` are a plain pass's, or the means of an AP2 pass."""
-    names = feature_maps(network)
-    names = [name for name in names if name != INPUT] or names or [network.output.name]
-    chosen = np.unique(np.linspace(len(names) - 1, 0, _MAX_LAYERS).round().astype(int))
-    layers = [values[names[index]] for index in chosen]
+    """Channel means. `values` are a plain pass's, or the means of an AP2 pass."""
+    layers = [values[name] for name in watched_maps(network)]
     last = pooled(layers[-1])
     # Joining the maps before flattening them saves a node for each.
     maps = [F.avg_pool2d(layer, list(layer.shape[2:])) for layer in layers[:-1] if layer.ndim == 4]

@@ -1,7 +1,10 @@
-"""Runs the stages of calibration, each on its own part of the data."""
+"""Fits all that changes an answer: a posterior, the matches to sampling, novelty and the temperatures."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,25 +12,24 @@ from numpy.typing import NDArray
 from torch import Tensor
 from tqdm import tqdm
 
-from ap2serve.backend.devices import choose_device
-from ap2serve.backend.sessions import Session
 from ap2serve.bundle.image_manifest import Calibration
 from ap2serve.bundle.preprocessing import Preprocessing
 from ap2serve.inference.sampling import Sampler, chunk_rows
 from ap2serve.methods import Method
-from ap2zoo.calibration.accuracy import damaged_copies
 from ap2zoo.calibration.budget import budget
 from ap2zoo.calibration.fits import Fits, Match
+from ap2zoo.calibration.head import HeadInputs, head_inputs, spread_logits
 from ap2zoo.calibration.matching import Problem, match_sampling
-from ap2zoo.calibration.observer import Observer
-from ap2zoo.calibration.parts import Parts
-from ap2zoo.calibration.stages import Evidence, Observed, Stage
-from ap2zoo.data.damage import Damage
+from ap2zoo.calibration.novelty import Features, fit_novelty, novelty_features, quantiles_of, shares_below
+from ap2zoo.calibration.posterior import fit_posterior, with_posterior, without_posterior
+from ap2zoo.calibration.temperature import temperatures
 from ap2zoo.data.images import Pixels
 from ap2zoo.ir import anatomy
 from ap2zoo.ir.network import INPUT, Network
+from ap2zoo.ir.run import run_moments, run_plain
 from ap2zoo.likelihood import Likelihood
-from ap2zoo.lowering.graphs import Graphs, noisy_input, pixel_precision
+from ap2zoo.lowering.graphs import Graphs, Scope, noisy_input, pixel_precision
+from ap2zoo.lowering.stem import Stem, cpu_session
 from ap2zoo.moments.base import Moments
 
 log = logging.getLogger(__name__)
@@ -37,122 +39,145 @@ _NOISE_EFFORT = 0.5
 _BATCH = 8
 
 
+@dataclass(frozen=True)
+class CalibrationOptions:
+    exact: bool = False
+    effort: float = 1.0
+    seed: int = 0
+    keep_match: bool = False  # of the version that is recalibrated
+
+
 def calibrate(
     network: Network,
     preprocessing: Preprocessing,
-    parts: Parts,
     likelihood: Likelihood,
-    stages: Sequence[Stage],
+    data: Pixels,
+    options: CalibrationOptions,
     *,
     input_noise: bool = True,
     kept: Fits | None = None,
-    exact: bool = False,
-    effort: float = 1.0,
-    seed: int = 0,
-) -> Fits:
-    """The images must be ones that the network was not trained on. Without labels, `stages` do not run.
+) -> tuple[Network, Fits]:
+    """`data` was not trained on. The matches to sampling are taken from `kept` if it is given.
 
-    The matches to sampling are taken from `kept` if it is given.
+    A network with no noise of its own gets a posterior first, which a later calibration fits afresh.
     """
-    fitting, held_out = parts
-    runs = _Runs(network, preprocessing, likelihood, exact, seed)
+    if needs_posterior := not kept and not anatomy.noise_sources(without_posterior(network)):
+        network = with_posterior(without_posterior(network))
+    stem = Stem(network)
+    if needs_posterior:
+        network = fit_posterior(network, stem, preprocessing, data, likelihood, options.seed)
+    fitter, noise_match = _Fitter(network, stem, preprocessing, likelihood, data, options), Match()
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
-        torch.manual_seed(seed)
-        noise_match = Match()
+        torch.manual_seed(options.seed)
         if input_noise:
-            noise_match = (
-                kept.input_noise if kept else runs.match_input_noise(fitting, effort * _NOISE_EFFORT)
-            )
+            noise_match = kept.input_noise if kept else fitter.match_input_noise()
         if not anatomy.noise_sources(network):
-            return Fits(input_noise=noise_match, calibration=Calibration(images={"fitting": len(fitting)}))
-        match, samples = runs.match_own_noise(fitting, effort, kept.own_noise if kept else None)
-    log.info("Calibrating on %d fitting and %d held-out images", len(fitting), len(held_out))
-    observer = Observer(network, preprocessing, match, fitting)
-    calibration = Calibration(
-        novelty_quantiles=observer.quantiles[Method.AP2],
-        ap1_novelty_quantiles=observer.quantiles[Method.AP1],
-        images={"fitting": len(fitting), "sampled": len(samples), "held_out": len(held_out)},
-    )
-    if fitting.labels is None:
-        log.warning(
-            "The images have no labels, so the model gets no temperatures, prediction sets or decisions."
+            return network, Fits(
+                input_noise=noise_match, calibration=Calibration(images={"fitting": len(data)})
+            )
+        match, samples = fitter.match_own_noise(kept.own_noise if kept else None)
+    return network, replace(fitter.after_match(match, samples), input_noise=noise_match)
+
+
+class _Fitter(NamedTuple):
+    """Whatever needs no gradient runs in onnxruntime, from the outputs of the stem that will serve."""
+
+    network: Network
+    stem: Stem
+    preprocessing: Preprocessing
+    likelihood: Likelihood
+    data: Pixels
+    options: CalibrationOptions
+
+    def match_own_noise(self, kept: Match | None) -> tuple[Match, Tensor]:
+        """The fit, and the sampled logits of the first images."""
+        network, noisy = self.network, anatomy.noisy_nodes(self.network)
+        plan = budget(
+            anatomy.cost(network, noisy), network.output.shape[0], len(self.data), self.options.effort
         )
-    else:
-        cost = None if anatomy.has_opaque_stem(network) else anatomy.cost(network)
-        copies = damaged_copies(cost, len(fitting), effort)
-        observed = observer.fitting(samples), observer.observe(held_out)
-        with tqdm(desc="Trying damaged images", total=copies, leave=False, disable=None, delay=1) as bar:
-
-            def damaged(rows: NDArray[np.int64], damage: Damage, level: float) -> Observed:
-                bar.update(len(rows))
-                return observer.damaged(rows, damage, level)
-
-            evidence = Evidence(likelihood, *observed, damaged, copies)
-            for stage in stages:
-                fields = {**dict(calibration), **stage(evidence, calibration)}
-                calibration = Calibration.model_validate(fields)
-    return Fits(match, noise_match, observer.novelty, calibration)
-
-
-class _Runs:
-    """The matches to sampling. Whatever needs no gradient runs in onnxruntime, which is faster."""
-
-    def __init__(
-        self, network: Network, preprocessing: Preprocessing, likelihood: Likelihood, exact: bool, seed: int
-    ) -> None:
-        self._network, self._preprocessing, self._exact, self._seed = network, preprocessing, exact, seed
-        self._graphs, self._likelihood = Graphs(network), likelihood
-        self._device = choose_device("cpu", torch.get_num_threads())
-
-    def match_own_noise(self, data: Pixels, effort: float, kept: Match | None) -> tuple[Match, Tensor]:
-        """The fit, and the sampled logits of the first images of `data`."""
-        network, noisy = self._network, anatomy.noisy_nodes(self._network)
-        plan = budget(anatomy.cost(network, noisy), network.output.shape[0], len(data), effort)
-        log.info(
-            "%s %d random samples of each of %d images",
-            "Drawing" if kept else "Matching one pass (ap2) to",
-            plan.samples,
-            plan.images,
-        )
-        stem, body = Session(self._graphs.mc_stem(), self._device), Session(self._graphs.mc(), self._device)
+        doing = "Drawing" if kept else "Matching one pass (ap2) to"
+        log.info("%s %d random samples of each of %d images", doing, plan.samples, plan.images)
+        body = cpu_session(Graphs(network, self.stem).sampling())
         sampler = Sampler(body, chunk_rows(anatomy.largest_sampled_activation(network), "cpu"))
-        known: list[list[Tensor]] = []
-        samples = []
-        # The stem's outputs are kept, so that it does not run in every step of the fit.
-        batches = data.take(slice(plan.images)).inputs(self._preprocessing, _BATCH)
-        for inputs in tqdm(batches, "Sampling", -(-plan.images // _BATCH), leave=False, disable=None):
-            outputs = stem.run({INPUT: inputs})
-            known.append([torch.from_numpy(output) for output in outputs])
-            values = {INPUT: inputs, **dict(zip(stem.output_names, outputs, strict=True))}
-            samples.append(sampler.logits(values, plan.samples, self._seed))
-        columns = zip(anatomy.stem_outputs(network), zip(*known, strict=True), strict=True)
+        batches, samples = [], []
+        for inputs in self._batches("Sampling", plan.images):
+            feeds = self.stem.feeds(inputs)
+            batches.append(self.stem.values(feeds))
+            samples.append(sampler.logits({INPUT: inputs, **feeds}, plan.samples, self.options.seed))
+        known = {
+            name: Moments(torch.cat([b[name] for b in batches])) for name in anatomy.stem_outputs(network)
+        }
         logits = torch.from_numpy(np.concatenate(samples))
-        problem = Problem(
-            network, {name: Moments(torch.cat(parts)) for name, parts in columns}, noisy, logits
-        )
-        return kept or match_sampling(problem, self._likelihood, plan.steps, exact=self._exact), logits
+        problem = Problem(network, known, noisy, logits)
+        return kept or match_sampling(problem, self.likelihood, plan.steps, exact=self.options.exact), logits
 
-    def match_input_noise(self, data: Pixels, effort: float) -> Match:
+    def match_input_noise(self) -> Match:
         """One fit for all levels of noise: each image is sampled at one of them."""
-        network = self._network
-        plan = budget(anatomy.cost(network), network.output.shape[0], len(data), effort)
+        network, effort = self.network, self.options.effort * _NOISE_EFFORT
+        plan = budget(anatomy.cost(network), network.output.shape[0], len(self.data), effort)
         log.info(
             "Preparing for requests that give input_variance, with %d samples of each of %d images",
             *(plan.samples, plan.images),
         )
-        inputs = self._preprocessing.normalise(data.values[: plan.images])
+        inputs = self.preprocessing.normalise(self.data.values[: plan.images])
         levels = np.resize(np.array(_NOISE_LEVELS, np.float32), len(inputs))
-        graph = self._graphs.mc_noise(pixel_precision(self._preprocessing))
-        sampler = Sampler(
-            Session(graph, self._device), chunk_rows(anatomy.largest_activation(network), "cpu")
-        )
+        graph = Graphs(network, self.stem).sampling(pixel_precision(self.preprocessing))
+        sampler = Sampler(cpu_session(graph), chunk_rows(anatomy.largest_activation(network), "cpu"))
         samples = [
-            sampler.logits({INPUT: image[None]}, plan.samples, self._seed, level)
+            sampler.logits({INPUT: image[None]}, plan.samples, self.options.seed, level)
             for image, level in zip(
                 tqdm(inputs, "Sampling", leave=False, disable=None), levels.tolist(), strict=True
             )
         ]
         variances = torch.from_numpy(levels)[:, None, None, None]
-        known = {INPUT: noisy_input(torch.from_numpy(inputs), variances, self._preprocessing)}
+        known = {INPUT: noisy_input(torch.from_numpy(inputs), variances, self.preprocessing)}
         problem = Problem(network, known, None, torch.from_numpy(np.concatenate(samples)))
-        return match_sampling(problem, self._likelihood, plan.steps, exact=self._exact)
+        return match_sampling(problem, self.likelihood, plan.steps, exact=self.options.exact)
+
+    def after_match(self, match: Match, samples: Tensor) -> Fits:
+        """Novelty and the temperatures."""
+        probe = cpu_session(Graphs(self.network, self.stem).one_pass("probe", partial(_inner_values, match)))
+        feeds = map(self.stem.feeds, self._batches("Running the images", len(self.data)))
+        columns = zip(*(probe.run({name: f[name] for name in probe.input_names}) for f in feeds), strict=True)
+        found = [torch.from_numpy(np.concatenate(column)) for column in columns]
+        plain, means, inputs = Features(*found[:3]), Features(*found[3:6]), HeadInputs(*found[6:])
+        fits = {Method.AP2: fit_novelty(means)}
+        # With noise only before the last layer, both methods see the same features.
+        same = torch.allclose(plain.layers, means.layers, 1e-4, 1e-5)
+        fits[Method.AP1] = fits[Method.AP2] if same else fit_novelty(plain)
+        quantiles = {method: quantiles_of(distances) for method, (_, distances) in fits.items()}
+
+        def logits(method: Method) -> Iterator[tuple[Tensor, Tensor]]:
+            labels = torch.from_numpy(np.asarray(self.data.labels))
+            source = samples if method == Method.MC else plain.logits[:, None]
+            for rows in torch.arange(len(source)).split(32):
+                if method == Method.AP2:
+                    mean, deviations = spread_logits(HeadInputs(*(part[rows] for part in inputs)), match.head)
+                    yield mean[..., None] + deviations, labels[rows]
+                else:
+                    yield source[rows].transpose(1, 2), labels[rows]
+
+        calibration = Calibration(
+            temperatures={} if self.data.labels is None else temperatures(logits, self.likelihood),
+            novelty_quantiles=quantiles[Method.AP2],
+            ap1_novelty_quantiles=quantiles[Method.AP1],
+            images={"fitting": len(self.data), "sampled": len(samples)},
+        )
+        unseen = {m: shares_below(distances, quantiles[m]).numpy() for m, (_, distances) in fits.items()}
+        return Fits(match, Match(), {m: fit for m, (fit, _) in fits.items()}, calibration, unseen, self.stem)
+
+    def _batches(self, doing: str, images: int) -> Iterator[NDArray[np.float32]]:
+        batches = self.data.take(slice(images)).inputs(self.preprocessing, _BATCH)
+        yield from tqdm(batches, doing, -(-images // _BATCH), leave=False, disable=None, delay=1)
+
+
+def _inner_values(match: Match, scope: Scope) -> dict[str, Tensor]:
+    """The `Features` of ap1 and of ap2, and then the `HeadInputs`."""
+    network, known, noisy = scope.network, scope.stem(), anatomy.noisy_nodes(scope.network)
+    values = run_moments(network, {name: Moments(x) for name, x in known.items()}, match.tuning, only=noisy)
+    parts = (
+        *novelty_features(network, run_plain(network, known, only=noisy)),
+        *novelty_features(network, {name: moments.mean for name, moments in values.items()}),
+        *head_inputs(network, values),
+    )
+    return {f"inner_{index}": part for index, part in enumerate(parts)}

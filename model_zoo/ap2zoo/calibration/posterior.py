@@ -12,21 +12,17 @@ from bisect import bisect_left
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ap2serve.backend.devices import choose_device
-from ap2serve.backend.sessions import Session
 from ap2serve.bundle.preprocessing import Preprocessing
 from ap2zoo.calibration.temperature import fit_temperature
 from ap2zoo.data.images import Pixels
 from ap2zoo.ir.anatomy import feature_maps
-from ap2zoo.ir.network import INPUT, Network, Node
-from ap2zoo.ir.run import run_plain
+from ap2zoo.ir.network import Network, Node
 from ap2zoo.likelihood import Likelihood
-from ap2zoo.lowering.graphs import Graphs, Scope
+from ap2zoo.lowering.stem import Stem
 from ap2zoo.ops.posterior import POSTERIOR, as_rows, squares
 from ap2zoo.passes.noise import last_layer
 
@@ -97,15 +93,29 @@ def without_posterior(network: Network) -> Network:
     return network.ending_at(network.output.inputs[0]) if network.output.op == POSTERIOR else network
 
 
-@torch.no_grad()
-def with_posterior(
-    network: Network, preprocessing: Preprocessing, data: Pixels, likelihood: Likelihood, seed: int
-) -> Network:
-    """`network` has no noise. Labels, if there are any, only limit how wide the posterior may be."""
-    layer, data = last_layer(network), data.take(slice(_MOST_IMAGES))
+def with_posterior(network: Network) -> Network:
+    """`network` has no noise. The new node has no weights until `fit_posterior`."""
+    layer = last_layer(network)
     pools = len(network.shape_of(layer.inputs[0])) > 1
     source = layer.inputs[0] if pools else feature_maps(network)[-1]
-    features, logits = _observed(network, source, pools, preprocessing, data)
+    node = Node(_NAME, POSTERIOR, (network.output.name, source), network.output.shape, {"pools": pools})
+    return replace(network, nodes=(*network.nodes, node))
+
+
+@torch.no_grad()
+def fit_posterior(
+    network: Network,
+    stem: Stem,
+    preprocessing: Preprocessing,
+    data: Pixels,
+    likelihood: Likelihood,
+    seed: int,
+) -> Network:
+    """Labels, if there are any, only limit how wide the posterior may be."""
+    layer, node, data = last_layer(without_posterior(network)), network.output, data.take(slice(_MOST_IMAGES))
+    batches = (stem.values(stem.feeds(inputs)) for inputs in data.inputs(preprocessing))
+    read = [(as_rows(b[node.inputs[1]], node.attributes["pools"]), b[node.inputs[0]]) for b in batches]
+    features, logits = map(torch.cat, zip(*read, strict=True))
     squared_weights = (
         sum(float(network.weights[key].square().sum()) for key in layer.weights.values()) + 1e-12
     )
@@ -113,9 +123,8 @@ def with_posterior(
     weights = widest_harmless(features, logits, labels, squared_weights, likelihood, seed)
     log.info("Fitted a posterior over the weights of %s to %d images", layer.name, len(data))
     keys = {role: f"{_NAME}/{role}" for role in weights}
-    node = Node(_NAME, POSTERIOR, (network.output.name, source), network.output.shape, {"pools": pools}, keys)
     stored = network.weights | {keys[role]: value for role, value in weights.items()}
-    return replace(network, nodes=(*network.nodes, node), weights=stored)
+    return replace(network, nodes=(*network.nodes[:-1], replace(node, weights=keys)), weights=stored)
 
 
 def widest_harmless(
@@ -157,19 +166,6 @@ def widest_harmless(
         _COUNTS, True, hi=len(_COUNTS) - 1, key=lambda count: divergence_at(count).nats <= _ALLOWED_DIVERGENCE
     )
     return weights_at(next((c for c in _COUNTS[first:] if added_nll(c) <= _ALLOWED_NLL), _COUNTS[-1]))
-
-
-def _observed(
-    network: Network, source: str, pools: bool, preprocessing: Preprocessing, data: Pixels
-) -> tuple[Tensor, Tensor]:
-    def read(network: Network, inputs: Tensor, scope: Scope) -> dict[str, Tensor]:
-        values = run_plain(network, {INPUT: inputs})
-        return {"features": as_rows(values[source], pools), "logits": values[network.output.name]}
-
-    session = Session(Graphs(network).one_pass("probe", read), choose_device("cpu", torch.get_num_threads()))
-    batches = [session.run({INPUT: inputs}) for inputs in data.inputs(preprocessing)]
-    features, logits = (torch.from_numpy(np.concatenate(column)) for column in zip(*batches, strict=True))
-    return features, logits
 
 
 def _sampled(weights: dict[str, Tensor], features: Tensor, logits: Tensor, seed: int) -> Tensor:

@@ -1,11 +1,12 @@
 """One bounded temperature for a method, kept only if it helps."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
+from ap2serve.methods import FAMILIES, Method
 from ap2zoo.likelihood import Likelihood
 
 GRID = torch.logspace(-2, 2, 41, base=2)  # from 1/4 to 4, with 1 in the middle
@@ -33,3 +34,13 @@ def fit_temperature(
     before, at, after = losses[best - 1 : best + 2].tolist()
     vertex = (before - after) / (2 * (before - 2 * at + after))  # of the parabola through the three
     return round(float(GRID[best]) * math.pow(GRID[1] / GRID[0], vertex), 4)
+
+
+def temperatures(
+    logits: Callable[[Method], Iterable[tuple[Tensor, Tensor]]], likelihood: Likelihood
+) -> dict[str, float]:
+    """If one method needs a temperature, all get one. Otherwise like methods fall on both sides of the bar."""
+    found: dict[str, float] = {m: fit_temperature(logits(m), likelihood) for m in FAMILIES}
+    if set(found.values()) != {1.0}:
+        found |= {m: fit_temperature(logits(m), likelihood, 0.0) for m in FAMILIES if found[m] == 1.0}
+    return found

@@ -2,17 +2,23 @@
 
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 import click
 
 from ap2serve.bundle.files import DEFAULT_MODEL, resolve
+from ap2serve.bundle.image_manifest import ImageManifest
 from ap2serve.errors import OptionError
 from ap2serve.tasks import open_bundle
-from ap2zoo.commands.common import DATA_HELP, calibration_options, refuse_other_options, zoo_command
+from ap2zoo.calibration.parts import calibration_parts
+from ap2zoo.calibration.pipeline import CalibrationOptions
+from ap2zoo.commands.common import DATA_HELP, calibration_options, refuse_classifier_options, zoo_command
 from ap2zoo.commands.reading import data_options
 from ap2zoo.data.options import DataOptions
-from ap2zoo.publish.task import Settings
-from ap2zoo.tasks import TASKS
+from ap2zoo.data.sources import open_data
+from ap2zoo.publish.publishing import publish, reopened
+from ap2zoo.tables import regression
+from ap2zoo.tasks.choice import TASKS
 
 
 @click.command()
@@ -35,24 +41,23 @@ from ap2zoo.tasks import TASKS
 @data_options
 @calibration_options
 @zoo_command
-def calibrate(
-    model: str,
-    data: str,
-    reading: DataOptions,
-    out: Path | None,
-    keep_match: bool,
-    effort: float,
-    exact: bool,
-    seed: int,
-) -> None:
+def calibrate(model: str, data: str, reading: DataOptions, out: Path | None, **options: Any) -> None:
     """Refit a bundle's calibration on your own data, into a new version. The old one stays as it is."""
     bundle = open_bundle(resolve(model))
     out = out or _default_out(bundle.path)
-    task = TASKS[bundle.manifest.task]
-    refuse_other_options(task, "calibrate")
-    if keep_match and exact:
+    if not isinstance(manifest := bundle.manifest, ImageManifest):
+        refuse_classifier_options("calibrate")
+        click.echo(regression.recalibrate(bundle, data, reading, out, options["seed"]))
+        return
+    chosen = CalibrationOptions(**options)
+    if chosen.keep_match and chosen.exact:
         raise OptionError("--exact changes the match to sampling, which --keep-match keeps. Leave one out.")
-    click.echo(task.recalibrate(bundle, data, reading, out, Settings(exact, effort, seed, keep_match)))
+    classifier = reopened(bundle, TASKS[manifest.task], keep_match=chosen.keep_match)
+    opened = open_data(data, reading, multilabel=classifier.task.several_labels)
+    parts = calibration_parts(
+        opened, manifest.preprocessing, manifest.classes, chosen.seed, classifier.trained_on
+    )
+    click.echo(publish(classifier, out, parts, chosen))
 
 
 def _default_out(version: Path) -> Path:

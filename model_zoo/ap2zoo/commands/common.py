@@ -12,7 +12,7 @@ from click.core import ParameterSource
 from ap2serve.backend.devices import choose_device, parse_device
 from ap2serve.errors import DeviceError, OptionError
 from ap2serve.images.formats import DEFAULT_MAX_MEGAPIXELS, align_pillow_limit
-from ap2zoo.publish.task import Task
+from ap2zoo.tables.regression import ONLY_OPTIONS
 from ap2zoo.terminal import printing
 
 Command = Callable[..., None]
@@ -82,8 +82,7 @@ def given_flags() -> dict[str, str]:
     }
 
 
-def refuse_other_options(task: type[Task], command: str) -> None:
-    if command in task.only_options:
-        allowed = {"model", "data", "out", "threads", *task.only_options[command]}
-        if refused := [flag for name, flag in given_flags().items() if name not in allowed]:
-            raise OptionError(f"{refused[0]} is for classifiers, and this is a {task.name}. Leave it out.")
+def refuse_classifier_options(command: str) -> None:
+    allowed = {"model", "data", "out", "threads", *ONLY_OPTIONS[command]}
+    if refused := [flag for name, flag in given_flags().items() if name not in allowed]:
+        raise OptionError(f"{refused[0]} is for classifiers, and this is a regression. Leave it out.")

@@ -17,12 +17,16 @@ from ap2serve.inference.runtime import Runtime
 from ap2serve.methods import Method
 from ap2serve.promises.conformal import DEFAULT_COVERAGE
 from ap2serve.tasks import open_bundle
-from ap2zoo.commands.common import DATA_HELP, refuse_other_options, zoo_command
+from ap2zoo.commands.common import DATA_HELP, refuse_classifier_options, zoo_command
 from ap2zoo.commands.reading import data_options
 from ap2zoo.data.options import DataOptions
+from ap2zoo.data.sources import open_data
 from ap2zoo.evaluation.comparison import Request, Variant
-from ap2zoo.tasks import TASKS
-from ap2zoo.tasks.image_task import USUAL_VARIANTS
+from ap2zoo.evaluation.evaluate import USUAL_VARIANTS
+from ap2zoo.evaluation.evaluate import evaluate as report_on
+from ap2zoo.publish.origins import read_trained_on
+from ap2zoo.tables import regression
+from ap2zoo.tasks.choice import TASKS
 
 log = logging.getLogger(__name__)
 
@@ -82,9 +86,13 @@ def evaluate(
     if out:
         check_replaceable(out)
     runtime: Runtime = Runtime(open_bundle(resolve(model)), choose_device(device, torch.get_num_threads()))
-    task = TASKS[runtime.manifest.task]
-    refuse_other_options(task, "evaluate")
-    _emit(task.evaluate(runtime, data, reading, Request(variants, coverage, form, **sizes)), out)
+    request = Request(variants, coverage, form, **sizes)
+    if task := TASKS.get(runtime.manifest.task):
+        opened = open_data(data, reading, multilabel=task.several_labels)
+        _emit(report_on(task.measuring, runtime, opened, data, read_trained_on(runtime.bundle), request), out)
+    else:
+        refuse_classifier_options("evaluate")
+        _emit(regression.evaluate(runtime, data, reading, request), out)
 
 
 def _variants(text: str) -> list[Variant]:

@@ -13,12 +13,13 @@ from ap2serve.backend.device_option import device_option
 from ap2serve.errors import OptionError, first_problem
 from ap2zoo.architectures import ARCHITECTURES
 from ap2zoo.calibration.parts import divide
+from ap2zoo.calibration.pipeline import CalibrationOptions
 from ap2zoo.commands.common import (
     DATA_HELP,
     Command,
     calibration_options,
     given_flags,
-    refuse_other_options,
+    refuse_classifier_options,
     torch_device,
     zoo_command,
 )
@@ -29,12 +30,11 @@ from ap2zoo.data.options import DataOptions
 from ap2zoo.data.sources import open_data
 from ap2zoo.ir.anatomy import suits_input_noise
 from ap2zoo.passes.simplify import simplify
-from ap2zoo.publish.task import Settings
+from ap2zoo.publish.classifier import Classifier, sample_pictures
+from ap2zoo.publish.publishing import publish
 from ap2zoo.publish.writing import check_writable
-from ap2zoo.tables.regression import Regression
 from ap2zoo.tables.train import table_options, train_table
 from ap2zoo.tasks.choice import TaskName, image_task
-from ap2zoo.tasks.image_task import sample_pictures
 from ap2zoo.training import backbones, loop
 from ap2zoo.training.preparation import prepare
 from ap2zoo.training.recipe import (
@@ -183,7 +183,7 @@ def train(
     """
     if target or given_flags().keys() & {"ignore", "category", "hidden"}:
         if target:
-            refuse_other_options(Regression, "train")
+            refuse_classifier_options("train")
         rate = choices["dropout"] if "dropout" in given_flags() else None
         settings = {"dropout": rate, "effort": effort, "seed": choices["seed"]}
         click.echo(train_table(data, reading, out, target, ignore, category, hidden, **settings))
@@ -219,8 +219,9 @@ def train(
         compiled=compiled,
         keep_best=keep == "best",
     )
-    trained = kind(
+    trained = Classifier(
         simplify(network),
+        kind,
         preprocessing,
         data_set.classes,
         input_noise and suits_input_noise(network),
@@ -228,7 +229,7 @@ def train(
         samples=sample_pictures(validation, samples),
         provenance={"recipe": recipe.model_dump(), "training_images": len(training)},
     )
-    click.echo(trained.publish(out, parts, Settings(exact, effort, recipe.seed), test))
+    click.echo(publish(trained, out, parts, CalibrationOptions(exact, effort, recipe.seed), test))
 
 
 def _recipe(choices: dict[str, Any], images: int, tuned: TunedLayers | None = None) -> Recipe:

@@ -3,9 +3,12 @@
 import math
 from collections.abc import Collection
 
+import numpy as np
+
 from ap2zoo.ir.network import INPUT, Network, Node
 from ap2zoo.ir.op import OPS, Noise, Weighted, Work
 
+_MOST_WATCHED = 5
 _COST_PER_VALUE = 20  # an elementwise step is bound by memory, and takes about as long as 20 multiply-adds
 
 
@@ -47,6 +50,13 @@ def feature_maps(network: Network) -> list[str]:
                 name = network.node(name).inputs[0]
             names.append(name)
     return list(dict.fromkeys(names))
+
+
+def watched_maps(network: Network) -> list[str]:
+    """A few of those, spread evenly, by whose channel means novelty is judged."""
+    names = feature_maps(network)
+    names = [name for name in names if name != INPUT] or names or [network.output.name]
+    return [names[at] for at in np.unique(np.linspace(len(names) - 1, 0, _MOST_WATCHED).round().astype(int))]
 
 
 def cost(network: Network, only: Collection[str] | None = None) -> int:

@@ -55,9 +55,10 @@ def _is_square(node: onnx.NodeProto) -> bool:
 
 
 class Recorder:
-    """One ONNX graph in the making."""
+    """One ONNX graph in the making. Graphs with different prefixes name no value alike, and so can be joined."""
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "") -> None:
+        self._prefix = prefix
         self.nodes: list[onnx.NodeProto] = []
         self.stored: dict[str, Tensor] = {}
         self.functions: dict[tuple[str, str], onnx.FunctionProto] = {}  # of an imported file's loop
@@ -93,7 +94,7 @@ class Recorder:
                 array = np.array(value, np.int64 if isinstance(value, list | tuple) else np.float32)
         key = (array.dtype, array.shape, array.tobytes())
         if key not in self._constants:
-            self._constants[key] = numpy_helper.from_array(array, f"c{len(self._constants)}")
+            self._constants[key] = numpy_helper.from_array(array, f"{self._prefix}c{len(self._constants)}")
         return self._constants[key].name
 
     def op(self, op_type: str, *inputs: Any, **attributes: Any) -> str:
@@ -105,7 +106,7 @@ class Recorder:
     def _node(
         self, op_type: str, inputs: Sequence[Any], count: int, domain: str | None, attributes: dict[str, Any]
     ) -> list[str]:
-        outputs = [f"{op_type}_{len(self.nodes)}_{index}" for index in range(count)]
+        outputs = [f"{self._prefix}{op_type}_{len(self.nodes)}_{index}" for index in range(count)]
         labels = [self.label(value) for value in inputs]
         last = self.nodes[-1] if self.nodes else None
         if op_type == "ReduceSum" and last and _is_square(last) and last.output[0] == labels[0]:

@@ -1,21 +1,23 @@
 """A network's ONNX graphs. Each is recorded by running the network's own rules on symbols."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import onnx
 import torch
+from onnx.helper import make_graph
 from torch import Tensor
 
-from ap2serve.bundle.graphs import CHECK_INPUT_VARIANCE, STEM, graph_for
+from ap2serve.bundle.graphs import CHECK_INPUT_VARIANCE, graph_for
 from ap2serve.bundle.preprocessing import Preprocessing
+from ap2serve.bundle.stem import starting_from
 from ap2serve.methods import Method
-from ap2zoo.ir.anatomy import noisy_nodes, stem_outputs
+from ap2zoo.ir.anatomy import noisy_nodes
 from ap2zoo.ir.network import INPUT, Network
 from ap2zoo.ir.run import run_plain
-from ap2zoo.ir.storage import WEIGHT_PREFIX
 from ap2zoo.ir.symbols import Recorder
+from ap2zoo.lowering.stem import Stem, recording, stem_values
 from ap2zoo.moments.base import Moments
 
 INPUT_NOISE_SITE = 1 << 20  # beyond any node's position
@@ -24,7 +26,13 @@ _Tensors = TypeVar("_Tensors", bound=NamedTuple)
 
 
 class Scope:
-    """Where a pass gets a request's settings and its fitted tensors. This one runs the stored checks in torch."""
+    """Where a pass gets its values, a request's settings and its fitted tensors. This one runs in torch."""
+
+    def __init__(self, network: Network, inputs: Tensor) -> None:
+        self.network, self.inputs = network, inputs
+
+    def stem(self) -> dict[str, Tensor]:
+        return stem_values(self.network, self.inputs)
 
     def setting(self, name: str) -> Tensor:
         return torch.tensor([{"temperature": 1.0, "input_variance": CHECK_INPUT_VARIANCE}[name]])
@@ -34,22 +42,28 @@ class Scope:
 
 
 class _RecordedScope(Scope):
-    """Settings become the graph's inputs, and fitted tensors go into the shared weights file."""
+    """The stem's outputs and the settings become the graph's inputs, and fitted tensors go into the weights file."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, network: Network, stem: Stem) -> None:
+        self.recorder, self.network = recording(network)
+        self._stem = stem
+
+    @cached_property
+    def inputs(self) -> Tensor:  # type: ignore[override]
+        return self.recorder.input(INPUT, ["images", *self.network.input_shape])
+
+    def stem(self) -> dict[str, Tensor]:
+        outputs = zip(self._stem.shapes.items(), self._stem.output_names, strict=True)
+        return {name: self.recorder.input(label, ["images", *shape]) for (name, shape), label in outputs}
 
     def setting(self, name: str) -> Tensor:
-        return self._recorder.input(name, [1])
+        return self.recorder.input(name, [1])
 
     def stored(self, prefix: str, tensors: _Tensors) -> _Tensors:
         present = {role: value for role, value in tensors._asdict().items() if value is not None}
         return tensors._replace(
-            **{role: self._recorder.store(f"{prefix}/{role}", value) for role, value in present.items()}
+            **{role: self.recorder.store(f"{prefix}/{role}", value) for role, value in present.items()}
         )
-
-
-Pass = Callable[[Network, Tensor, Scope], Mapping[str, Tensor]]  # from the inputs to named outputs
 
 
 def noisy_input(inputs: Tensor, input_variance: Tensor, preprocessing: Preprocessing) -> Moments:
@@ -89,61 +103,51 @@ class KeyedSampler:
 class Graphs:
     """Builds graphs of one network. `stored` gathers the tensors that belong in the shared weights file."""
 
-    def __init__(self, network: Network) -> None:
-        self._network = network
-        self.stored: dict[str, Tensor] = {}
+    def __init__(self, network: Network, stem: Stem) -> None:
+        self._network, self._stem = network, stem
+        self.stored = dict(stem.stored)
 
-    def one_pass(self, name: str, run: Pass) -> onnx.ModelProto:
-        recorder, network = self._start()
-        outputs = run(network, self._images(recorder), _RecordedScope(recorder))
-        return self._finish(recorder, name, dict(outputs))
+    def one_pass(self, name: str, run: Callable[[Scope], Mapping[str, Tensor]]) -> onnx.ModelProto:
+        """It takes the outputs of the stem if `run` asks for them."""
+        scope = _RecordedScope(self._network, self._stem)
+        return self._finish(scope, name, dict(run(scope)))
 
-    def mc_stem(self) -> onnx.ModelProto:
-        recorder, network = self._start()
-        values = run_plain(network, {INPUT: self._images(recorder)})
-        outputs = {f"stem_{index}": values[name] for index, name in enumerate(stem_outputs(network))}
-        return self._finish(recorder, STEM, outputs)
+    def sampling(self, input_precision: Tensor | None = None) -> onnx.ModelProto:
+        """Sample i starts from the image `rows[i]`, and takes its noise from `keys[i]`.
 
-    def mc(self) -> onnx.ModelProto:
-        """Sample i takes the stem's outputs for the image `rows[i]`, and its noise from `keys[i]`."""
-        recorder, network = self._start()
-        rows, sampler = self._sampling_inputs(recorder)
-        known = {
-            name: recorder.input(f"stem_{index}", ["images", *network.shape_of(name)]).index_select(0, rows)
-            for index, name in enumerate(stem_outputs(network))
-        }
-        logits = run_plain(network, known, sampler, only=noisy_nodes(network))[network.output.name]
-        return self._finish(recorder, graph_for(Method.MC).name, {"logits": logits}, "samples")
+        With `input_precision`, which takes a request's `input_variance` to the input's scale, that is noisy too.
+        """
+        scope, only = _RecordedScope(self._network, self._stem), None
+        rows, keys = (scope.recorder.input(name, ["samples"], torch.int64) for name in ("rows", "keys"))
+        network, sampler = scope.network, KeyedSampler(scope.recorder, keys)
+        if input_precision is None:
+            known = {name: value.index_select(0, rows) for name, value in scope.stem().items()}
+            only = noisy_nodes(network)
+        else:
+            clean = scope.inputs.index_select(0, rows)
+            std = (scope.setting("input_variance") * input_precision).sqrt()
+            known = {INPUT: clean + sampler.normal(clean, INPUT_NOISE_SITE) * std}
+        logits = run_plain(network, known, sampler, only=only)[network.output.name]
+        name = graph_for(Method.MC, input_noise=input_precision is not None).name
+        return self._finish(scope, name, {"logits": logits}, "samples")
 
-    def mc_noise(self, precision: Tensor) -> onnx.ModelProto:
-        """`precision` takes a request's `input_variance` to the scale of the network's input."""
-        recorder, network = self._start()
-        rows, sampler = self._sampling_inputs(recorder)
-        clean = self._images(recorder).index_select(0, rows)
-        std = (recorder.input("input_variance", [1]) * precision).sqrt()
-        inputs = clean + sampler.normal(clean, INPUT_NOISE_SITE) * std
-        logits = run_plain(network, {INPUT: inputs}, sampler)[network.output.name]
-        return self._finish(
-            recorder, graph_for(Method.MC, input_noise=True).name, {"logits": logits}, "samples"
+    def whole(self, model: onnx.ModelProto) -> onnx.ModelProto:
+        """Changes the model in place, so that it begins with the stem and runs alone."""
+        graph, stem = model.graph, self._stem.graph
+        if not any(value.name in self._stem.output_names for value in graph.input):
+            return model
+        inputs = [*stem.graph.input, *(v for v in graph.input if v.name not in self._stem.output_names)]
+        weights = list(
+            {tensor.name: tensor for tensor in (*stem.graph.initializer, *graph.initializer)}.values()
         )
-
-    def _start(self) -> tuple[Recorder, Network]:
-        recorder = Recorder()
-        weights = {
-            key: recorder.store(WEIGHT_PREFIX + key, value) for key, value in self._network.weights.items()
-        }
-        return recorder, replace(self._network, weights=dict(weights))
-
-    def _images(self, recorder: Recorder) -> Tensor:
-        return recorder.input(INPUT, ["images", *self._network.input_shape])
-
-    def _sampling_inputs(self, recorder: Recorder) -> tuple[Tensor, KeyedSampler]:
-        rows = recorder.input("rows", ["samples"], torch.int64)
-        return rows, KeyedSampler(recorder, recorder.input("keys", ["samples"], torch.int64))
+        graph.CopyFrom(make_graph([*stem.graph.node, *graph.node], graph.name, inputs, graph.output, weights))
+        model.functions.extend([function for function in stem.functions if function not in model.functions])
+        model.opset_import.extend([opset for opset in stem.opset_import if opset not in model.opset_import])
+        return starting_from([], model)
 
     def _finish(
-        self, recorder: Recorder, name: str, outputs: dict[str, Tensor], batch: str = "images"
+        self, scope: _RecordedScope, name: str, outputs: dict[str, Tensor], batch: str = "images"
     ) -> onnx.ModelProto:
-        model = recorder.finish(name, outputs, batch)
-        self.stored |= recorder.stored
-        return model
+        model = scope.recorder.finish(name, outputs, batch)
+        self.stored |= scope.recorder.stored
+        return starting_from([], model)

@@ -1,5 +1,6 @@
 """Puts a bundle of any task together in memory, and refuses it if it disagrees with torch."""
 
+import copy
 import hashlib
 import io
 import json
@@ -20,58 +21,57 @@ from ap2zoo.errors import ModelError
 from ap2zoo.ir import anatomy
 from ap2zoo.ir.storage import NETWORK, WEIGHT_PREFIX, network_json
 from ap2zoo.lowering.graphs import Graphs
+from ap2zoo.publish.draft import Draft
 from ap2zoo.publish.reference import expected_outputs, verify
-from ap2zoo.publish.task import Task
 
 VERIFIED_INPUTS = 3
 _RETRIES = 3
 
 
 def verified(
-    task: Task, out: Path, inputs: NDArray[Any] | None = None, attempt: int = 0
+    draft: Draft, out: Path, inputs: NDArray[Any] | None = None, attempt: int = 0
 ) -> tuple[Bundle, Runtime]:
     """A network with steps is tried on other inputs too: a fault shows on all, and rounding on few."""
-    bundle = assemble(task, out, attempt)
+    bundle = assemble(draft, out, attempt)
     if inputs is None:
-        inputs = task.made_up_inputs(VERIFIED_INPUTS, attempt)
+        inputs = draft.made_up_inputs(VERIFIED_INPUTS, attempt)
     try:
-        return bundle, verify(bundle, task, inputs)
+        return bundle, verify(bundle, draft, inputs)
     except ModelError:
-        if attempt == _RETRIES or not anatomy.has_steps(task.network):
+        if attempt == _RETRIES or not anatomy.has_steps(draft.network):
             raise
-    return verified(task, out, None, attempt + 1)
+    return verified(draft, out, None, attempt + 1)
 
 
-def assemble(task: Task, out: Path, seed: int = 0) -> Bundle:
+def assemble(draft: Draft, out: Path, seed: int = 0) -> Bundle:
     """`out` is the model's folder, which gives the bundle its name. `seed` picks the stored checks' inputs."""
-    manifest = task.manifest(
-        task=task.name,
+    manifest = draft.manifest(
         name=out.resolve().name,
         version=1,
-        largest_activation=anatomy.largest_activation(task.network),
-        largest_sampled_activation=anatomy.largest_sampled_activation(task.network),
-        provenance=dict(task.provenance),
+        largest_activation=anatomy.largest_activation(draft.network),
+        largest_sampled_activation=anatomy.largest_sampled_activation(draft.network),
+        provenance=dict(draft.provenance),
     )
-    files = _graph_files(task)
-    inputs, checks = task.made_up_inputs(task.checked_inputs, seed), io.BytesIO()
-    arrays = {TASKS[task.name].checked_on: inputs, **expected_outputs(task, manifest, inputs)}
+    files = _graph_files(draft)
+    inputs, checks = draft.made_up_inputs(draft.checked_inputs, seed), io.BytesIO()
+    arrays = {TASKS[manifest.task].checked_on: inputs, **expected_outputs(draft, manifest, inputs)}
     np.savez_compressed(checks, allow_pickle=False, **arrays)
-    files |= {NETWORK: network_json(task.network), CHECKS: checks.getvalue(), **task.samples}
+    files |= {NETWORK: network_json(draft.network), CHECKS: checks.getvalue(), **draft.samples}
     checksums = {name: hashlib.sha256(content).hexdigest() for name, content in sorted(files.items())}
     return Bundle(out, manifest.model_copy(update={"checksums": checksums}), files)
 
 
-def _graph_files(task: Task) -> dict[str, bytes]:
+def _graph_files(draft: Draft) -> dict[str, bytes]:
     """The graphs, and the weights that they share."""
-    graphs, models = Graphs(task.network), []
-    for graph in task.graphs:
+    graphs, models = Graphs(draft.network, stem := draft.stem), []
+    for graph in draft.graphs:
         if graph.family != Method.MC:
-            models.append(graphs.one_pass(graph.name, partial(task.outputs, graph)))
+            models.append(graphs.whole(graphs.one_pass(graph.name, partial(draft.outputs, graph))))
         elif graph.input_noise:
-            models.append(graphs.mc_noise(task.input_precision))
+            models.append(graphs.sampling(draft.input_precision))
         else:
-            models += [graphs.mc_stem(), graphs.mc()]
-    tensors = graphs.stored | {WEIGHT_PREFIX + key: value for key, value in task.network.weights.items()}
+            models += [copy.deepcopy(stem.graph), graphs.sampling()]
+    tensors = graphs.stored | {WEIGHT_PREFIX + key: value for key, value in draft.network.weights.items()}
     files = {WEIGHTS: save({key: value.detach().contiguous().clone() for key, value in tensors.items()})}
     for model in models:
         onnx.checker.check_model(model, full_check=True)

@@ -22,8 +22,7 @@ def with_trained_on(bundle: Bundle, trained_on: Fingerprints | None) -> Bundle:
     file = io.BytesIO()
     np.save(file, np.unique(trained_on, axis=0))  # sorted, since the files' order tells their classes
     checksums = {**bundle.manifest.checksums, TRAINED_ON: hashlib.sha256(file.getvalue()).hexdigest()}
-    manifest = bundle.manifest.model_copy(update={"checksums": checksums})
-    return replace(bundle, manifest=manifest, files={**bundle.files, TRAINED_ON: file.getvalue()})
+    return replace(bundle.amended(checksums=checksums), files={**bundle.files, TRAINED_ON: file.getvalue()})
 
 
 def read_trained_on(bundle: Bundle) -> Fingerprints | None:

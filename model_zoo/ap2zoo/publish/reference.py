@@ -23,43 +23,43 @@ from ap2zoo.ir.network import INPUT
 from ap2zoo.ir.run import run_plain
 from ap2zoo.ir.symbols import Recorder
 from ap2zoo.lowering.graphs import INPUT_NOISE_SITE, KeyedSampler, Scope
-from ap2zoo.publish.task import Arrays, Task
+from ap2zoo.publish.draft import Arrays, Draft
 
 _TOLERANCE = 5e-4
 _KEPT_TOLERANCE = 2e-3  # the bundle may come from another machine
 
 
 @torch.no_grad()
-def expected_outputs(task: Task, manifest: Manifest, inputs: NDArray[Any]) -> Arrays:
+def expected_outputs(draft: Draft, manifest: Manifest, inputs: NDArray[Any]) -> Arrays:
     """By `graph/field`."""
-    served = TASKS[task.name](manifest)
+    served = TASKS[manifest.task](manifest)
     expected: Arrays = {}
     tensor = torch.from_numpy(served.network_input(inputs))
-    for graph in task.graphs:
+    for graph in draft.graphs:
         if graph.family == Method.MC:
             tally = served.tally()
-            tally.add(_sampled(task, graph, tensor).double().numpy())
+            tally.add(_sampled(draft, graph, tensor).double().numpy())
             outputs = {field: values.astype(np.float32) for field, values in tally.outputs().items()}
         else:
-            found = task.outputs(graph, task.network, tensor, Scope())
+            found = draft.outputs(graph, Scope(draft.network, tensor))
             outputs = {field: values.numpy() for field, values in found.items()}
         if broken := [field for field, values in outputs.items() if not np.isfinite(values).all()]:
             raise ModelError(
                 f"The model gives values that are not finite, in {graph.name}/{broken[0]}. Are its weights whole?"
             )
         expected |= {
-            f"{graph.name}/{field}": values for field, values in task.as_checked(graph, outputs).items()
+            f"{graph.name}/{field}": values for field, values in draft.as_checked(graph, outputs).items()
         }
     return expected
 
 
-def verify(bundle: Bundle, task: Task, inputs: NDArray[Any]) -> Runtime:
+def verify(bundle: Bundle, draft: Draft, inputs: NDArray[Any]) -> Runtime:
     """Refuses a bundle any of whose graphs disagrees with torch on `inputs`. Returns it loaded."""
-    expected = expected_outputs(task, bundle.manifest, inputs)
+    expected = expected_outputs(draft, bundle.manifest, inputs)
     try:
         runtime: Runtime = Runtime(bundle, choose_device("cpu", torch.get_num_threads()))
-        for graph in task.graphs:
-            for field, found in task.as_checked(
+        for graph in draft.graphs:
+            for field, found in draft.as_checked(
                 graph, runtime.outputs_to_check(graph, runtime.load(graph), inputs)
             ).items():
                 if not (error := relative_error(found, expected[f"{graph.name}/{field}"])) <= _TOLERANCE:
@@ -69,10 +69,10 @@ def verify(bundle: Bundle, task: Task, inputs: NDArray[Any]) -> Runtime:
     return runtime
 
 
-def verify_kept(bundle: Bundle, task: Task) -> None:
+def verify_kept(bundle: Bundle, draft: Draft) -> None:
     """Refuses fits that were read back from `bundle` unless they give what it stored."""
     stored = bundle.checks()
-    found = expected_outputs(task, bundle.manifest, stored[TASKS[task.name].checked_on])
+    found = expected_outputs(draft, bundle.manifest, stored[TASKS[bundle.manifest.task].checked_on])
     for name in sorted(found.keys() & stored.keys()):
         if not relative_error(found[name], stored[name]) <= _KEPT_TOLERANCE:
             raise BundleError(
@@ -81,14 +81,14 @@ def verify_kept(bundle: Bundle, task: Task) -> None:
             )
 
 
-def _sampled(task: Task, graph: Graph, inputs: Tensor) -> Tensor:
+def _sampled(draft: Draft, graph: Graph, inputs: Tensor) -> Tensor:
     """The network's outputs as (inputs, samples, outputs)."""
     sampler = ReplayedNoise(sample_keys(inputs.numpy(), CHECK_SEED, range(CHECK_SAMPLES)).ravel())
     inputs = inputs.repeat_interleave(CHECK_SAMPLES, 0)
     if graph.input_noise:
-        std = (CHECK_INPUT_VARIANCE * task.input_precision).sqrt()
+        std = (CHECK_INPUT_VARIANCE * draft.input_precision).sqrt()
         inputs = inputs + sampler.normal(inputs, INPUT_NOISE_SITE) * std
-    outputs = run_plain(task.network, {INPUT: inputs}, sampler)[task.network.output.name]
+    outputs = run_plain(draft.network, {INPUT: inputs}, sampler)[draft.network.output.name]
     return torch.unflatten(outputs, 0, (-1, CHECK_SAMPLES))
 
 

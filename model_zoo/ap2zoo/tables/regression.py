@@ -6,10 +6,10 @@ After training come AP2's match to sampling, the 1/τ term, and the scores behin
 import json
 import logging
 import math
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -37,7 +37,7 @@ from ap2zoo.ir.storage import read_network
 from ap2zoo.lowering.graphs import Scope
 from ap2zoo.moments.base import Moments
 from ap2zoo.publish.assembly import verified
-from ap2zoo.publish.task import Settings, Task, recalibrated
+from ap2zoo.publish.draft import Draft, recalibrated
 from ap2zoo.publish.writing import check_writable, write_bundle
 from ap2zoo.tables.reading import labelled_rows
 from ap2zoo.tables.rows import Rows, Schema
@@ -60,17 +60,18 @@ _MEASURES = {
     "interval_width": ("interval width", ".4g"),
 }
 
+ONLY_OPTIONS = {
+    "train": ("target", "ignore", "category", "hidden", "dropout", "effort", "seed", *_READING),
+    "calibrate": ("seed", *_READING),
+    "evaluate": ("methods", "coverage", "form", "device", *_READING),
+}
+
 _Runtime = Runtime[RegressionManifest, Gaussian]
 
 
 @dataclass(frozen=True)
-class Regression(Task, name="regression"):
+class Regression(Draft):
     checked_inputs = 8
-    only_options: ClassVar[Mapping[str, Collection[str]]] = {
-        "train": ("target", "ignore", "category", "hidden", "dropout", "effort", "seed", *_READING),
-        "calibrate": ("seed", *_READING),
-        "evaluate": ("methods", "coverage", "form", "device", *_READING),
-    }
 
     columns: Schema
     match: list[float]
@@ -80,12 +81,12 @@ class Regression(Task, name="regression"):
     def graphs(self) -> list[Graph]:
         return list(map(graph_for, _METHODS))
 
-    def outputs(self, graph: Graph, network: Network, inputs: Tensor, scope: Scope) -> dict[str, Tensor]:
-        return (ap1_outputs if graph.family == Method.AP1 else ap2_outputs)(network, inputs)
+    def outputs(self, graph: Graph, scope: Scope) -> dict[str, Tensor]:
+        return (ap1_outputs if graph.family == Method.AP1 else ap2_outputs)(scope.network, scope.inputs)
 
     def manifest(self, **shared: Any) -> RegressionManifest:
         fitted = RegressionCalibration(variance_match=self.match, noise=self.noise, conformal_scores={})
-        return RegressionManifest(**self.columns._asdict(), calibration=fitted, **shared)
+        return RegressionManifest(task="regression", **self.columns._asdict(), calibration=fitted, **shared)
 
     def made_up_inputs(self, count: int, seed: int) -> NDArray[Any]:
         return made_up_codes(self.columns.inputs, count, seed)
@@ -103,49 +104,41 @@ class Regression(Task, name="regression"):
             ).tolist()
             for method in _METHODS
         }
-        fields = {
-            "calibration": bundle.manifest.calibration.model_copy(update={"conformal_scores": scores}),
-            "quality": {"data": "held-out", "rows": len(held_out), Method.AP2: found},
-        }
-        return replace(bundle, manifest=bundle.manifest.model_copy(update=fields))
+        return bundle.amended(
+            calibration=bundle.manifest.calibration.model_copy(update={"conformal_scores": scores}),
+            quality={"data": "held-out", "rows": len(held_out), Method.AP2: found},
+        )
 
-    @classmethod
-    def recalibrate(
-        cls,
-        bundle: Bundle[RegressionManifest],
-        data: str,
-        reading: DataOptions,
-        out: Path,
-        settings: Settings,
-    ) -> Path:
-        manifest = bundle.manifest
-        columns = Schema(manifest.inputs, manifest.targets)
-        rows = labelled_rows(data, columns, reading)
-        check_writable(out)
-        network, provenance = read_network(bundle), recalibrated(manifest)
-        return write_bundle(calibrated_bundle(out, network, columns, rows, settings.seed, provenance), out)
 
-    @classmethod
-    def evaluate(cls, runtime: _Runtime, data: str, reading: DataOptions, request: Request) -> str:
-        if request.form == "html":
-            raise OptionError(
-                "The HTML report is for classifiers. For a regression, use --format table or json."
-            )
-        manifest = runtime.manifest
-        rows = labelled_rows(data, Schema(manifest.inputs, manifest.targets), reading)
-        found = {
-            str(v): quality(runtime, rows, *v, request.coverage if v.is_conformal(runtime) else None)
-            for v in request.variants or map(Variant, _METHODS)
-        }
-        model, coverage = f"{manifest.name}/{manifest.version}", request.coverage or DEFAULT_COVERAGE
-        if request.form == "json":
-            fields = {"model": model, "rows": len(rows), "coverage": coverage, "methods": found}
-            return json.dumps(fields, indent=2)
-        lines = [["method", "target", *tables.headings(_MEASURES)]]
-        for method, targets in found.items():
-            lines += [[method, printable(name), *tables.cells(_MEASURES, targets[name])] for name in targets]
-        title = f"Quality on {counted(len(rows), 'row')}, with intervals at coverage {coverage}"
-        return str(tables.Table(title, lines))
+def recalibrate(
+    bundle: Bundle[RegressionManifest], data: str, reading: DataOptions, out: Path, seed: int
+) -> Path:
+    manifest = bundle.manifest
+    columns = Schema(manifest.inputs, manifest.targets)
+    rows = labelled_rows(data, columns, reading)
+    check_writable(out)
+    network, provenance = read_network(bundle), recalibrated(manifest)
+    return write_bundle(calibrated_bundle(out, network, columns, rows, seed, provenance), out)
+
+
+def evaluate(runtime: _Runtime, data: str, reading: DataOptions, request: Request) -> str:
+    if request.form == "html":
+        raise OptionError("The HTML report is for classifiers. For a regression, use --format table or json.")
+    manifest = runtime.manifest
+    rows = labelled_rows(data, Schema(manifest.inputs, manifest.targets), reading)
+    found = {
+        str(v): quality(runtime, rows, *v, request.coverage if v.is_conformal(runtime) else None)
+        for v in request.variants or map(Variant, _METHODS)
+    }
+    model, coverage = f"{manifest.name}/{manifest.version}", request.coverage or DEFAULT_COVERAGE
+    if request.form == "json":
+        fields = {"model": model, "rows": len(rows), "coverage": coverage, "methods": found}
+        return json.dumps(fields, indent=2)
+    lines = [["method", "target", *tables.headings(_MEASURES)]]
+    for method, targets in found.items():
+        lines += [[method, printable(name), *tables.cells(_MEASURES, targets[name])] for name in targets]
+    title = f"Quality on {counted(len(rows), 'row')}, with intervals at coverage {coverage}"
+    return str(tables.Table(title, lines))
 
 
 def ap1_outputs(network: Network, inputs: Tensor) -> dict[str, Tensor]:

@@ -1,8 +1,7 @@
 """Any number of classes for each image, each from a sigmoid of its own."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,22 +9,12 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ap2serve.errors import DataError
-from ap2serve.inference.options import parse_options
-from ap2serve.promises.scores import Scores
 from ap2zoo.calibration.head import Head, HeadInputs, spread_logits
-from ap2zoo.calibration.stages import temperatures
-from ap2zoo.data.images import Pixels
-from ap2zoo.data.options import DataOptions
-from ap2zoo.evaluation import label_metrics
-from ap2zoo.evaluation.comparison import Request, Variant
-from ap2zoo.evaluation.label_tables import class_table
-from ap2zoo.evaluation.scoring import ImageRuntime
-from ap2zoo.evaluation.tables import Measures, Table
+from ap2zoo.evaluation.several_labels import SEVERAL_LABELS
 from ap2zoo.likelihood import Likelihood
 from ap2zoo.moments.base import Moments
 from ap2zoo.moments.sigmoid import sigmoid_and_entropy, sigmoid_moments
-from ap2zoo.tasks.image_task import ImageTask
+from ap2zoo.publish.task import Task
 
 _LOGISTIC_VARIANCE = math.pi**2 / 3
 _TINY = 1e-12
@@ -87,51 +76,19 @@ def _losses(logits: Tensor, labels: Tensor) -> Tensor:
     return F.binary_cross_entropy_with_logits(logits, labels.to(logits.dtype), reduction="none")
 
 
-class Multilabel(ImageTask, name="multilabel"):
-    likelihood = Sigmoids()
-    several_labels = True
-    stages = (temperatures,)
-    quality = staticmethod(label_metrics.quality)
-    measures: ClassVar[Measures] = {
-        "accuracy": ("all labels right", ".2%"),
-        "f1": ("F1", ".4f"),
-        "mean_average_precision": ("mAP", ".4f"),
-        "nll": ("NLL", ".4f"),
-        "brier": ("Brier", ".4f"),
-        "ece": ("ECE", ".4f"),
-        "risk_at_90": ("risk at 90%", ".2%"),
-        "risk_at_80": ("risk at 80%", ".2%"),
-    }
+def _ap1_outputs(logits: Tensor) -> dict[str, Tensor]:
+    probabilities, entropies = sigmoid_and_entropy(logits)
+    return {"probabilities": probabilities, "logit_means": logits, "entropy": entropies.sum(1)}
 
-    def ap1_outputs(self, logits: Tensor) -> dict[str, Tensor]:
-        probabilities, entropies = sigmoid_and_entropy(logits)
-        return {"probabilities": probabilities, "logit_means": logits, "entropy": entropies.sum(1)}
 
-    def ap2_outputs(self, inputs: HeadInputs, head: Head | None, temperature: Tensor) -> dict[str, Tensor]:
-        mean, deviations = spread_logits(inputs, head)
-        # A sigmoid reads one logit, so it does not matter how they move together.
-        mean = mean / temperature
-        variance = deviations.square().sum(2) / (deviations.shape[2] * temperature.square())
-        return {**sigmoid_moments(mean, variance)._asdict(), "logit_means": mean, "logit_variances": variance}
+def _ap2_outputs(inputs: HeadInputs, head: Head | None, temperature: Tensor) -> dict[str, Tensor]:
+    mean, deviations = spread_logits(inputs, head)
+    # A sigmoid reads one logit, so it does not matter how they move together.
+    mean = mean / temperature
+    variance = deviations.square().sum(2) / (deviations.shape[2] * temperature.square())
+    return {**sigmoid_moments(mean, variance)._asdict(), "logit_means": mean, "logit_variances": variance}
 
-    @classmethod
-    def evaluate(cls, runtime: ImageRuntime, data: str, reading: DataOptions, request: Request) -> str:
-        runtime.task.check_options(parse_options([("coverage", request.coverage)]))
-        return super().evaluate(runtime, data, reading, request)
 
-    @staticmethod
-    def without_labels(runtime: ImageRuntime, data: Pixels, source: str, request: Request) -> str:
-        raise DataError(
-            f"The images in {source} have no labels, and a multi-label model cannot estimate its accuracy "
-            "without them. Give a label file."
-        )
-
-    @classmethod
-    def opening(
-        cls, runtime: ImageRuntime, data: Pixels, scores: Mapping[Variant, Scores], coverage: float | None
-    ) -> tuple[dict[str, Any], list[Table]]:
-        variant = min(scores, key=Variant.precedence)
-        rows = label_metrics.by_class(
-            scores[variant].probabilities, np.asarray(data.labels), runtime.manifest.classes
-        )
-        return {"advice": {"method": str(variant), "classes": rows}}, [class_table(str(variant), rows)]
+MULTILABEL = Task(
+    "multilabel", Sigmoids(), _ap1_outputs, _ap2_outputs, (), SEVERAL_LABELS, several_labels=True
+)

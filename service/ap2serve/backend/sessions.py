@@ -1,7 +1,7 @@
 """One graph, ready to run on a device in the fastest setup that gives the right numbers."""
 
 import logging
-from typing import Any
+from typing import Any, Protocol
 
 from numpy.typing import NDArray
 from onnx import ModelProto
@@ -14,6 +14,15 @@ from ap2serve.backend.ort import Feeds, Runner, Setup
 from ap2serve.errors import DeviceError, GpuLostError, GpuMemoryError
 
 logger = logging.getLogger(__name__)
+
+
+class Runnable(Protocol):
+    """A `Session`, or what stands in for one."""
+
+    input_names: list[str]
+    output_names: list[str]
+
+    def run(self, feeds: Feeds) -> list[NDArray[Any]]: ...
 
 
 class Session:

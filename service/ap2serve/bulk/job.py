@@ -52,8 +52,8 @@ class Job(BaseModel):
 
 
 def _fingerprint(manifest: ImageManifest, name: str) -> str:
-    """Stored jobs depend on this text, which names no format after the first."""
-    left_out = {"format_version"} if manifest.format_version > 1 else None
+    """Stored jobs depend on this text, which names no format after the first, and nothing that migration adds."""
+    left_out = {"factorised", "format_version" if manifest.format_version > 1 else "noise"}
     described = manifest.model_copy(update={"name": name}).model_dump_json(
         exclude=left_out, exclude_defaults=True
     )

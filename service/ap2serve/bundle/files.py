@@ -7,10 +7,10 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, Generic
+from typing import Any, Generic, Self
 
 import numpy as np
 import onnx
@@ -46,6 +46,10 @@ class Bundle(Generic[AnyManifest]):
         if name not in self.files:
             raise BundleError(f"The manifest of {self.path} lists no {name}. Export the bundle again.")
         return self.files[name][span]
+
+    def amended(self, **fields: Any) -> Self:
+        """With these fields of the manifest."""
+        return replace(self, manifest=self.manifest.model_copy(update=fields))
 
     def has(self, graph: str) -> bool:
         return f"{graph}.onnx" in self.files

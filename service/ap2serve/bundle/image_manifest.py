@@ -22,7 +22,7 @@ class Calibration(Record):
     conformal_classes: dict[Family, list[NonNegativeInt]] = Field(default_factory=dict)  # of those images
     decisions: dict[Family, DecisionRule] = Field(default_factory=dict)
     guarantee: Guarantee = "held-out"  # how the items that certify those were kept apart from the fits
-    # Of familiar images' distances, at evenly spaced levels. In format 1, only ap2 gives a distance.
+    # Of familiar images' distances, at evenly spaced levels.
     novelty_quantiles: Ascending = Field(default_factory=list)
     ap1_novelty_quantiles: Ascending = Field(default_factory=list)
     accuracy_estimate: AccuracyFit | None = None
@@ -62,6 +62,7 @@ class ImageManifest(Manifest):
     preprocessing: Preprocessing
     capabilities: Capabilities
     calibration: Calibration = Calibration()
+    factorised: dict[str, list[str]] = Field(default_factory=dict)  # by graph, such convolutions of its match
 
     @field_validator("classes")
     @classmethod

@@ -25,14 +25,14 @@ _HEADERS = {
 }
 
 
-class _Files(StaticFiles):
+class _PageFiles(StaticFiles):
     async def get_response(self, path: str, scope: Scope) -> Response:
         response = await super().get_response(path, scope)
         response.headers.update(_HEADERS)
         return response
 
 
-files = _Files(directory=Path(__file__).parent / "page", packages=[("fastapi_offline", "static")])
+files = _PageFiles(directory=Path(__file__).parent / "page", packages=[("fastapi_offline", "static")])
 
 
 @router.get("/docs")

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -54,7 +54,7 @@ class Model:
 
     def __init__(self, bundle: Bundle, device: Device, name: str | None = None) -> None:
         if name:
-            bundle = replace(bundle, manifest=bundle.manifest.model_copy(update={"name": name}))
+            bundle = bundle.amended(name=name)
         self.runtime: Runtime = Runtime(bundle, device)
         self.task, self.manifest = self.runtime.task, bundle.manifest
         self.name: str = bundle.manifest.name

@@ -2,23 +2,23 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Generic
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import ModelProto
+from onnx import ModelProto, ValueInfoProto
 
 from ap2serve.backend.branches import Branch, as_branches, is_worth_joining
 from ap2serve.backend.devices import Device
 from ap2serve.backend.memory import release_freed_memory
-from ap2serve.backend.sessions import Session
+from ap2serve.backend.sessions import Runnable, Session
 from ap2serve.bundle.files import AnyManifest, Bundle
 from ap2serve.bundle.graphs import CHECK_INPUT_VARIANCE, CHECK_SAMPLES, CHECK_SEED, GRAPHS, MC, STEM, Graph
+from ap2serve.bundle.stem import is_worth_sharing, starting_from
 from ap2serve.errors import Ap2Error, BundleError
 from ap2serve.inference.sampling import Sampler, chunk_rows
-from ap2serve.inference.stem import is_worth_sharing, share_stem
 from ap2serve.inference.task import TASKS, AnyScores, Columns, Task, joined
 from ap2serve.methods import Method
 from ap2serve.promises.scores import Floats
@@ -49,12 +49,15 @@ class Runtime(Generic[AnyManifest, AnyScores]):
         self._loaded: dict[Graph, Session | Branch] = {}
         self._loading = threading.Lock()
         self._pass_size = max(_PASS_VALUES[device.name] // self.manifest.largest_activation, 1)
-        self._rewritten: dict[str, ModelProto] = {}
-        self._stem: Session | None = None
+        self.stem: Runnable | None = None  # calibration puts one here that remembers each photo
+        self._shared: Sequence[ValueInfoProto] = ()  # the stem's outputs, if the other graphs start from them
         self._branches: dict[str, Branch] = {}
         if MC in self.task.usual_graphs:
+            with self._blaming(STEM):
+                stem = bundle.outline(STEM)
+                self.stem = self._session(stem)
+            self._shared = stem.graph.output if is_worth_sharing(stem) else ()
             names = [graph.name for graph in GRAPHS if not graph.input_noise and bundle.has(graph.name)]
-            self._stem = self._open_stem([name for name in names if name != MC.name])
             self._branches = self._open_branches(names)
         usual = [self.load(graph) for graph in self.task.usual_graphs]
         self.kernels: str = usual[0].kernels
@@ -87,10 +90,10 @@ class Runtime(Generic[AnyManifest, AnyScores]):
                     release_freed_memory()
         return self._loaded[graph]
 
-    def needs_stem(self, session: Session | Branch) -> bool:
-        return self._stem is not None and not set(self._stem.output_names).isdisjoint(session.input_names)
+    def needs_stem(self, session: Runnable) -> bool:
+        return self.stem is not None and not set(self.stem.output_names).isdisjoint(session.input_names)
 
-    def outputs_to_check(self, graph: Graph, session: Session | Branch, inputs: NDArray[Any]) -> Columns:
+    def outputs_to_check(self, graph: Graph, session: Runnable, inputs: NDArray[Any]) -> Columns:
         """A graph's own outputs, under the settings of the stored checks."""
         batch = Batch(self.task.network_input(inputs))
         return self._outputs(graph, session, batch, CHECK_SAMPLES, 1.0, CHECK_INPUT_VARIANCE, CHECK_SEED)
@@ -98,7 +101,7 @@ class Runtime(Generic[AnyManifest, AnyScores]):
     def _outputs(
         self,
         graph: Graph,
-        session: Session | Branch,
+        session: Runnable,
         batch: Batch,
         samples: int,
         temperature: float,
@@ -106,9 +109,9 @@ class Runtime(Generic[AnyManifest, AnyScores]):
         seed: int,
         cancelled: Callable[[], bool] | None = None,
     ) -> Columns:
-        if self._stem and batch.stem_s is None and self.needs_stem(session):
+        if self.stem and batch.stem_s is None and self.needs_stem(session):
             start = time.perf_counter()
-            batch.values |= self._in_passes(self._stem, batch)
+            batch.values |= self._in_passes(self.stem, batch)
             batch.stem_s = time.perf_counter() - start
         if graph.family != Method.MC:
             return self._in_passes(session, batch, temperature=temperature, input_variance=input_variance)
@@ -116,7 +119,7 @@ class Runtime(Generic[AnyManifest, AnyScores]):
             self.task.tally, batch.values, samples, seed, temperature, input_variance, cancelled
         )
 
-    def _in_passes(self, session: Session | Branch, batch: Batch, **settings: float) -> Columns:
+    def _in_passes(self, session: Runnable, batch: Batch, **settings: float) -> Columns:
         parts = []
         for start in range(0, len(batch.tensor), self._pass_size):
             feeds = {
@@ -132,15 +135,6 @@ class Runtime(Generic[AnyManifest, AnyScores]):
         """How many samples run at a time."""
         after_stem = None if graph.input_noise else self.manifest.largest_sampled_activation
         return chunk_rows(after_stem or self.manifest.largest_activation, self.device.name)
-
-    def _open_stem(self, whole: list[str]) -> Session:
-        """`whole` are the graphs that repeat the stem."""
-        with self._blaming(STEM):
-            stem = self.bundle.outline(STEM)
-            if is_worth_sharing(stem):
-                self._rewritten = {STEM: stem} | {name: self.bundle.outline(name) for name in whole}
-                share_stem(stem, (self._rewritten[name] for name in whole))
-            return self._session(stem)
 
     def _open_branches(self, names: list[str]) -> dict[str, Branch]:
         """Nothing, unless the graphs repeat large matrices after the stem too."""
@@ -159,7 +153,8 @@ class Runtime(Generic[AnyManifest, AnyScores]):
         return session
 
     def _outline(self, name: str) -> ModelProto:
-        return self._rewritten.get(name) or self.bundle.outline(name)
+        outline = self.bundle.outline(name)
+        return starting_from(self._shared, outline) if self._shared else outline
 
     def _session(self, outline: ModelProto, max_rows: int | None = None) -> Session:
         max_rows = max_rows or min(self._pass_size, self.device.batch_size)

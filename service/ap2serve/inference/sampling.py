@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from ap2serve.backend.branches import Branch
-from ap2serve.backend.sessions import Session
-from ap2serve.inference.task import Columns, Tally, joined
+from ap2serve.backend.sessions import Runnable
+from ap2serve.inference.task import Columns, SampleTally, joined
 from ap2serve.promises.scores import Floats
 
 # Values in a chunk's largest tensor: on a CPU they should stay in cache, on a GPU fill it with work.
@@ -44,13 +43,13 @@ class Sampler:
     Its methods take `values`, with a row for each image: the `input`, and the stem's outputs if the graph reads them.
     """
 
-    def __init__(self, body: Session | Branch, rows: int) -> None:
+    def __init__(self, body: Runnable, rows: int) -> None:
         self._body, self._rows = body, rows
 
     @np.errstate(invalid="ignore")  # an overflow is refused later, by its row
     def tallied(
         self,
-        new_tally: Callable[[], Tally],
+        new_tally: Callable[[], SampleTally],
         values: Columns,
         samples: int,
         seed: int,
@@ -103,7 +102,7 @@ class Sampler:
 
 
 class Means:
-    """What a `Tally` builds on: the running mean of each term over its second axis, the samples."""
+    """What a `SampleTally` builds on: the running mean of each term over its second axis, the samples."""
 
     def __init__(self) -> None:
         self._count = 0

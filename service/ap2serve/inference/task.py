@@ -24,7 +24,7 @@ AnyScores = TypeVar("AnyScores", default=Any)
 TASKS: dict[str, type["Task"]] = {}  # by the manifest's `task`
 
 
-class Tally(Protocol):
+class SampleTally(Protocol):
     """Running sums over sampled outputs, which arrive as (inputs, samples, outputs) in float64."""
 
     def add(self, samples: Floats, /) -> None: ...
@@ -65,7 +65,7 @@ class Task(ABC, Generic[AnyManifest, AnyScores]):
 
     manifest_type: ClassVar[Any]
     info_type: ClassVar[type[Info]]
-    tally: ClassVar[type[Tally]]
+    tally: ClassVar[type[SampleTally]]
     reads: ClassVar[Literal["image", "row"]]
     usage: ClassVar[str]  # follows the model's name, for whoever gave it the other kind of input
     checked_on: ClassVar[str]  # the array of checks.npz that holds the inputs

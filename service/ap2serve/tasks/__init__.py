@@ -7,6 +7,7 @@ from pkgutil import iter_modules
 
 from ap2serve.bundle.files import Bundle, read_bundle
 from ap2serve.bundle.graphs import GRAPHS
+from ap2serve.bundle.migration import migrated
 from ap2serve.errors import BundleError, OptionError
 from ap2serve.inference.task import TASKS, Task
 from ap2serve.tables import regression  # noqa: F401  (adds its task)
@@ -23,7 +24,7 @@ def open_bundle(path: Path, reads: str | None = None) -> Bundle:
     task = TASKS[bundle.manifest.task](bundle.manifest)
     task.check_reads(reads or task.reads)
     _check_promises(bundle, task)
-    return bundle
+    return migrated(bundle)
 
 
 def _check_promises(bundle: Bundle, task: Task) -> None:

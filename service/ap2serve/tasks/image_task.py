@@ -44,7 +44,6 @@ class ImageTask(Task[ImageManifest, Scores]):
         if manifest.calibration.conformal_scores:
             self.info["guarantee"] = manifest.calibration.guarantee
         if not manifest.capabilities.dropout:
-            self.info["noise"] = "input"  # format 1 does not say
             self.usual_graphs = [graph_for(Method.AP2, input_noise=True), AP1]
 
     def outcomes(self, probabilities: Floats) -> Floats:
@@ -99,10 +98,7 @@ class ImageTask(Task[ImageManifest, Scores]):
     def complete(
         self, scores: dict[Method, Scores], options: Options, run: Callable[[Method], Scores]
     ) -> dict[Method, Scores]:
-        """The embedding is ap1's, and so is the novelty of a method whose graph gives none.
-
-        In format 1 only ap2 gives any novelty.
-        """
+        """The embedding is ap1's, and so is the novelty of a method whose graph gives none, if ap1 has any."""
         run, scores = cache(run), dict(scores)
         lacking = [method for method, found in scores.items() if found.novelty is None]
         if lacking and self.manifest.capabilities.novelty:

@@ -8,9 +8,10 @@ import pytest
 from ap2serve.backend import branches
 from ap2serve.backend.devices import choose_device
 from ap2serve.backend.sessions import Session
+from ap2serve.bundle import stem
 from ap2serve.bundle.files import resolve
 from ap2serve.bundle.graphs import MC, STEM
-from ap2serve.inference import runtime, stem
+from ap2serve.inference import runtime
 from ap2serve.inference.model import Model
 from ap2serve.inference.options import parse_options
 from ap2serve.tasks import open_bundle
@@ -21,7 +22,7 @@ CPU = choose_device("cpu", 1)
 
 def shared(bundle, monkeypatch):
     monkeypatch.setattr(stem, "MIN_SHARED_WEIGHTS", 0)
-    return Model(bundle, CPU)
+    return Model(open_bundle(bundle.path), CPU)
 
 
 def joined(bundle, monkeypatch):
@@ -50,7 +51,7 @@ def test_sharing_changes_no_answer(source, rewritten, monkeypatch, caplog):
                     np.testing.assert_allclose(found[method][field], values, 1e-3, 1e-5, err_msg=field)
 
 
-def test_no_weight_of_the_stem_is_in_another_graph():
+def test_no_weight_of_the_stem_is_in_another_graph(monkeypatch):
     bundle = open_bundle(resolve("fashion-mnist"))
     first, *others = (bundle.outline(name) for name in (STEM, "ap1", "ap2", "ap2-raw"))
 
@@ -58,8 +59,8 @@ def test_no_weight_of_the_stem_is_in_another_graph():
         return {tensor.name for tensor in model.graph.initializer if tensor.external_data}
 
     assert all(weights(first) & weights(model) for model in others)
-    stem.share_stem(first, others)
-    for model in others:
+    loaded = shared(bundle, monkeypatch).runtime
+    for model in map(loaded._outline, ("ap1", "ap2", "ap2-raw")):
         assert not weights(first) & weights(model)
         assert "input" not in [value.name for value in model.graph.input]
 

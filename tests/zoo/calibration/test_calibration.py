@@ -1,7 +1,5 @@
 """The stages of calibration, each on data whose right answer is known."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
@@ -9,8 +7,7 @@ import torch
 from ap2serve.errors import DataError
 from ap2zoo.calibration.head import HeadInputs, initial_head, spread_logits
 from ap2zoo.calibration.parts import divide
-from ap2zoo.calibration.stages import temperatures
-from ap2zoo.calibration.temperature import fit_temperature
+from ap2zoo.calibration.temperature import fit_temperature, temperatures
 from ap2zoo.data.images import Pixels
 from ap2zoo.tasks.classification import SOFTMAX
 
@@ -38,10 +35,9 @@ def test_if_one_method_needs_a_temperature_all_get_theirs():
         values = torch.tensor([said, 1 - said]).log().expand(50, 2)
         return [(values[..., None], torch.tensor([0] * 42 + [1] * 8))]
 
-    evidence = SimpleNamespace(fitting=SimpleNamespace(logits=logits), likelihood=SOFTMAX)
     ap1, ap2 = np.log([0.7 / 0.3, 0.8 / 0.2]) / np.log(42 / 8)
     expected = pytest.approx({"ap1": ap1, "ap2": ap2, "mc": ap2}, rel=0.01)
-    assert temperatures(evidence, None)["temperatures"] == expected
+    assert temperatures(logits, SOFTMAX) == expected
 
 
 @pytest.mark.parametrize(("classes", "tolerance"), [(4, 0.03), (1000, 0.12)])

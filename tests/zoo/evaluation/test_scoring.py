@@ -2,8 +2,8 @@ import numpy as np
 
 from ap2serve.backend.devices import choose_device
 from ap2serve.backend.sessions import Session
+from ap2serve.bundle import stem
 from ap2serve.bundle.files import resolve
-from ap2serve.inference import stem
 from ap2serve.inference.runtime import Runtime
 from ap2serve.tasks import open_bundle
 from ap2zoo.data.images import Pixels
@@ -19,7 +19,7 @@ def test_the_yardsticks_runs_share_the_stem_and_give_what_each_would_alone(monke
     run, stem_rows = Session.run, []
 
     def counted(session, feeds):
-        if session is runtime._stem:
+        if session is runtime.stem:
             stem_rows.append(len(feeds["input"]))
         return run(session, feeds)
 

@@ -19,7 +19,7 @@ from ap2zoo.frontends.source import LoadOptions
 from ap2zoo.ir.network import INPUT
 from ap2zoo.ir.run import run_plain
 from ap2zoo.ops.opaque import GRAPH, STEM
-from ap2zoo.tasks.image_task import made_up_pictures
+from ap2zoo.publish.classifier import made_up_pictures
 from tests.zoo.shapes import CLASSES, class_folders
 
 SHAPE = (3, 8, 12)

@@ -7,6 +7,7 @@ from torch import nn
 
 from ap2serve.bundle.preprocessing import Preprocessing
 from ap2zoo import architectures
+from ap2zoo.calibration.pipeline import CalibrationOptions
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.ir.network import INPUT
@@ -16,9 +17,10 @@ from ap2zoo.ir.translations import TRANSLATIONS
 from ap2zoo.moments.base import Moments
 from ap2zoo.passes.simplify import simplify
 from ap2zoo.publish.assembly import assemble
+from ap2zoo.publish.classifier import Classifier
+from ap2zoo.publish.publishing import publish
 from ap2zoo.publish.reference import verify
-from ap2zoo.publish.task import Settings
-from ap2zoo.tasks.classification import Classification
+from ap2zoo.tasks.classification import CLASSIFICATION
 
 ODD_SHAPE = (3, 13, 11)
 PREPROCESSING = Preprocessing(input_shape=ODD_SHAPE, mean=(0.5, 0.4, 0.3), std=(0.2, 0.3, 0.4))
@@ -78,7 +80,7 @@ def test_ap2_and_sampling_match_the_modules_own_dropout():
 @pytest.mark.parametrize("kernels", ["", "onnx-functions"])
 def test_torch_agrees_with_kernels_and_functions_at_odd_sizes(odd_network, tmp_path, monkeypatch, kernels):
     monkeypatch.setenv("AP2_KERNELS", kernels)
-    task = Classification(odd_network, PREPROCESSING, list("abcd"))
+    task = Classifier(odd_network, CLASSIFICATION, PREPROCESSING, list("abcd"))
     bundle = assemble(task, tmp_path)
     runtime = verify(bundle, task, PIXELS)
     assert (runtime.kernels == "onnx-functions") == bool(kernels)
@@ -92,5 +94,10 @@ def test_torch_agrees_with_kernels_and_functions_at_odd_sizes(odd_network, tmp_p
 def test_a_graph_that_disagrees_with_torch_is_not_written(odd_network, tmp_path, monkeypatch):
     monkeypatch.setitem(TRANSLATIONS, "square", lambda onnx, x: onnx.op("Abs", x))
     with pytest.raises(ModelError, match="disagrees with torch"):
-        Classification(odd_network, PREPROCESSING, list("abcd")).publish(tmp_path, None, Settings())
+        publish(
+            Classifier(odd_network, CLASSIFICATION, PREPROCESSING, list("abcd")),
+            tmp_path,
+            None,
+            CalibrationOptions(),
+        )
     assert list(tmp_path.iterdir()) == []

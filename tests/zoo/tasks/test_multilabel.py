@@ -10,6 +10,7 @@ from torch import nn
 
 from ap2serve import Predictor
 from ap2serve.errors import Ap2Error
+from ap2zoo.calibration.pipeline import CalibrationOptions
 from ap2zoo.evaluation import label_metrics
 from ap2zoo.evaluation.fidelity import errors
 from ap2zoo.frontends.inputs import preprocessing_for
@@ -17,8 +18,9 @@ from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.frontends.source import Source
 from ap2zoo.moments.base import Moments
 from ap2zoo.moments.sigmoid import sigmoid_moments
-from ap2zoo.publish.task import Settings
-from ap2zoo.tasks.classification import Classification
+from ap2zoo.publish.classifier import Classifier
+from ap2zoo.publish.publishing import publish
+from ap2zoo.tasks.classification import CLASSIFICATION
 from ap2zoo.tasks.multilabel import Sigmoids
 from tests.zoo.models import SHAPE, export, images, runtime_of, sampled
 from tests.zoo.shapes import CLASSES, class_folders
@@ -152,9 +154,8 @@ def test_a_trained_model_is_diagnosed_and_recalibrated(ap2, tags, tmp_path):
 def test_a_classification_that_took_sigmoids_for_logits_is_pointed_out(ap2, tmp_path):
     model = tagger(nn.Sigmoid())
     preprocessing = preprocessing_for(Source("old", model), {"input_shape": SHAPE, "mean": 0.3, "std": 0.2})
-    Classification(trace(model, SHAPE), preprocessing, CLASSES, False).publish(
-        tmp_path / "old", None, Settings()
-    )
+    old = Classifier(trace(model, SHAPE), CLASSIFICATION, preprocessing, CLASSES, False)
+    publish(old, tmp_path / "old", None, CalibrationOptions())
     data = class_folders(tmp_path / "data", 60)
     result = ap2("calibrate", "--model", tmp_path / "old", "--data", data, "--effort", 0.01)
     assert "ends in a sigmoid" in result.stderr

@@ -7,8 +7,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from ap2serve.backend.devices import choose_device
-from ap2serve.backend.sessions import Session
 from ap2serve.bundle.preprocessing import Preprocessing
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.pytorch.capture import class_scores, first_line, private_copy
@@ -16,7 +14,7 @@ from ap2zoo.frontends.pytorch.draws import NoiseOff
 from ap2zoo.ir.anatomy import has_steps
 from ap2zoo.ir.network import INPUT, Network
 from ap2zoo.ir.run import run_plain
-from ap2zoo.lowering.graphs import Graphs, Scope
+from ap2zoo.lowering.stem import cpu_session, recording
 
 TOLERANCE = 1e-4
 _LOG_TOLERANCE = 1e-3  # a saturated softmax would hide any difference, so its logarithm is compared too
@@ -36,9 +34,9 @@ def check_agreement(
     """The largest difference of a probability."""
     inputs = preprocessing.normalise(pixels)
     scores = _scores(model, torch.tensor(inputs))
-    session = Session(
-        Graphs(network).one_pass("probe", _logits), choose_device("cpu", torch.get_num_threads())
-    )
+    recorder, recorded = recording(network)
+    values = run_plain(recorded, {INPUT: recorder.input(INPUT, ["images", *network.input_shape])})
+    session = cpu_session(recorder.finish("probe", {"logits": values[network.output.name]}))
     logits = torch.from_numpy(session.run({INPUT: inputs})[0])
     found, expected = (values.numpy() for values in _probabilities(logits, scores, outputs))
     if not np.isfinite(expected).all():
@@ -54,10 +52,6 @@ def check_agreement(
             "batch norm and its noise, and evaluation mode must give each draw its mean."
         )
     return gap
-
-
-def _logits(network: Network, inputs: Tensor, scope: Scope) -> dict[str, Tensor]:
-    return {"logits": run_plain(network, {INPUT: inputs})[network.output.name]}
 
 
 def _scores(model: nn.Module, inputs: Tensor) -> Tensor:

@@ -1,0 +1,140 @@
+"""A model that gives classes to images, on its way to a bundle. None of this assumes a softmax."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+
+from ap2serve.bundle.files import SAMPLE_PREFIX
+from ap2serve.bundle.graphs import GRAPHS, Graph, graph_for
+from ap2serve.bundle.image_manifest import Capabilities, ImageManifest
+from ap2serve.bundle.preprocessing import Preprocessing
+from ap2serve.images.png import as_png
+from ap2serve.methods import Method
+from ap2zoo.calibration.fits import Fits, Match
+from ap2zoo.calibration.head import head_inputs, pooled
+from ap2zoo.calibration.novelty import distance, novelty_features
+from ap2zoo.data.fingerprints import Fingerprints
+from ap2zoo.data.images import Pixels
+from ap2zoo.ir import anatomy
+from ap2zoo.ir.network import INPUT
+from ap2zoo.ir.run import Tuning, run_moments, run_plain
+from ap2zoo.lowering.graphs import Scope, noisy_input, pixel_precision
+from ap2zoo.lowering.stem import Stem
+from ap2zoo.moments.base import Moments
+from ap2zoo.passes.noise import noise_kind
+from ap2zoo.publish.draft import Arrays, Draft
+from ap2zoo.publish.task import Task
+
+
+@dataclass(frozen=True)
+class Classifier(Draft):
+    checked_inputs = 2
+
+    task: Task
+    preprocessing: Preprocessing
+    classes: Sequence[str]
+    input_noise: bool = True
+    fits: Fits = field(default_factory=Fits)
+    trained_on: Fingerprints | None = None  # unknown for a model that was trained elsewhere
+
+    @property
+    def stem(self) -> Stem:
+        return self.fits.stem or Stem(self.network)
+
+    @property
+    def has_own_noise(self) -> bool:
+        return bool(anatomy.noise_sources(self.network))
+
+    @property
+    def graphs(self) -> list[Graph]:
+        offered = {True: self.input_noise, False: self.has_own_noise}
+        return [graph for graph in GRAPHS if graph.family == Method.AP1 or offered[graph.input_noise]]
+
+    @property
+    def input_precision(self) -> Tensor:
+        return pixel_precision(self.preprocessing)
+
+    def outputs(self, graph: Graph, scope: Scope) -> dict[str, Tensor]:
+        network, temperature, match = scope.network, scope.setting("temperature"), self.fits.own_noise
+        only = None if graph.input_noise else anatomy.noisy_nodes(network)
+        if graph.family == Method.AP1:
+            plain = run_plain(network, scope.stem(), only=only)
+            outputs = self.task.ap1_outputs(plain[network.output.name] / temperature)
+            for name in anatomy.feature_maps(network)[-1:]:
+                outputs["embedding"] = pooled(plain[name])
+            return outputs | self._distance(graph, plain, scope)
+        if graph.input_noise:
+            known = {INPUT: noisy_input(scope.inputs, scope.setting("input_variance"), self.preprocessing)}
+            match = self.fits.input_noise
+        else:
+            known = {name: Moments(value) for name, value in scope.stem().items()}
+        if graph.raw:
+            match = Match()
+        corrections = {
+            node: scope.stored(f"{graph.name}/{node}", correction)
+            for node, correction in match.tuning.corrections.items()
+        }
+        head = match.head and scope.stored(f"{graph.name}/head", match.head)
+        values = run_moments(network, known, Tuning(corrections, match.tuning.factorised), only=only)
+        outputs = self.task.ap2_outputs(head_inputs(network, values), head, temperature)
+        means = {name: moments.mean for name, moments in values.items()}
+        return outputs | self._distance(graph, means, scope)
+
+    def _distance(self, graph: Graph, values: Mapping[str, Tensor], scope: Scope) -> dict[str, Tensor]:
+        """The output that novelty is read from, which only the graphs `ap1` and `ap2` have."""
+        if (fit := self.fits.novelty.get(Method(graph.name))) is None:
+            return {}
+        prefix = "novelty" if fit is self.fits.novelty[Method.AP2] else f"{graph.name}/novelty"
+        absolute = scope.stored(f"{prefix}/absolute", fit.absolute)
+        fit = fit._replace(absolute=absolute, relative=scope.stored(f"{prefix}/relative", fit.relative))
+        return {"distance": distance(novelty_features(scope.network, values), fit)}
+
+    def as_checked(self, graph: Graph, outputs: Arrays) -> Arrays:
+        if "distance" in outputs:
+            quantiles = self.fits.calibration.quantiles_for(graph.family)
+            outputs["novelty"] = np.interp(
+                outputs.pop("distance"), quantiles, np.linspace(0, 1, len(quantiles))
+            )
+        return outputs
+
+    def manifest(self, **shared: Any) -> ImageManifest:
+        matches = {False: self.fits.own_noise, True: self.fits.input_noise}
+        return ImageManifest(
+            task=self.task.name,
+            classes=list(self.classes),
+            preprocessing=self.preprocessing,
+            noise=noise_kind(self.network),
+            capabilities=Capabilities(
+                dropout=self.has_own_noise,
+                input_noise=self.input_noise,
+                novelty=bool(self.fits.novelty),
+                embedding=bool(anatomy.feature_maps(self.network)),
+            ),
+            calibration=self.fits.calibration,
+            factorised={
+                graph_for(Method.AP2, input_noise=noisy).name: sorted(match.tuning.factorised)
+                for noisy, match in matches.items()
+            },
+            **shared,
+        )
+
+    def made_up_inputs(self, count: int, seed: int) -> NDArray[np.uint8]:
+        return made_up_pictures(self.preprocessing, count, seed)
+
+
+def made_up_pictures(preprocessing: Preprocessing, count: int, seed: int = 0) -> NDArray[np.uint8]:
+    """Smooth and random."""
+    coarse = np.random.default_rng(seed).integers(256, size=(count, 5, 5, 3), dtype=np.uint8)
+    return np.stack([preprocessing.pixels(Image.fromarray(picture)) for picture in coarse])
+
+
+def sample_pictures(data: Pixels, count: int) -> dict[str, bytes]:
+    """PNG files of the first image of each of the first `count` classes, or combinations of them."""
+    _, firsts = np.unique(np.asarray(data.labels), return_index=True, axis=0)
+    chosen = data.values[firsts[:count]]
+    return {f"{SAMPLE_PREFIX}{number}.png": as_png(pixels) for number, pixels in enumerate(chosen)}

@@ -7,11 +7,13 @@ from ap2serve.errors import Ap2Error
 
 if TYPE_CHECKING:
     from ap2serve.api import Predictor, RegressionReply, Regressor
+    from ap2serve.client import Client
     from ap2serve.tasks.replies import Prediction, Reply
 
-__all__ = ["Ap2Error", "Prediction", "Predictor", "RegressionReply", "Regressor", "Reply"]
+__all__ = ["Ap2Error", "Client", "Prediction", "Predictor", "RegressionReply", "Regressor", "Reply"]
 
 _MODULES = {
+    "Client": "client",
     "Predictor": "api",
     "Prediction": "tasks.replies",
     "Reply": "tasks.replies",

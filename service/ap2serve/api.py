@@ -2,14 +2,15 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
 import numpy as np
 from PIL import Image
+from pydantic.fields import FieldInfo
 
 from ap2serve.backend.devices import choose_device
 from ap2serve.bundle.files import DEFAULT_MODEL, AnyManifest, resolve
@@ -31,13 +32,26 @@ _Function = TypeVar("_Function", bound=Callable[..., object])
 _KEYWORDS = {name: field for name, field in OPTIONS.items() if name not in NAMING_A_MODEL}
 
 
-def _showing_options(function: _Function) -> _Function:
-    """Makes `help` and notebooks show each option by name, in place of `**options`."""
-    signature, keyword = inspect.signature(function), inspect.Parameter.KEYWORD_ONLY
-    *own, _ = signature.parameters.values()
-    options = [inspect.Parameter(name, keyword, default=field.default) for name, field in _KEYWORDS.items()]
-    vars(function)["__signature__"] = signature.replace(parameters=[*own, *options])
-    return function
+def taking_options(options: Mapping[str, FieldInfo]) -> Callable[[_Function], _Function]:
+    """`help` and notebooks show each option by name, in place of `**given`, and any other keyword is refused."""
+
+    def decorate(function: _Function) -> _Function:
+        signature, keyword = inspect.signature(function), inspect.Parameter.KEYWORD_ONLY
+        *own, _ = signature.parameters.values()
+        named = [inspect.Parameter(name, keyword, default=field.default) for name, field in options.items()]
+
+        @wraps(function)
+        def checked(*arguments: object, **given: object) -> object:
+            if unknown := sorted(given.keys() - options.keys() - signature.parameters.keys()):
+                raise TypeError(
+                    f"predict() has no option {unknown[0]}. Its options are {', '.join(options)}."
+                )
+            return function(*arguments, **given)
+
+        vars(checked)["__signature__"] = signature.replace(parameters=[*own, *named])
+        return cast(_Function, checked)
+
+    return decorate
 
 
 class _Loaded(Generic[AnyManifest]):
@@ -83,19 +97,17 @@ class Predictor(_Loaded[ImageManifest]):
     def classes(self) -> list[str]:
         return list(self._manifest.classes)
 
-    @_showing_options
+    @taking_options(_KEYWORDS)
     def predict(self, images: ImageSource | Iterable[ImageSource], **given: Any) -> Reply:
         """Scores paths, encoded bytes, PIL images or uint8 arrays, with the options of `POST /predict`.
 
         An unreadable image raises an `Ap2Error` whose `index` points to it.
         """
-        if unknown := sorted(given.keys() - _KEYWORDS.keys()):
-            raise TypeError(f"predict() has no option {unknown[0]}. Its options are {', '.join(_KEYWORDS)}.")
         options = self._options(**given)
         names: list[str] = []
         parts = []
         for batch in read_batches(
-            _several(images), self._manifest.preprocessing, self._settings["max_megapixels"]
+            several(images), self._manifest.preprocessing, self._settings["max_megapixels"]
         ):
             names += batch.names
             with counted_as(batch.indices):
@@ -105,7 +117,7 @@ class Predictor(_Loaded[ImageManifest]):
         return Reply.model_validate(reply_fields(self._model, names, Answers.joined(parts), options))
 
 
-def _several(images: ImageSource | Iterable[ImageSource]) -> Iterable[ImageSource]:
+def several(images: ImageSource | Iterable[ImageSource]) -> Iterable[ImageSource]:
     if isinstance(images, np.ndarray):
         return list(images) if images.ndim == 4 else [images]
     if isinstance(images, str | os.PathLike | bytes | bytearray | Image.Image):

@@ -2,17 +2,18 @@
 
 import io
 import os
-from contextlib import closing
-from typing import NamedTuple
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import ExifTags, Image
 
 from ap2serve.bundle.preprocessing import Extent, Preprocessing
 from ap2serve.errors import ImageError
 from ap2serve.images import png
-from ap2serve.images.appearance import as_shown
+from ap2serve.images.appearance import as_shown, orientation
 from ap2serve.images.depth import check_sixteen_bits
 from ap2serve.images.doubts import HDR, SEVERAL_FRAMES, Decoding
 from ap2serve.images.formats import DEFAULT_MAX_MEGAPIXELS, Opened, check_size, explained, open_image
@@ -40,13 +41,8 @@ def load_picture(
     """
     if isinstance(source, str | os.PathLike):
         name = name or os.fspath(source)
-        try:
-            with open(source, "rb") as file:  # noqa: PTH123  (a `Path` costs a twentieth of a small JPEG)
-                return decode(open_image(file, name, max_megapixels), preprocessing, name)
-        except OSError as error:
-            raise ImageError(f"{name} cannot be read: {error.strerror}.") from error
-        except ValueError as error:  # a NUL, or letters that the locale lacks
-            raise ImageError(f"{name!r} is not a valid file name here: {error}.") from error
+        with _opened(source, name) as file:
+            return decode(open_image(file, name, max_megapixels), preprocessing, name)
     name = name or "The image"
     if isinstance(source, bytes | bytearray):
         return decode(open_image(io.BytesIO(source), name, max_megapixels), preprocessing, name)
@@ -55,6 +51,39 @@ def load_picture(
     decoding = Decoding(name, preprocessing)
     with explained(name):
         return Picture(_pixels(image, decoding), decoding.review_reason)
+
+
+def as_file(source: ImageSource, name: str) -> bytes:
+    """A file from which `load_picture` gets the same picture as from `source`."""
+    if isinstance(source, str | os.PathLike):
+        with _opened(source, name) as file:
+            return file.read()
+    if isinstance(source, bytes | bytearray):
+        return bytes(source)
+    image, saved = source if isinstance(source, Image.Image) else _from_array(source, name), io.BytesIO()
+    with explained(name):
+        if ";16" in _stored_as(image) and image.format == "PNG" and (stream := getattr(image, "fp", None)):
+            stream.seek(0)  # loading it would lose the low bytes
+            return bytes(stream.read())
+        image.load()
+        exif, profile = Image.Exif(), image.info.get("icc_profile")
+        exif[ExifTags.Base.Orientation] = orientation(image)
+        kind = "TIFF" if image.mode in ("CMYK", "I", "F") else "PNG"
+        if kind == "PNG" and image.mode not in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B"):
+            image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+        image.copy().save(saved, kind, exif=exif, icc_profile=profile, compress_level=1)  # a copy has no tags
+    return saved.getvalue()
+
+
+@contextmanager
+def _opened(path: str | os.PathLike[str], name: str) -> Iterator[BinaryIO]:
+    try:
+        with open(path, "rb") as file:  # noqa: PTH123  (a `Path` costs a twentieth of a small JPEG)
+            yield file
+    except OSError as error:
+        raise ImageError(f"{name} cannot be read: {error.strerror}.") from error
+    except ValueError as error:  # a NUL, or letters that the locale lacks
+        raise ImageError(f"{name!r} is not a valid file name here: {error}.") from error
 
 
 def decode(image: Opened, preprocessing: Preprocessing, name: str) -> Picture:

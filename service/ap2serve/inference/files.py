@@ -42,7 +42,7 @@ def read_batches(
 
     def pictures() -> Iterator[tuple[int, str, NDArray[np.uint8], str | None]]:
         for index, source in enumerate(sources):
-            name = _name(source, index)
+            name = name_of(source, index)
             try:
                 content = source.fetch() if isinstance(source, Deferred) else source
                 picture = load_picture(content, preprocessing, name=name, max_megapixels=max_megapixels)
@@ -59,7 +59,7 @@ def read_batches(
         yield DecodedBatch(indices, names, np.stack(pixels), reasons)
 
 
-def _name(source: ImageSource | Deferred, index: int) -> str:
+def name_of(source: ImageSource | Deferred, index: int) -> str:
     if isinstance(source, Deferred):
         return source.name
     return encodable(os.fspath(source)) if isinstance(source, str | os.PathLike) else f"image-{index}"

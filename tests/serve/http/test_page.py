@@ -1,9 +1,9 @@
 """The web page and /docs, in headless Chromium."""
 
 import base64
+import csv
 import io
 import json
-import os
 import re
 import shutil
 from pathlib import Path
@@ -12,14 +12,14 @@ from urllib.parse import urlencode
 import numpy as np
 import pytest
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from ap2serve.bundle.files import resolve
+from ap2serve.text import spreadsheet_cell
 from tests.serve.helpers import BUNDLE, SAMPLE_FILES, SAMPLES, copy_bundle, encoded, in_fourteen_bits, serving
 from tests.serve.houses import HOUSES
-from tests.serve.http.browser import DESKTOP, PHONE, Tab, percent
+from tests.serve.http.browser import PHONE, percent
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 ZOO = ("cifar10", "fashion-mnist", "mnist")
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -66,49 +66,6 @@ def guarded(tmp_path_factory):
     limits = ("--max-samples", 50, "--max-error", 0.03, "--max-body-mb", 0.1)
     with serving("--models", bundle, *limits, key="secret") as running:
         yield running
-
-
-@pytest.fixture(scope="module")
-def page():
-    """One for all tests, since opening a tab costs more than most of them do."""
-    if not CHROMIUM:
-        required = os.environ.get("CI") or os.environ.get("AP2_REQUIRE_BROWSER")
-        (pytest.fail if required else pytest.skip)("chromium is not on PATH")
-    with sync_playwright() as playwright:
-        flags = ["--disable-gpu", "--disable-quic"]
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=flags).new_page()
-
-
-@pytest.fixture
-def slow():
-    return True
-
-
-@pytest.fixture
-def visit(page, slow):
-    """Opens an address, and fails the test if the page throws, breaks its security policy or asks another host."""
-    problems, own = [], ["data:", "blob:"]
-    watchers = {
-        "pageerror": lambda error: problems.append(error),
-        "console": lambda message: "Security Policy" in message.text and problems.append(message.text),
-        "request": lambda request: request.url.startswith(tuple(own)) or problems.append(request.url),
-    }
-    for event, watcher in watchers.items():
-        page.on(event, watcher)
-    tab = Tab(page, slow)
-
-    def open_address(server, path="/", size=DESKTOP):
-        own.append(server.url)
-        page.set_viewport_size(size)
-        page.goto(server.url + path)
-        return tab
-
-    yield open_address
-    page.evaluate("sessionStorage.clear()")
-    page.unroute_all(behavior="ignoreErrors")
-    for event, watcher in watchers.items():
-        page.remove_listener(event, watcher)
-    assert problems == []
 
 
 def first_sample(model):
@@ -458,3 +415,35 @@ def test_every_example_in_the_docs_suits_the_models_in_service(zoo):
             named = {one["name"]: one.get("example") for one in operation.get("parameters", ())}
             body = operation.get("requestBody", {}).get("content", {}).get("application/json", {})
             assert zoo.client.request(verb, path.format(**named), json=body.get("example")).status_code == 200
+
+
+@pytest.mark.parametrize("slow", [False])
+def test_twenty_images_are_sorted_corrected_and_saved_as_text(visit, server):
+    names = ['=HYPERLINK("x").png', " @a,b.png", "żółw\t.png", MARKUP, *(f"{k}.png" for k in range(15))]
+    files = dict(zip(names, SAMPLES * 2, strict=False)) | {"-notes.txt": b"no picture"}
+    answers = {name: server.predict(files[name], max_error=0.02) for name in names}
+    accepted = [name for name in names if answers[name]["decision"] == "accept"]
+    doubted = [name for name in names if name not in accepted]
+    tab = visit(server, size=PHONE).settle()
+    tab["#file"].set_input_files(
+        [{"name": n, "mimeType": "image/png", "buffer": b} for n, b in files.items()]
+    )
+    expect(tab["#batch-title"]).to_have_text(
+        f"20 images: {len(accepted)} accepted, {len(doubted)} left to review"
+    )
+    expect(tab["#to-review li > bdi"]).to_have_text(doubted)
+    expect(tab["#unread li"]).to_contain_text(["-notes.txt"])
+    tab.expect_on_screen("#batch-title", "#save")
+
+    tab["#to-review select"].first.select_option("Coat")
+    tab["#accepted select"].first.select_option("Sandal")
+    expect(tab["#batch-title"]).to_contain_text(f"{len(doubted) - 1} left")
+    tab.page.once("dialog", lambda dialog: dialog.dismiss())
+    tab.pick(0)  # would lose the corrections
+    with tab.page.expect_download() as download:
+        tab["#save"].click()
+    rows = list(csv.DictReader(io.StringIO(download.value.path().read_text("utf-8-sig"))))
+    assert [row["name"] for row in rows] == [spreadsheet_cell(name).replace("\\t", "\\x09") for name in files]
+    wanted = dict.fromkeys(files, ("", "")) | {name: (answers[name]["label"], "model") for name in accepted}
+    wanted |= {doubted[0]: ("Coat", "person"), accepted[0]: ("Sandal", "person")}
+    assert [(row["label"], row["labelled_by"]) for row in rows] == list(wanted.values())

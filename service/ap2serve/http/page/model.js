@@ -41,6 +41,7 @@ export function showModel(model, chooseSample) {
     : `It chooses among ${counted(classes.length, "class", "classes")}`;
   byId("known-classes").replaceChildren(chips(classes, 10));
   byId("known").hidden = false;
+  byId("review").hidden = !model.has_store;
   byId("noise-slider").hidden = !model.capabilities.input_noise;
   byId("samples").replaceChildren(
     ...samples.map(({ file, url }) => {

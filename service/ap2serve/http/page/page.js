@@ -3,6 +3,7 @@
 // A control only notes what the user wants, and calls `refresh`. That cancels the refresh before it, and loads whatever
 // is missing for the present wishes. So no order of clicks and replies can leave parts of two states on the page.
 
+import { mayLeaveBatch, sortFiles } from "./batch.js";
 import { showComparison } from "./comparison.js";
 import { byId, named, rate } from "./elements.js";
 import { showMeasures } from "./measures.js";
@@ -15,8 +16,8 @@ import { showVerdict } from "./verdict.js";
 const VARIANCES = [0, 0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03];
 const SAMPLES = 100;
 
-// `file` is the user's own and outlasts a change of model. `sample` names one of the model's.
-const wanted = { model: new URLSearchParams(location.search).get("model"), file: null, sample: null, rate: null };
+// `files` are the user's own and outlast a change of model. `sample` names one of the model's.
+const wanted = { model: new URLSearchParams(location.search).get("model"), files: [], sample: null, rate: null };
 const loaded = { listing: null, model: null, view: null };
 let latest = new AbortController();
 
@@ -37,13 +38,20 @@ async function update(signal) {
   if (loaded.model?.name !== info.name) {
     unloadModel();
     loaded.model = await loadModel(info, signal);
-    showModel(loaded.model, (sample) => choose({ file: null, sample }));
+    showModel(loaded.model, (sample) => mayLeaveBatch() && choose({ files: [], sample }));
   }
   const { model } = loaded;
   const sample = model.samples.find(({ file }) => file.name === wanted.sample) ?? model.samples[0];
-  const file = wanted.file ?? sample?.file;
+  const file = wanted.files[0] ?? sample?.file;
   model.samples.forEach((each, k) => (byId("samples").children[k].ariaPressed = each.file === file));
   if (!file) return present("empty");
+  if (wanted.files.length > 1) {
+    loaded.view = null;
+    byId("seen").hidden = true;
+    const method = methodFor(model, 0);
+    await sortFiles(model, wanted.files, { method, ...promises(model, method) }, signal);
+    return present("batch");
+  }
   if (loaded.view?.file !== file) {
     loaded.view = null;
     byId("seen").inert = true;
@@ -103,7 +111,7 @@ async function predict(model, view, signal) {
   const [main] = reply.predictions;
   const columns = [column(reply, method)];
   const answer = { main, shown: (plain ?? reply).predictions[0], options: reply.options, columns };
-  Object.assign(answer, { unpromised, reviewReason: view.reviewReason });
+  Object.assign(answer, { unpromised, reviewReason: view.reviewReason ?? main.review_reason });
   // The server gives a set unasked, and a decision too if it has a --max-error.
   if (unpromised) main.decision = main.prediction_set = null;
   const samples = Math.min(SAMPLES, model.max_samples);
@@ -131,7 +139,9 @@ function column({ predictions: [main], timings_ms }, method) {
 // Offers the error rates that the model can keep, and gives the options that ask for the chosen promises.
 function promises(model, method) {
   const { rates, chosen } = ratesFor(model, method, wanted.rate);
-  byId("rate").replaceChildren(...rates.map((each) => new Option(rate(each), each, false, each === chosen)));
+  for (const id of ["rate", "batch-rate"]) {
+    byId(id).replaceChildren(...rates.map((each) => new Option(rate(each), each, false, each === chosen)));
+  }
   const perClass = byId("per-class").checked && model.sets_per_class.includes(method);
   return { max_error: chosen ?? "", coverage_per_class: perClass };
 }
@@ -152,7 +162,8 @@ function showFailure(error) {
   if (!loaded.view) byId("seen").hidden = true;
   if (error.needsKey) {
     byId("key-refused").hidden = !hasKey();
-    byId("kept").replaceChildren(...(wanted.file ? [named(wanted.file.name), " will be sent once the key is accepted."] : []));
+    const kept = wanted.files.length === 1 ? named(wanted.files[0].name) : `${wanted.files.length} files`;
+    byId("kept").replaceChildren(...(wanted.files.length ? [kept, " will be sent once the key is accepted."] : []));
     byId("forget").hidden = true;
     useKey("");
     present("key-form");
@@ -165,12 +176,14 @@ function showFailure(error) {
 }
 
 function setWaiting(waiting) {
+  byId("waiting").textContent = "Waiting for the server…";
   byId("waiting").hidden = !waiting;
   document.body.classList.toggle("waiting", waiting);
 }
 
 function showOnly(part) {
-  for (const id of ["key-form", "failure", "empty", "verdict"]) byId(id).hidden = id !== part;
+  for (const id of ["key-form", "failure", "empty", "verdict", "batch"]) byId(id).hidden = id !== part;
+  byId("sorted").hidden = part !== "batch";
   byId("comparison").hidden = byId("measures").hidden = part !== "verdict";
   if (part !== "verdict") delete byId("lead").dataset.tone;
 }
@@ -186,9 +199,9 @@ function choose(wishes) {
   refresh();
 }
 
-function chooseFile(file) {
-  if (!file) return;
-  choose({ file });
+function chooseFiles([...files]) {
+  if (!files.length || !mayLeaveBatch()) return;
+  choose({ files });
   byId("lead").scrollIntoView({ block: "nearest" });
 }
 
@@ -201,20 +214,20 @@ function startOver() {
 }
 
 byId("file").onchange = ({ target }) => {
-  chooseFile(target.files[0]);
+  chooseFiles(target.files);
   target.value = ""; // so that choosing the same file again is a change too
 };
-document.addEventListener("paste", (event) => chooseFile(event.clipboardData.files[0]));
+document.addEventListener("paste", (event) => chooseFiles(event.clipboardData.files));
 for (const type of ["dragover", "dragleave", "drop"]) {
   document.addEventListener(type, (event) => {
     event.preventDefault();
     document.body.classList.toggle("dragging", type === "dragover");
-    if (type === "drop") chooseFile(event.dataTransfer.files[0]);
+    if (type === "drop") chooseFiles(event.dataTransfer.files);
   });
 }
 byId("noise").max = VARIANCES.length - 1;
 byId("sliders").oninput = byId("per-class").onchange = refresh;
-byId("rate").onchange = ({ target }) => {
+byId("rate").onchange = byId("batch-rate").onchange = ({ target }) => {
   wanted.rate = Number(target.value);
   refresh();
 };

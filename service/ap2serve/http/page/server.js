@@ -1,7 +1,8 @@
 // Requests to the server, the API key, and failures in words for the reader.
 
 // Several servers can share a host, each under its own path.
-const STORED_KEY = `ap2serve key ${location.pathname}`;
+const ROOT = new URL("..", import.meta.url).pathname;
+const STORED_KEY = `ap2serve key ${ROOT}`;
 
 // The server's own deadline is 60 s by default, and its message says more than ours. An upload gets longer.
 const PATIENCE_MS = 65_000;
@@ -15,7 +16,7 @@ export class Failure extends Error {
 }
 
 // A browser that blocks storage throws. The key then lasts until the next reload.
-function stored(use) {
+export function stored(use) {
   try {
     return use(sessionStorage);
   } catch {
@@ -42,16 +43,17 @@ function unreachable(error) {
 
 const parsed = async (blob) => JSON.parse(await blob.text());
 
-// A request with a body is a POST.
-async function fetchBlob(path, query, signal, body) {
+// A body that is text is JSON.
+export async function fetchBlob(path, query, signal, body, method = body ? "POST" : "GET") {
   // No server has such a key, and fetch would throw at it.
   if (/[^!-~]/.test(key)) throw new Failure("That is not an API key.", { needsKey: true });
   const headers = key ? { Authorization: `Bearer ${key}` } : {};
+  if (typeof body === "string") headers["Content-Type"] = "application/json";
   const bytes = (body instanceof FormData ? body.get("file") : body)?.size ?? 0;
   const late = new AbortController();
   setTimeout(() => late.abort(new DOMException("", "TimeoutError")), PATIENCE_MS + bytes / SLOWEST_BYTES_A_MS);
-  const request = { method: body ? "POST" : "GET", headers, body, signal: AbortSignal.any([signal, late.signal]) };
-  const response = await fetch(`${path}?${new URLSearchParams(query)}`, request).catch(unreachable);
+  const request = { method, headers, body, signal: AbortSignal.any([signal, late.signal]) };
+  const response = await fetch(`${ROOT}${path}?${new URLSearchParams(query)}`, request).catch(unreachable);
   const content = await response.blob().catch(unreachable);
   if (response.ok) return content;
   const { status } = response;

@@ -43,7 +43,7 @@ entry("cluster", ".venv-cluster", f"{PIP} -e '.[cpu,ray]' flask flask-cors httpx
 # onnxruntime-gpu without NVIDIA's libraries.
 entry("stand-in", ".venv-stand-in", f"{PIP_CUDA} -e . onnxruntime-gpu httpx httpx2 pytest scipy")
 entry("deploy", ".venv-deploy",
-      f"{PIP} -e '.[cpu]' cloudcoil-models-prometheus-operator httpx pytest pyyaml", f"{PIP} --no-deps kserve")
+      f"{PIP} -e '.[cpu,review]' cloudcoil-models-prometheus-operator httpx pytest pyyaml", f"{PIP} --no-deps kserve")
 # Every dependency at its declared lower bound.
 entry("oldest", ".venv-oldest",
       r"""grep -oE '"[a-z0-9-]+(\[[a-z,]+\])?>=[0-9.]+' pyproject.toml """

@@ -3,7 +3,7 @@
 #   docker build -f docker/Dockerfile -t ap2serve:0.2.0-gpu --target gpu .
 # The secret `pip.conf` and the secret `ca.crt` are optional: see docs/docker.md.
 ARG BASE=docker.io/library/debian:12.15-slim
-ARG LICENCES="MIT AND MIT-CMU AND Apache-2.0 AND BSD-3-Clause AND PSF-2.0 AND MPL-2.0 AND LGPL-3.0-or-later AND LicenseRef-Debian"
+ARG LICENCES="MIT AND MIT-CMU AND Apache-2.0 AND BSD-3-Clause AND PSF-2.0 AND MPL-2.0 AND LGPL-3.0-only AND LGPL-3.0-or-later AND LicenseRef-Debian"
 
 FROM ${BASE} AS base
 RUN apt-get update \
@@ -53,9 +53,10 @@ ARG LICENCES
 LABEL org.opencontainers.image.title=ap2serve \
       org.opencontainers.image.description="An inference server for image classifiers that says how sure it is" \
       org.opencontainers.image.licenses="${LICENCES}"
-# A folder mounted on /models hides the built-in model.
+# A folder mounted on /models hides the built-in model. A new volume on /store takes that folder's owner.
 RUN useradd --uid 10001 --user-group --no-log-init --home-dir /tmp --shell /usr/sbin/nologin ap2 \
  && mkdir /models \
+ && install -d -o ap2 -g ap2 /store \
  && ln -s "/opt/ap2/lib/$(py3versions --default)/site-packages/ap2models/fashion-mnist" /models/
 COPY --chmod=644 docker/healthcheck.py /opt/healthcheck.py
 ENV PATH=/opt/ap2/bin:$PATH \

@@ -19,10 +19,14 @@ x-server: &server
       source: ${AP2_BUNDLES:-../model_zoo/pretrained/fashion-mnist}
       target: /models
       read_only: true
+    - store:/store
   environment:
     # With no value, a variable is passed on only if it is set. An empty key stops the server.
     AP2_API_KEY:
     AP2_NO_AUTH:
+    AP2_MAX_ERROR:
+    AP2_STORE: # /store/review.db, or a PostgreSQL URL
+    AP2_AUDIT_SHARE:
     AP2_MODELS: ${AP2_BUNDLES:+/models} # otherwise the image's built-in model, which needs no key
     AP2_DEFAULT_MODEL: ${AP2_DEFAULT_MODEL:-}
   stop_grace_period: 65s # above --timeout-s
@@ -90,3 +94,4 @@ services:
 
 volumes:
   prometheus:
+  store:

@@ -23,6 +23,10 @@ apiKeySecret: ""
 # Serves your own models to whoever reaches the Service, with no key.
 noAuth: false
 
+# An existing Secret whose entry `url` is a PostgreSQL URL, for the store of docs/review.md.
+# It needs apiKeySecret, or else noAuth. Empty: nothing is stored.
+storeSecret: ""
+
 # Flags of `ap2 serve`, without their dashes. The first two fit the memory limit below.
 flags:
   max-body-mb: 32

@@ -96,6 +96,12 @@ def test_own_models_can_be_served_with_no_key_on_request():
     assert "--no-auth" not in pod_spec(rendered({}))["containers"][0]["args"]
 
 
+def test_the_stores_url_comes_from_its_secret():
+    (container,) = pod_spec(rendered({"storeSecret": "database", "apiKeySecret": "keys"}))["containers"]
+    source = {"secretKeyRef": {"name": "database", "key": "url"}}
+    assert {"name": "AP2_STORE", "valueFrom": source} in container["env"]
+
+
 def test_server_runs_with_the_pods_flags_and_mounts(tmp_path):
     objects = rendered(EVERYTHING | {"flags": {"drain-s": 0, "max-samples": 1_000_000}})
     (container,) = pod_spec(objects)["containers"]
@@ -131,6 +137,8 @@ def test_server_runs_with_the_pods_flags_and_mounts(tmp_path):
         ({"device": "gpu"}, "cuda"),
         ({"flags": {"port": 80}}, "service.port"),
         ({"models": {"volume": {"emptyDir": {}}}}, "Set apiKeySecret, or noAuth"),
+        ({"storeSecret": "database"}, "see and label"),
+        ({"flags": {"store": "review.db"}}, "storeSecret"),
         ({"noAuth": True, "apiKeySecret": "keys"}, "one of them"),
         ({"models": {"subPath": "live"}}, "models.volume"),
         ({"autoscaling": {"enabled": True, "queueDepth": 0, "cpuPercent": 0}}, "above 0"),

@@ -52,6 +52,15 @@ def test_settings_reach_the_containers(tmp_path):
     }
 
 
+def test_a_store_is_kept_in_a_volume_and_only_when_asked_for():
+    server = services(AP2_STORE="/store/review.db")["server"]
+    assert (server["environment"]["AP2_STORE"], mounted(server, "/store").name) == (
+        "/store/review.db",
+        "store",
+    )
+    assert services()["server"]["environment"]["AP2_STORE"] is None
+
+
 def test_with_no_settings_the_built_in_model_is_served_and_no_empty_key_is_passed_on():
     variables = services()["server"]["environment"]
     assert (variables["AP2_MODELS"], variables["AP2_API_KEY"], variables["AP2_NO_AUTH"]) == ("", None, None)

@@ -1,5 +1,5 @@
 {{- $gpu := eq .Values.device "cuda" }}
-{{- range $flag, $value := dict "device" "device" "models" "models" "host" "service" "port" "service.port" "api-key" "apiKeySecret" "no-auth" "noAuth" }}
+{{- range $flag, $value := dict "device" "device" "models" "models" "host" "service" "port" "service.port" "api-key" "apiKeySecret" "no-auth" "noAuth" "store" "storeSecret" }}
 {{- if hasKey $.Values.flags $flag }}
 {{- fail (printf "The chart sets --%s itself. Use the value %s, not flags.%s." $flag $value $flag) }}
 {{- end }}
@@ -12,6 +12,9 @@
 {{- end }}
 {{- if and .Values.models.volume (not .Values.apiKeySecret) (not .Values.noAuth) }}
 {{- fail "Whoever reaches the Service could use the models in models.volume. Set apiKeySecret, or noAuth: true if that is what you want." }}
+{{- end }}
+{{- if and .Values.storeSecret (not .Values.apiKeySecret) (not .Values.noAuth) }}
+{{- fail "Whoever reaches the Service could see and label the stored images. Set apiKeySecret, or noAuth: true if that is what you want." }}
 {{- end }}
 apiVersion: apps/v1
 kind: Deployment
@@ -71,6 +74,11 @@ spec:
             - name: AP2_API_KEY
               valueFrom:
                 secretKeyRef: {name: {{ quote . }}, key: scrape-key}
+            {{- end }}
+            {{- with .Values.storeSecret }}
+            - name: AP2_STORE
+              valueFrom:
+                secretKeyRef: {name: {{ quote . }}, key: url}
             {{- end }}
             {{- with .Values.env }}
             {{- toYaml . | nindent 12 }}

@@ -16,13 +16,13 @@ _ENOUGH_EVIDENCE = 2 * 10_000 / _RISK
 class Check(NamedTuple):
     measure: str  # automated, error or miss
     class_name: str  # of a miss
-    promised: float | None
+    promised: float  # or 0
     event: int  # 1 if the image counts towards the measure
 
 
 def checks(promises: Mapping[str, Any], accepted: bool, answer: str, truth: str | None) -> Iterator[Check]:
     wrong = int(accepted and answer != truth)
-    yield Check("automated", "", None, int(accepted))
+    yield Check("automated", "", 0, int(accepted))
     if accepted and promises.get("max_error"):
         yield Check("error", "", promises["max_error"], wrong)
     if truth in (promises.get("max_miss") or {}):
@@ -35,7 +35,7 @@ def is_broken(newest_first: Sequence[int], promised: float) -> bool:
     So a long sound period earns no credit that a bad one would first have to use up.
     """
     steps = np.asarray(newest_first) * np.log(_WORSE_ODDS) - np.log1p(promised * (_WORSE_ODDS - 1))
-    return bool(np.logaddexp.reduce(steps.cumsum(1), None) >= math.log(_ENOUGH_EVIDENCE * len(_WORSE_ODDS)))
+    return bool(np.exp(steps.cumsum(1).clip(-50, 50)).mean(0).sum() >= _ENOUGH_EVIDENCE)
 
 
 def interval(events: int, trials: int) -> tuple[float, float]:

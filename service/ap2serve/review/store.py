@@ -17,6 +17,7 @@ LEASE_S, UNCHECKED_AFTER_S = 600, 86_400
 _ROW_BYTES = 1000  # what an image takes beside its file
 _DROPS_AT_ONCE = 200
 _VERSION = "model = :model AND version = :version"
+_PROMISE = ("model", "version", "measure", "class_name", "promised")
 
 
 class NotStoredError(Ap2Error):
@@ -42,15 +43,13 @@ class Store:
             for (model, version), classes in {(e.model, e.version): e.classes for e in entries}.items():
                 values = {"model": model, "version": version, "classes": json.dumps(classes), "lifted_at": 0}
                 _insert(sql, "ap2_versions", values, "(model, version) DO UPDATE SET classes = :classes")
-            added = []
             for entry in entries:
                 row = entry._asdict() | {"short_list": json.dumps(entry.short_list), "held_until": 0}
                 row |= {"state": AUDIT if entry.audit else REVIEW, "size": len(row.pop("data")) + _ROW_BYTES}
                 del row["classes"]
                 if _insert(sql, "ap2_images", row):
                     _insert(sql, "ap2_files", {"id": entry.id, "data": entry.data})
-                    added.append(row)
-            _count(sql, added, +1)
+                    _count(sql, row, +1)
             return _drop(sql, max_bytes, time.time() - max_age_s, len(entries) + _DROPS_AT_ONCE)
 
     def queue(self, limit: int, model: str | None = None, reviewer: str | None = None) -> list[Item]:
@@ -99,7 +98,7 @@ class Store:
     def delete(self, id: str) -> None:
         """What an audit said of its promises stays, or deleting the failures would mend the figures."""
         with self._transaction(writes=True) as sql:
-            _delete(sql, [_row(sql, id)])
+            _delete(sql, _row(sql, id))
         self._database.erase_deleted()
 
     def labelled(self) -> list[Labelled]:
@@ -115,6 +114,12 @@ class Store:
         with self._transaction() as sql:
             rows = sql("SELECT model, version, stopped FROM ap2_versions WHERE stopped IS NOT NULL")
             return {(model, version): reason for model, version, reason in rows}
+
+    def broken_at(self, model: str) -> float | None:
+        """When the image came whose audit last stopped a version. A stop that was lifted does not count."""
+        query = "SELECT max(stopped_at) FROM ap2_versions WHERE model = :model AND stopped IS NOT NULL"
+        with self._transaction() as sql:
+            return sql(query, model=model).scalar()
 
     def lift(self, model: str, version: int) -> None:
         """Only audits of later images can stop the version again."""
@@ -174,23 +179,27 @@ def _hold(sql: Sql, id: str, holder: str | None) -> None:
 def _move(sql: Sql, row: Any, state: int, label: str | None) -> None:
     update = "UPDATE ap2_images SET state = :state, label = :label, labelled_at = :now WHERE id = :id"
     sql(update, id=row["id"], state=state, label=label, now=time.time())
-    sql("DELETE FROM ap2_checks WHERE id = :id", id=row["id"])
-    _count(sql, [row], -1)
-    _count(sql, [{**row, "state": state}], +1)
+    _count(sql, row, -1)
+    _count(sql, {**row, "state": state}, +1)
+    for check in sql("DELETE FROM ap2_checks WHERE id = :id RETURNING *", id=row["id"]).mappings().all():
+        _add(sql, "ap2_rates", check, _PROMISE, audits=-1, events=-check["event"])
 
 
-def _count(sql: Sql, rows: Sequence[Any], sign: int) -> None:
-    add = "(model, state) DO UPDATE SET images = ap2_totals.images + :images, size = ap2_totals.size + :size"
-    for model, state in {(row["model"], row["state"]) for row in rows}:
-        sizes = [row["size"] for row in rows if (row["model"], row["state"]) == (model, state)]
-        values = {"model": model, "state": state, "images": sign * len(sizes), "size": sign * sum(sizes)}
-        _insert(sql, "ap2_totals", values, add)
+def _add(sql: Sql, table: str, row: Any, key: Sequence[str], **amounts: int) -> None:
+    """To the table's totals that have the `key` of `row`."""
+    sums = ", ".join(f"{name} = {table}.{name} + :{name}" for name in amounts)
+    _insert(
+        sql, table, {name: row[name] for name in key} | amounts, f"({', '.join(key)}) DO UPDATE SET {sums}"
+    )
 
 
-def _delete(sql: Sql, rows: Sequence[Any]) -> None:
-    for row in rows:
-        sql("DELETE FROM ap2_images WHERE id = :id", id=row["id"])
-    _count(sql, rows, -1)
+def _count(sql: Sql, row: Any, sign: int) -> None:
+    _add(sql, "ap2_totals", row, ("model", "state"), images=sign, size=sign * row["size"])
+
+
+def _delete(sql: Sql, row: Any) -> None:
+    sql("DELETE FROM ap2_images WHERE id = :id", id=row["id"])
+    _count(sql, row, -1)
 
 
 def _drop(sql: Sql, max_bytes: float, oldest: float, at_most: int) -> Counter[str]:
@@ -198,13 +207,12 @@ def _drop(sql: Sql, max_bytes: float, oldest: float, at_most: int) -> Counter[st
     excess, dropped = int(sql("SELECT sum(size) FROM ap2_totals").scalar() or 0) - max_bytes, Counter[str]()
     for state in (REVIEW, AUDIT):
         query = "SELECT * FROM ap2_images WHERE state = :state" + " AND created < :oldest" * (excess <= 0)
-        values, rows = {"state": state, "oldest": oldest, "limit": at_most - dropped.total()}, []
+        values = {"state": state, "oldest": oldest, "limit": at_most - dropped.total()}
         for row in sql(f"{query} ORDER BY created LIMIT :limit", **values).mappings().all():
             if row["created"] < oldest or excess > 0:
                 dropped["age" if row["created"] < oldest else "size"] += 1
                 excess -= row["size"]
-                rows.append(row)
-        _delete(sql, rows)
+                _delete(sql, row)
     return dropped
 
 
@@ -212,31 +220,28 @@ def _check(sql: Sql, row: Any, check: audits.Check) -> None:
     """Records the check, and stops the version if it shows the promise to be broken."""
     values = {name: row[name] for name in ("id", "model", "version", "created")} | check._asdict()
     _insert(sql, "ap2_checks", values)
-    latest = f"""SELECT event FROM ap2_checks
-        WHERE {_VERSION} AND measure = :measure AND class_name = :class_name AND promised = :promised
+    _add(sql, "ap2_rates", values, _PROMISE, audits=1, events=check.event)
+    if not (check.event and check.promised):
+        return
+    same = " AND ".join(f"{name} = :{name}" for name in _PROMISE)
+    latest = f"""SELECT event FROM ap2_checks WHERE {same}
         AND created > (SELECT lifted_at FROM ap2_versions WHERE {_VERSION})
         ORDER BY created DESC LIMIT {audits.TESTED_AUDITS}"""
-    if (
-        check.event
-        and check.promised
-        and audits.is_broken(sql(latest, **values).scalars().all(), check.promised)
-    ):
+    if audits.is_broken(sql(latest, **values).scalars().all(), check.promised):
         promise = f"max_{check.measure}={check.class_name}{':' * bool(check.class_name)}{check.promised:g}"
         reason = (
             f"Audits show that version {row['version']} no longer keeps {promise}. "
             "It accepts nothing until a new version comes or an operator lifts the stop."
         )
-        sql(
-            f"UPDATE ap2_versions SET stopped = :why WHERE {_VERSION} AND stopped IS NULL",
-            why=reason,
-            **values,
-        )
+        stop = "UPDATE ap2_versions SET stopped = :reason, stopped_at = :created WHERE stopped IS NULL"
+        sql(f"{stop} AND {_VERSION}", reason=reason, **values)
 
 
 def _rates(sql: Sql, model: str, version: int) -> list[Rate]:
-    query = f"""SELECT measure, class_name, promised, count(*), sum(event) FROM ap2_checks WHERE {_VERSION}
-        GROUP BY measure, class_name, promised ORDER BY measure, class_name, promised"""
+    query = f"SELECT * FROM ap2_rates WHERE {_VERSION} AND audits > 0 ORDER BY measure, class_name, promised"
     return [
-        Rate(*promise, trials, int(events), int(events) / trials, *audits.interval(int(events), trials))
-        for *promise, trials, events in sql(query, model=model, version=version)
+        Rate(
+            measure, name, promised or None, trials, events, events / trials, *audits.interval(events, trials)
+        )
+        for _, _, measure, name, promised, trials, events in sql(query, model=model, version=version)
     ]

@@ -73,6 +73,9 @@ class Postgresql:
         """As in a crash: with no checkpoint."""
         self._run("pg_ctl", "stop", "--mode=immediate")
 
+    def pid(self):
+        return int((self._folder / "data/postmaster.pid").read_text().split()[0])
+
     def new_database(self):
         server, name = f"postgresql://ap2:{PASSWORD}@127.0.0.1:{self.port}", f"store{next(self._names)}"
         with psycopg.connect(f"{server}/postgres", autocommit=True) as connection:

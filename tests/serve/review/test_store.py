@@ -116,12 +116,13 @@ def test_audits_stop_one_version_until_it_is_lifted(store, promises, words):
     label_all(store, wrong, "dog")
     store.unlabel(wrong[0].id)
     assert list(store.stops()) == [("m", 1)]
+    assert wrong[0].created <= store.broken_at("m") <= wrong[-1].created
     assert words in status(store).versions[0].stopped
 
     store.lift("m", 1)
     store.label(wrong[0].id, "dog")
     label_all(store, [entry(40, promises)], "dog")
-    assert store.stops() == {}
+    assert (store.stops(), store.broken_at("m")) == ({}, None)
     label_all(store, [entry(i, promises) for i in range(50, 57)], "dog")
     assert list(store.stops()) == [("m", 1)]
 

@@ -28,9 +28,9 @@ def upgrade() -> None:
         "ap2_versions",
         {"model": Text, "version": BigInteger},
         *_columns(Text, "classes stopped"),
-        *_columns(Double, "lifted_at"),
+        *_columns(Double, "stopped_at lifted_at"),
     )
-    # What each labelled audit says of each measure.
+    # What each labelled audit says of each measure, and the totals of that.
     _table(
         "ap2_checks",
         {"id": Text, "measure": Text},
@@ -38,8 +38,9 @@ def upgrade() -> None:
         *_columns(BigInteger, "version event"),
         *_columns(Double, "promised created"),
     )
-    by_promise = ["model", "version", "measure", "class_name", "promised", "created", "event"]
-    op.create_index("ap2_checks_by_promise", "ap2_checks", by_promise)
+    promise = {"model": Text, "version": BigInteger, "measure": Text, "class_name": Text, "promised": Double}
+    op.create_index("ap2_checks_by_promise", "ap2_checks", [*promise, "created", "event"])
+    _table("ap2_rates", promise, *_columns(BigInteger, "audits events"))
 
 
 def _table(name: str, key: dict[str, Any], *others: Column[Any]) -> None:

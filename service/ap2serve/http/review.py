@@ -1,7 +1,7 @@
 """The routes of `--store`: the queue, labels, and what audits have found."""
 
-import asyncio
 import io
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
@@ -9,7 +9,7 @@ from fastapi import APIRouter, Path, Query, Request, Response
 from pydantic import BaseModel, Field, ValidationError
 
 from ap2serve.bundle.preprocessing import Preprocessing
-from ap2serve.errors import Ap2Error, first_problem
+from ap2serve.errors import first_problem
 from ap2serve.http import openapi
 from ap2serve.http.encodings import parse_json_object
 from ap2serve.http.errors import RequestError
@@ -25,21 +25,15 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Body = TypeVar("Body", bound=BaseModel)
 
-# With 4XX, FastAPI leaves out the 422 that this server never sends.
-router = APIRouter(
-    tags=["Review"], responses=openapi.errors(401, 404, 503) | {"4XX": openapi.errors(400)[400]}
-)
+_ERRORS = openapi.errors(401, 404, 503) | {"4XX": openapi.errors(400)[400]}  # or FastAPI lists a 422
+router = APIRouter(tags=["Review"], responses=_ERRORS)
 
-_STORE_TIMEOUT_S = 10
 _LONGEST_SIDE = 1600
+_WHOLE = Preprocessing(input_shape=(3, 1, 1), mean=(0, 0, 0), std=(1, 1, 1), pad=True)
 _BROWSERS_SHOW = {"PNG": "png", "JPEG": "jpeg", "MPO": "jpeg", "WEBP": "webp", "GIF": "gif", "BMP": "bmp"}
 _ONLY_A_PICTURE = {"Content-Security-Policy": "default-src 'none'; sandbox", "Cache-Control": "no-store"}
 _TEXT = r"^[^\x00]*$"
 Id = Annotated[str, Path(pattern=_TEXT, description="A prediction's `id`.")]
-
-
-class Items(BaseModel):
-    items: list[Item]
 
 
 class Wanted(BaseModel, extra="forbid"):
@@ -56,28 +50,22 @@ class Label(BaseModel, coerce_numbers_to_str=True):
     label: str | None = Field(description="The true class, or null if it is none of them.")
 
 
-class Saved(Label):
-    id: str
-
-
 class ReviewStatus(BaseModel):
     audit_share: float
     models: list[ModelStatus]
 
 
 @router.get("/review")
-async def queue(request: Request, wanted: Annotated[Wanted, Query()]) -> Items:
+async def queue(request: Request, wanted: Annotated[Wanted, Query()]) -> dict[str, list[Item]]:
     """The stored images that have no label yet: audits first, and then the oldest."""
-    return Items(items=await _call(request, lambda reviews: reviews.store.queue(wanted.limit, wanted.model)))
+    return {"items": await _call(request, lambda reviews: reviews.store.queue(**dict(wanted)))}
 
 
 @router.post("/review/lease", openapi_extra=openapi.json_body(Lease))
-async def lease(request: Request) -> Items:
+async def lease(request: Request) -> dict[str, list[Item]]:
     """The next images for one reviewer. For ten minutes, no other gets them."""
-    asked = await _body(request, Lease)
-    return Items(
-        items=await _call(request, lambda r: r.store.queue(asked.limit, asked.model, asked.reviewer))
-    )
+    wanted = await _body(request, Lease)
+    return {"items": await _call(request, lambda reviews: reviews.store.queue(**dict(wanted)))}
 
 
 @router.get("/review/status")
@@ -90,31 +78,25 @@ async def status(request: Request) -> ReviewStatus:
 @router.get("/review/{id}/image", response_class=Response)
 async def image(request: Request, id: Id) -> Response:
     """The file as it was sent, or a PNG of it if a browser could not show it as the model sees it."""
-    service, (name, data) = service_of(request), await _call(request, lambda reviews: reviews.store.file(id))
-    served = service.registry.find(name).manifest.preprocessing if name in service.registry.models else None
-    white_level = served and served.white_level
-    opened = await service.decoder.run(lambda: open_image(io.BytesIO(data), id, float("inf")), len(data))
-    if white_level or opened.format not in _BROWSERS_SHOW:
-        side = min(max(opened.size), _LONGEST_SIDE)
-        whole = Preprocessing(
-            input_shape=(3, side, side), mean=(0, 0, 0), std=(1, 1, 1), pad=True, white_level=white_level
-        )
-        pixels, _ = await service.decoder.photo([Upload(id, data)], 0, whole)
-        return Response(
-            await service.decoder.run(lambda: as_png(pixels), pixels.nbytes),
-            200,
-            _ONLY_A_PICTURE,
-            "image/png",
-        )
-    return Response(data, 200, _ONLY_A_PICTURE, f"image/{_BROWSERS_SHOW[opened.format]}")
+    name, data = await _call(request, lambda reviews: reviews.store.file(id))
+    registry, decoder = service_of(request).registry, service_of(request).decoder
+    white_level = registry.find(name).manifest.preprocessing.white_level if name in registry.models else None
+    opened = await decoder.run(lambda: open_image(io.BytesIO(data), id, math.inf), len(data))
+    if not white_level and opened.format in _BROWSERS_SHOW:
+        return Response(data, 200, _ONLY_A_PICTURE, f"image/{_BROWSERS_SHOW[opened.format]}")
+    side = min(max(opened.size), _LONGEST_SIDE)
+    whole = _WHOLE.model_copy(update={"input_shape": (3, side, side), "white_level": white_level})
+    pixels, _ = await decoder.photo([Upload(id, data)], 0, whole)
+    png = await decoder.run(lambda: as_png(pixels), pixels.nbytes)
+    return Response(png, 200, _ONLY_A_PICTURE, "image/png")
 
 
 @router.put("/review/{id}", openapi_extra=openapi.json_body(Label))
-async def label(request: Request, id: Id) -> Saved:
+async def label(request: Request, id: Id) -> dict[str, str | None]:
     """Gives an image its true label, or corrects it. Once this has answered, the label is on the disk."""
     given = await _body(request, Label)
     await _call(request, lambda reviews: reviews.store.label(id, given.label))
-    return Saved(id=id, label=given.label)
+    return {"id": id, "label": given.label}
 
 
 @router.delete("/review/{id}/label", status_code=204)
@@ -142,22 +124,10 @@ async def lift(request: Request, model: str, version: int) -> None:
     await _call(request, lambda reviews: reviews.store.lift(found.name, found.version))
 
 
-async def _call(request: Request, work: Callable[["Reviews"], T], *, patient: bool = True) -> T:
+async def _call(request: Request, work: Callable[["Reviews"], T]) -> T:
     if (reviews := service_of(request).reviews) is None:
         raise RequestError("This server keeps no images. Start it with --store.", status=404, code="no_store")
-    try:
-        return await asyncio.wait_for(
-            asyncio.wrap_future(reviews.call(lambda: work(reviews))), _STORE_TIMEOUT_S
-        )
-    except TimeoutError:
-        raise RequestError(
-            "The store does not answer. Try again.", status=503, code="store_unavailable"
-        ) from None
-    except Ap2Error as error:
-        if not (patient and error.code == "unknown_image"):
-            raise
-    await asyncio.sleep(2 * reviews.SYNC_S)  # another worker may be about to write it
-    return await _call(request, work, patient=False)
+    return await reviews.call(lambda: work(reviews))
 
 
 async def _body(request: Request, kind: type[Body]) -> Body:
@@ -167,7 +137,5 @@ async def _body(request: Request, kind: type[Body]) -> Body:
         try:
             return kind.model_validate(parse_json_object(body, 100, advice))
         except ValidationError as error:
-            problem = first_problem(error)
-            raise RequestError(
-                f"The body is invalid at {problem.path}: {problem.message}. {advice}"
-            ) from None
+            _, path, problem = first_problem(error)
+            raise RequestError(f"The body is invalid at {path}: {problem}. {advice}") from None

@@ -12,9 +12,9 @@ from ap2serve.review.location import is_postgresql, is_url, shown
 try:
     import alembic.command
     import alembic.config
-    import alembic.migration
     import alembic.script
     import sqlalchemy
+    from alembic.migration import MigrationContext
 except ModuleNotFoundError as error:
     raise OptionError("A store needs the review extra. Run: pip install 'ap2serve[review]'") from error
 
@@ -24,10 +24,9 @@ _SQLITE = "synchronous = FULL", "foreign_keys = ON", "secure_delete = ON", "jour
 # The timeouts keep a frozen replica from holding up the others.
 _POSTGRESQL_LOCK = """SET LOCAL lock_timeout = '5s'; SET LOCAL idle_in_transaction_session_timeout = '30s';
     SET LOCAL synchronous_commit = on; SELECT pg_advisory_xact_lock(6385714)"""
-_POSTGRESQL = {"connect_timeout": "3", "tcp_user_timeout": "10000", "client_encoding": "utf8"}
-_WAITING_CANNOT_MEND = re.compile(
-    "password|authentic|not exist|denied|invalid|not a database|unable to open|readonly"
-)
+_POSTGRESQL = {"connect_timeout": "3", "keepalives_idle": "5", "tcp_user_timeout": "10000"}
+_PSYCOPG = {"prepare_threshold": None, "client_encoding": "utf8"}  # a pooler cannot keep prepared statements
+_LASTING = re.compile("password|authentic|not exist|denied|invalid|not a database|unable to open|readonly")
 
 
 class StoreError(Ap2Error):
@@ -46,9 +45,7 @@ class Database:
         try:
             self._migrate()
         except Ap2Error as error:
-            if not (create and isinstance(error, StoreError)) or _WAITING_CANNOT_MEND.search(
-                str(error.__cause__)
-            ):
+            if not (create and isinstance(error, StoreError)) or _LASTING.search(str(error.__cause__)):
                 self.close()
                 raise
 
@@ -85,17 +82,13 @@ class Database:
         config.set_main_option("script_location", "ap2serve.review:migrations")
         known = [one.revision for one in alembic.script.ScriptDirectory.from_config(config).walk_revisions()]
         with self._connected(writes=False) as connection:
-            found = alembic.migration.MigrationContext.configure(
-                connection, opts=table
-            ).get_current_revision()
+            found = MigrationContext.configure(connection, opts=table).get_current_revision()
             if self._is_sqlite and self._create:
                 connection.exec_driver_sql("PRAGMA journal_mode = WAL").all()
         if found is None and not self._create:
             raise OptionError(f"{self.name} is no store. Give the one that `ap2 serve --store` was given.")
         if found and found not in known:
-            raise OptionError(
-                f"The store {self.name} has format {found}, which is too new. Upgrade ap2serve."
-            )
+            raise OptionError(f"{self.name} has format {found}, which is too new. Upgrade ap2serve.")
         if found != known[0]:
             with self._connected(writes=True) as connection:
                 config.attributes.update(table, connection=connection)
@@ -125,4 +118,4 @@ def _postgresql(location: str) -> sqlalchemy.Engine:
         )
     url = sqlalchemy.make_url(location)
     url = url.set(drivername="postgresql+psycopg", query=_POSTGRESQL | dict(url.query))
-    return sqlalchemy.create_engine(url, pool_pre_ping=True, connect_args={"prepare_threshold": None})
+    return sqlalchemy.create_engine(url, pool_pre_ping=True, connect_args=_PSYCOPG)

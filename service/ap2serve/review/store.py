@@ -84,11 +84,9 @@ class Store:
                 advice = "Give a class by name, as /models lists them, or null for none of them."
                 raise Ap2Error(f"{row['model']} has no class {quoted(label)}. {advice}", code="unknown_label")
             _move(sql, row, LABELLED, label)
-            if row["audit"]:
-                for check in audits.checks(
-                    json.loads(row["promises"]), row["accepted"], row["answer"], label
-                ):
-                    _check(sql, row, check)
+            checks = audits.checks(json.loads(row["promises"]), row["accepted"], row["answer"], label)
+            for check in checks if row["audit"] else ():
+                _check(sql, row, check)
 
     def unlabel(self, id: str) -> None:
         with self._transaction(writes=True) as sql:
@@ -103,9 +101,7 @@ class Store:
 
     def labelled(self) -> list[Labelled]:
         """Oldest first, without those that are none of the classes."""
-        query = (
-            f"SELECT * FROM ap2_images WHERE state = {LABELLED} AND label IS NOT NULL ORDER BY created, id"
-        )
+        query = "SELECT * FROM ap2_images WHERE label IS NOT NULL ORDER BY created, id"
         with self._transaction() as sql:
             return [Labelled(**row) for row in sql(query).mappings()]
 
@@ -130,9 +126,7 @@ class Store:
     def status(self, in_service: Mapping[str, Iterable[int]]) -> list[ModelStatus]:
         stops, statuses = self.stops(), []
         with self._transaction() as sql:
-            totals = Counter(
-                {(m, state): n for m, state, n in sql("SELECT model, state, images FROM ap2_totals")}
-            )
+            totals = {(row.model, row.state): row.images for row in sql("SELECT * FROM ap2_totals")}
             for model in sorted({*in_service, *(model for model, _ in totals)}):
                 oldest = f"SELECT min(created) FROM ap2_images WHERE model = :model AND state = {AUDIT}"
                 wait_s = max(0, time.time() - (sql(oldest, model=model).scalar() or float("inf")))
@@ -141,8 +135,10 @@ class Store:
                     rates, stopped = _rates(sql, model, version), stops.get((model, version))
                     unchecked = not rates or wait_s > UNCHECKED_AFTER_S
                     versions.append(VersionStatus(str(version), stopped, unchecked, rates))
-                counts = totals[model, AUDIT], totals[model, REVIEW], totals[model, LABELLED]
-                statuses.append(ModelStatus(model, _classes(sql, model), *counts, wait_s, versions))
+                audit, review, done = (totals.get((model, state), 0) for state in (AUDIT, REVIEW, LABELLED))
+                statuses.append(
+                    ModelStatus(model, _classes(sql, model), audit, review, done, wait_s, versions)
+                )
         return statuses
 
 
@@ -154,9 +150,7 @@ def _insert(sql: Sql, table: str, values: Mapping[str, object], on_conflict: str
 def _row(sql: Sql, id: str, tables: str = "ap2_images") -> Any:
     if row := sql(f"SELECT * FROM {tables} WHERE id = :id", id=id).mappings().first():
         return row
-    raise NotStoredError(
-        f"The store has no image {quoted(id)}. It keeps only audits and reviews, for a while."
-    )
+    raise NotStoredError(f"The store has no image {quoted(id)}. It keeps only audits and reviews.")
 
 
 def _item(row: Any, blind: bool) -> Item:
@@ -188,9 +182,8 @@ def _move(sql: Sql, row: Any, state: int, label: str | None) -> None:
 def _add(sql: Sql, table: str, row: Any, key: Sequence[str], **amounts: int) -> None:
     """To the table's totals that have the `key` of `row`."""
     sums = ", ".join(f"{name} = {table}.{name} + :{name}" for name in amounts)
-    _insert(
-        sql, table, {name: row[name] for name in key} | amounts, f"({', '.join(key)}) DO UPDATE SET {sums}"
-    )
+    values = {name: row[name] for name in key} | amounts
+    _insert(sql, table, values, f"({', '.join(key)}) DO UPDATE SET {sums}")
 
 
 def _count(sql: Sql, row: Any, sign: int) -> None:
@@ -240,8 +233,6 @@ def _check(sql: Sql, row: Any, check: audits.Check) -> None:
 def _rates(sql: Sql, model: str, version: int) -> list[Rate]:
     query = f"SELECT * FROM ap2_rates WHERE {_VERSION} AND audits > 0 ORDER BY measure, class_name, promised"
     return [
-        Rate(
-            measure, name, promised or None, trials, events, events / trials, *audits.interval(events, trials)
-        )
-        for _, _, measure, name, promised, trials, events in sql(query, model=model, version=version)
+        Rate(measure, name, promised or None, n, events, events / n, *audits.interval(events, n))
+        for _, _, measure, name, promised, n, events in sql(query, model=model, version=version)
     ]

@@ -1,12 +1,13 @@
 """A worker's use of the store. A prediction never waits for it: a thread writes, and reads the stops."""
 
+import asyncio
 import hashlib
 import logging
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
@@ -17,8 +18,9 @@ from ap2serve.images.png import as_png
 from ap2serve.inference.model import Answers
 from ap2serve.inference.task import RANKING
 from ap2serve.promises.decisions import ACCEPT, REVIEW
+from ap2serve.review.database import StoreError
 from ap2serve.review.records import Entry, ModelStatus
-from ap2serve.review.store import Store
+from ap2serve.review.store import NotStoredError, Store
 from ap2serve.serving.decoding import Decoder
 from ap2serve.serving.defaults import why_no_decisions
 from ap2serve.serving.logs import log
@@ -31,21 +33,17 @@ from ap2serve.text import printable
 
 T = TypeVar("T")
 
+_SYNC_S, _SCRAPE_S, _CALL_S = 0.25, 2, 10
 _DROP_EVERY_S = 60  # while nothing is added
-_SCRAPE_S = 2
 _UNWRITTEN_BYTES = 128e6  # half of them are for audits alone
 _ENTRY_BYTES = 5000  # so that tiny files have a limit too
 _WRITES_AT_ONCE = 1000
 _HASHING_SPEEDUP = 8  # over parsing, so that an ordinary photo is spared the way to a thread
 _SHORT_LIST = 9  # a digit each
-_STOPS_UNKNOWN = (
-    "The store has not answered yet, so it is not known whether audits have stopped this version."
-)
+_STOPS_UNKNOWN = "Audits may have stopped this version, and the store that would tell has not answered yet."
 
 
 class Reviews:
-    SYNC_S = 0.25
-
     def __init__(self, location: str, settings: Settings, registry: Registry, metrics: Metrics) -> None:
         self.store, self._settings, self._registry = Store(location, create=True), settings, registry
         self._dropped = metrics.store_dropped
@@ -57,9 +55,7 @@ class Reviews:
         self._problem: str | None = None
         self._drop_at = 0.0
         self._syncing, self._closing = threading.Lock(), threading.Event()
-        self._calls = ThreadPoolExecutor(
-            4, "ap2-store"
-        )  # its own, so that a store that hangs holds up no other
+        self._calls = ThreadPoolExecutor(4, "ap2-store")  # so that a store that hangs holds up nothing else
         self.sync()
         self._thread = threading.Thread(target=self._keep_in_sync, name="ap2-store-sync", daemon=True)
         self._thread.start()
@@ -91,25 +87,22 @@ class Reviews:
         added = {"id": np.array(ids, object), "audit": np.array(audits)}
         return Answers({method: one | added for method, one in answers.columns.items()}, answers.timings_ms)
 
-    def call(self, work: Callable[[], T]) -> Future[T]:
-        """`work` sees all that this worker has answered, and the next prediction sees what `work` did."""
-
-        def between_syncs() -> T:
-            self.sync()
-            result = work()
-            self.sync()
-            return result
-
-        return self._calls.submit(between_syncs)
+    async def call(self, work: Callable[[], T]) -> T:
+        try:
+            async with asyncio.timeout(_CALL_S):
+                with suppress(NotStoredError):
+                    return await asyncio.wrap_future(self._calls.submit(self._between_syncs, work))
+                await asyncio.sleep(2 * _SYNC_S)  # another worker may be about to write the image
+                return await asyncio.wrap_future(self._calls.submit(self._between_syncs, work))
+        except TimeoutError:
+            raise StoreError(f"The store has not answered in {_CALL_S} s. Try again.") from None
 
     def status(self) -> list[ModelStatus]:
-        served = self._registry.models
-        return self.store.status(
-            {m: served[m] for m in served if "label" in served[m][max(served[m])].task.gives}
-        )
+        served = self._registry.models.items()
+        return self.store.status({m: some for m, some in served if "label" in some[max(some)].task.gives})
 
     def reading(self) -> Reading:
-        scrape = self.call(self.status)
+        scrape = self._calls.submit(self._between_syncs, self.status)
         with suppress(Ap2Error, TimeoutError):
             return store_gauges(scrape.result(_SCRAPE_S), is_up=not self._problem)
         scrape.cancel()
@@ -136,6 +129,13 @@ class Reviews:
         self._calls.shutdown(wait=False, cancel_futures=True)
         self._thread.join(5)
 
+    def _between_syncs(self, work: Callable[[], T]) -> T:
+        """`work` sees all that this worker has answered, and the next prediction sees what `work` did."""
+        self.sync()
+        result = work()
+        self.sync()
+        return result
+
     def _keep(self, entry: Entry) -> None:
         if self._taken_bytes - self._written_bytes > _UNWRITTEN_BYTES / (1 if entry.audit else 2):
             self._dropped("unwritten").inc()
@@ -146,11 +146,8 @@ class Reviews:
     def _write(self) -> None:
         if not self._unwritten and time.monotonic() < self._drop_at:
             return
-        limits, waiting = (
-            (self._settings.store_max_mb * 1e6, self._settings.store_max_days * 86_400),
-            self._unwritten,
-        )
-        left = len(waiting)
+        limits = self._settings.store_max_mb * 1e6, self._settings.store_max_days * 86_400
+        waiting, left = self._unwritten, len(self._unwritten)
         for start in range(0, max(left, 1), _WRITES_AT_ONCE):
             entries = [waiting[i] for i in range(min(left - start, _WRITES_AT_ONCE))]
             dropped = self.store.add(entries, *limits)
@@ -160,7 +157,7 @@ class Reviews:
             self._drop_at = time.monotonic() + (0 if dropped else _DROP_EVERY_S)
 
     def _keep_in_sync(self) -> None:
-        while not self._closing.wait(self.SYNC_S):
+        while not self._closing.wait(_SYNC_S):
             self.sync()
         self.sync()
         self.store.close()

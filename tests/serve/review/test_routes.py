@@ -106,7 +106,7 @@ def test_a_model_that_cannot_certify_yet_keeps_a_fair_sample(start, tmp_path):
 
 
 def test_the_routes(start, tmp_path, predictor, monkeypatch):
-    monkeypatch.setattr(reviews.Reviews, "SYNC_S", 0.01)
+    monkeypatch.setattr(reviews, "_SYNC_S", 0.01)
     client, (png,) = start(tmp_path / "review.db", api_keys=("key",)), distinct(1)
     assert_error(client.get("/review"), 401, "unauthorized")
     client.headers["X-API-Key"] = "key"

@@ -11,9 +11,8 @@ from ap2serve.backend.devices import choose_device
 from ap2serve.bundle.files import DEFAULT_MODEL, resolve
 from ap2serve.inference.options import parse_options
 from ap2serve.inference.runtime import Runtime
-from ap2serve.promises.conformal import class_limits, threshold
+from ap2serve.promises.conformal import class_limits, class_scores, threshold
 from ap2serve.tasks import open_bundle
-from ap2serve.tasks.classification import class_scores
 from ap2zoo.calibration.decisions import Outcomes, certify
 from ap2zoo.data.sources import open_data
 from ap2zoo.data.splits import split_by_class

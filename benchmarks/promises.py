@@ -21,8 +21,7 @@ from scipy.stats import binom
 from sklearn.linear_model import LogisticRegression
 
 from ap2serve.bundle.preprocessing import Preprocessing
-from ap2serve.promises.conformal import threshold
-from ap2serve.tasks.classification import class_scores
+from ap2serve.promises.conformal import class_scores, threshold
 from ap2zoo.calibration.decisions import Outcomes, certify
 from ap2zoo.calibration.parts import divide
 from ap2zoo.data.images import Pixels

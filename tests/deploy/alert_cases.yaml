@@ -154,6 +154,23 @@ tests:
           - exp_labels: {severity: critical, model: broken}
             exp_annotations: {summary: More of the images that broken accepts are wrong than max_error allows.}
 
+  - name: each class's misses are judged alone, and are no fault of the sets
+    interval: 1m
+    input_series:
+      - {series: 'ap2_promise_misses_total{job="ap2serve", model="tiles", promise="max_miss", class="crack"}', values: 0x9 23x30}
+      - {series: 'ap2_promise_allowed_misses_total{job="ap2serve", model="tiles", promise="max_miss", class="crack"}', values: 0x9 5x30}
+      - {series: 'ap2_promise_tolerated_misses_total{job="ap2serve", model="tiles", promise="max_miss", class="crack"}', values: 0x9 5x30}
+      - {series: 'ap2_promise_misses_total{job="ap2serve", model="tiles", promise="max_miss", class="fray"}', values: 0x9 56x30}
+      - {series: 'ap2_promise_allowed_misses_total{job="ap2serve", model="tiles", promise="max_miss", class="fray"}', values: 0x9 50x30}
+    alert_rule_test:
+      - {eval_time: 30m, alertname: Ap2MaxErrorBroken}
+      - {eval_time: 30m, alertname: Ap2CoverageBroken}
+      - eval_time: 30m
+        alertname: Ap2MaxMissBroken
+        exp_alerts:
+          - exp_labels: {severity: critical, model: tiles, class: crack}
+            exp_annotations: {summary: tiles accepts more of crack under another label than max_miss allows.}
+
   - name: sets are judged as they were promised, on average or for each class
     interval: 1m
     input_series:

@@ -99,7 +99,7 @@ groups:
         annotations:
           summary: "{{ $labels.model }} is estimated to get {{ $value | humanizePercentage }} more of its images wrong."
 
-      # These two need POST /feedback. Their value is the excess of misses, in standard deviations of chance.
+      # These three need POST /feedback. Their value is the excess of misses, in standard deviations of chance.
       - alert: Ap2MaxErrorBroken
         expr: |-
           (sum by (model) (increase(ap2_promise_misses_total{job="ap2serve", promise="max_error"}[1d]))
@@ -111,11 +111,22 @@ groups:
         annotations:
           summary: "More of the images that {{ $labels.model }} accepts are wrong than max_error allows."
 
+      - alert: Ap2MaxMissBroken
+        expr: |-
+          (sum by (model, class) (increase(ap2_promise_misses_total{job="ap2serve", promise="max_miss"}[1d]))
+            - sum by (model, class) (increase(ap2_promise_allowed_misses_total{job="ap2serve", promise="max_miss"}[1d])))
+          / sqrt(1 + sum by (model, class) (increase(ap2_promise_allowed_misses_total{job="ap2serve", promise="max_miss"}[1d])))
+          > 3
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: '{{ $labels.model }} accepts more of {{ or $labels.class "a class" }} under another label than max_miss allows.'
+
       # Coverage is promised on average over calibrations, so the server tolerates more misses than it allows.
       # Each class is tested again and again, which takes a higher bar.
       - alert: Ap2CoverageBroken
         expr: |-
-          (sum by (model, promise, class) (increase(ap2_promise_misses_total{job="ap2serve", promise!="max_error"}[1d]))
+          (sum by (model, promise, class) (increase(ap2_promise_misses_total{job="ap2serve", promise=~"coverage.*"}[1d]))
             - sum by (model, promise, class) (increase(ap2_promise_tolerated_misses_total{job="ap2serve"}[1d])))
           / sqrt(1 + sum by (model, promise, class) (increase(ap2_promise_tolerated_misses_total{job="ap2serve"}[1d])))
           > 4

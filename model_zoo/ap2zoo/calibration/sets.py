@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ap2serve.promises.conformal import DEFAULT_COVERAGE
-from ap2serve.tasks.classification import class_scores
+from ap2serve.promises.conformal import DEFAULT_COVERAGE, class_scores
 from ap2zoo.calibration.evidence import Evidence
 from ap2zoo.calibration.parts import ITEMS_FOR_SETS
 from ap2zoo.data.class_matching import listed

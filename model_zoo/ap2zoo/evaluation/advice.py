@@ -58,7 +58,7 @@ def _acceptance(
     found: Fields = {"max_error": max_error, "accepted": None, "errors": None, "in_hindsight": hindsight}
     options = parse_options([*variant._asdict().items(), ("max_error", max_error)])
     try:
-        accepted = task.decision_rule(variant.method, options, max_error).accepts(scores, max_error)
+        accepted = task.acceptance(variant.method, options)(scores)
     except OptionError as error:
         return found | {"refusal": str(error)}
     wrong = scores.probabilities.argmax(1) != labels

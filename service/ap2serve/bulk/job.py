@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from ap2serve.bundle.image_manifest import ImageManifest
 from ap2serve.errors import OptionError
-from ap2serve.inference.options import Options, parse_options
+from ap2serve.inference.options import Options, as_flags, parse_options
 
 
 class Job(BaseModel):
@@ -45,9 +45,12 @@ class Job(BaseModel):
         wanted = {"seed": self.options.get("seed")} | other.options
         changed = [name for name in self.options | wanted if self.options.get(name) != wanted.get(name)]
         if changed:
+            first, now = (
+                as_flags({name: run.get(name) for name in changed}) for run in (self.options, wanted)
+            )
             raise OptionError(
-                f"{where} was scored with {_flags(self.options, changed)}, and this run has "
-                f"{_flags(wanted, changed)}. Repeat the first options, or choose another --out."
+                f"{where} was scored with {first}, and this run has {now}. "
+                "Repeat the first options, or choose another --out."
             )
 
 
@@ -58,12 +61,3 @@ def _fingerprint(manifest: ImageManifest, name: str) -> str:
         exclude=left_out, exclude_defaults=True
     )
     return hashlib.sha256(described.encode()).hexdigest()
-
-
-def _flags(options: dict[str, Any], names: list[str]) -> str:
-    def worded(flag: str, value: object) -> str:
-        if value is None or value is True:
-            return flag if value else f"no {flag}"
-        return f"{flag} {','.join(value) if isinstance(value, list) else value}"
-
-    return " and ".join(worded("--" + name.replace("_", "-"), options.get(name)) for name in names)

@@ -119,7 +119,7 @@ def _summarise(
     images = "1 image" if counts["images"] == 1 else f"{counts['images']:,} images"
     click.echo(f"{printable(out)} has {images}{before}. This run took {seconds:,.0f} s.")
     options = output.job.parsed_options
-    lines = {} if options.max_error is None else {"accepted": "accepted", "review": "to review"}
+    lines = {"accepted": "accepted", "review": "to review"} if options.decides else {}
     if manifest.capabilities.novelty:
         lines["unfamiliar"] = "unfamiliar"
     if counts["flagged"]:
@@ -128,5 +128,5 @@ def _summarise(
         click.echo(f"{counts[key]:>12,} {words}")
     if not manifest.capabilities.novelty:
         click.echo("The model cannot tell which images are unfamiliar until it is calibrated.")
-    if options.max_error is None and options.method in manifest.calibration.decisions:
+    if not options.decides and options.method in manifest.calibration.decisions:
         click.echo("With --max-error and a new --out, each image is also accepted or left to review.")

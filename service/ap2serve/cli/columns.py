@@ -18,7 +18,7 @@ def csv_lines(task: Task, options: Options, rows: Iterator[Row]) -> Lines:
     first = next(rows)
     offered = {tensor.name for tensor in task.signature().outputs}
     before = ["name", "method", *(field for field in (*_ANSWER, *_DOUBT) if field in offered)]
-    before += ["decision"] if options.max_error else []
+    before += ["decision"] if options.decides else []
     after = [field for field in ("review_reason",) if field in first] + ["error"]
     classes, features = task.output_names, range(len(first.get("embedding") or ()))
     per_class = [f"{field}:{name}" for field in ("probability", "variance") for name in classes]
@@ -35,7 +35,7 @@ def csv_lines(task: Task, options: Options, rows: Iterator[Row]) -> Lines:
 
 def table_lines(task: Task, options: Options, rows: Iterator[Row]) -> Lines:
     """An image with several labels has a line for each."""
-    classes, asked = task.output_names, ["decision"] if options.max_error else []
+    classes, asked = task.output_names, ["decision"] if options.decides else []
     has_sets = any(tensor.name == "prediction_set" for tensor in task.signature().outputs)
     yield [
         "file",

@@ -5,9 +5,14 @@ from typing import TypeVar
 
 import click
 
-from ap2serve.inference.options import OPTIONS
+from ap2serve.inference.options import LISTS, OPTIONS
 
 _Command = TypeVar("_Command", bound=Callable[..., object])
+
+
+def joined(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> str | None:
+    """A flag that is repeated keeps all of its values."""
+    return ",".join(filter(None, values)) or None
 
 
 def request_options(command: _Command) -> _Command:
@@ -17,6 +22,10 @@ def request_options(command: _Command) -> _Command:
             flag, text = f"--{name.replace('_', '-')}", str(field.description).replace("`", "")
             if field.annotation is bool:
                 command = click.option(flag, is_flag=True, help=text)(command)
+            elif name in LISTS:
+                command = click.option(flag, metavar="VALUE", multiple=True, callback=joined, help=text)(
+                    command
+                )
             else:
                 command = click.option(flag, metavar="VALUE", default=field.default or None, help=text)(
                     command

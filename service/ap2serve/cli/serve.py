@@ -10,8 +10,9 @@ from typing import Any
 import click
 
 from ap2serve.backend.device_option import DEVICE_HELP, DeviceName
+from ap2serve.cli.request_options import joined
 from ap2serve.errors import OptionError
-from ap2serve.inference.options import parse_options
+from ap2serve.inference.options import PROMISES, parse_options
 from ap2serve.serving.keys import read_keys
 from ap2serve.serving.settings import Settings
 
@@ -54,6 +55,15 @@ class _UnsplitPath(click.Path):
     "--max-error",
     click.FloatRange(0, 1, min_open=True, max_open=True),
     "The max_error of requests that give none, where the model offers it.",
+)
+@click.option(
+    "--max-miss",
+    type=_Unsplit(),
+    multiple=True,
+    callback=joined,
+    envvar="AP2_MAX_MISS",
+    show_envvar=True,
+    help="The max_miss of requests that give none, such as defect:0.05, where the model offers it.",
 )
 @_option(
     "--reload-s", click.FloatRange(min=0, max=1e6), "How often to scan --models for changes; 0 never does."
@@ -116,7 +126,8 @@ def serve(
             raise OptionError(
                 f"{variable} is set but empty, as when a secret is missing. Fill it or unset it."
             )
-    settings["max_error"] = parse_options([("max_error", settings["max_error"])]).max_error  # no NaN
+    promises = parse_options((name, settings[name]) for name in PROMISES)
+    settings |= {name: getattr(promises, name) for name in PROMISES}
     if math.isnan(settings["audit_share"]):
         raise OptionError("--audit-share must be a share from 0 to 1, such as 0.02.")
     settings["api_keys"] = read_keys(api_key, api_key_file)

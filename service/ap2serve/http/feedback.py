@@ -30,6 +30,9 @@ class Counted(BaseModel):
     labels: Tally = Field(description="The predictions that had a true label, and the wrong ones.")
     accepted: Tally = Field(description="The same, of those that were accepted.")
     sets: Tally = Field(description="The prediction sets, and those without the true class.")
+    missed: dict[str, Tally] | None = Field(
+        description="With `max_miss`, each class's images, and those accepted under another label."
+    )
 
 
 @router.post(
@@ -52,8 +55,10 @@ async def feedback(request: Request) -> Response:
     service.metrics.feedback.count(name, verdict, given.options)
     labels, sets = total(verdict.labels.values()), total(verdict.sets.values())
     request.scope["ap2.log"].update(model=name, images=labels.images)
-    counted = Counted(model=name, labels=labels, accepted=verdict.accepted, sets=sets)
-    return Response(counted.model_dump_json(), media_type="application/json")
+    counted = Counted(
+        model=name, labels=labels, accepted=verdict.accepted, sets=sets, missed=verdict.missed or None
+    )
+    return Response(counted.model_dump_json(exclude_none=True), media_type="application/json")
 
 
 def _judged(body: bytes, registry: Registry) -> tuple[str, Feedback, Verdict]:

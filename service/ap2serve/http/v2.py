@@ -22,7 +22,7 @@ from ap2serve.http.tensors import (
     write_output,
 )
 from ap2serve.inference.model import Answers, Model
-from ap2serve.inference.options import Options, parse_options
+from ap2serve.inference.options import Options, as_text, parse_options
 from ap2serve.inference.task import TensorMetadata
 from ap2serve.serving.pipeline import InferRequest
 from ap2serve.text import quoted
@@ -144,7 +144,7 @@ def _response(
     entries, contents = zip(
         *(write_output(name, available[name], raw) for name, raw in wanted.items()), strict=True
     )
-    parameters = {name: value for name, value in options.used().items() if value is not None}
+    parameters = {name: as_text(value) for name, value in options.used().items() if value is not None}
     timings = {f"timings_ms.{method}": round(ms, 3) for method, ms in answers.timings_ms.items()}
     header = to_json(
         {

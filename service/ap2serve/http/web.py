@@ -57,6 +57,7 @@ async def about(request: Request) -> dict[str, object]:
         "expects": expects if isinstance(expects, str) else None,
         "sets_per_class": list(manifest.calibration.conformal_classes),
         "max_error": settings.max_error,
+        "max_miss": settings.max_miss,
         "max_samples": settings.max_samples,
         "max_body_bytes": settings.max_body_bytes,
     }

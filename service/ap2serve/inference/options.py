@@ -6,8 +6,9 @@ A field here is an option's only declaration. Its flag, its keyword, its schema 
 import difflib
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
+from operator import attrgetter
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -30,7 +31,13 @@ from ap2serve.text import quoted
 MAX_COMPARED = 8
 SEED_LIMIT = 2**53  # beyond it, JavaScript could not send a seed back
 NAMING_A_MODEL = ("model", "version")  # these choose who answers, and the others how
+PROMISES = ("max_error", "max_miss")  # either of them gives a decision
+LISTS = ("compare", "max_miss")  # these may be given several times
 _MAX_TEXT = 1000
+# A class's name may itself hold commas and colons.
+_CLASS_RATE = re.compile(r"\s*(.+?)\s*:\s*([\d.]+(?:[eE]-?\d+)?)\s*(?:,[,\s]*|$)")
+
+Rate = Annotated[float, Field(gt=0, lt=1)]
 
 
 def _option(default: object, expected: str, description: str) -> Any:
@@ -52,6 +59,40 @@ def _methods(value: object) -> object:
     return value
 
 
+def _class_rates(value: object) -> object:
+    if not isinstance(value, str):
+        return None if value == {} else value
+    if len(value.encode(errors="replace")) > _MAX_TEXT:
+        raise ValueError("too long")
+    rates: dict[str, float] = {}
+    while found := _CLASS_RATE.match(value):
+        if rates.setdefault(found[1], float(found[2])) != float(found[2]):
+            raise ValueError("a class has two rates")
+        value = value[found.end() :]
+    if value:
+        raise ValueError("a class has no rate")
+    return rates
+
+
+def as_text(value: object) -> object:
+    """An option's value as a query or a flag would give it, where it is a list or a mapping."""
+    if isinstance(value, Mapping):
+        return ",".join(f"{name}:{rate}" for name, rate in value.items())
+    return ",".join(value) if isinstance(value, list) else value
+
+
+def as_flags(values: Mapping[str, object]) -> str:
+    def worded(flag: str, value: object) -> str:
+        if value is None or value is True:
+            return flag if value else f"no {flag}"
+        return f"{flag} {as_text(value)}"
+
+    return " and ".join(worded("--" + name.replace("_", "-"), value) for name, value in values.items())
+
+
+ClassRates = Annotated[dict[str, Rate] | None, BeforeValidator(_class_rates)]
+
+
 class UsedOptions(BaseModel):
     """The options that a reply repeats, as they were used."""
 
@@ -60,16 +101,21 @@ class UsedOptions(BaseModel):
         "full, variance or none",
         "`full`: as fitted to labels. `variance`: only as matched to sampling.",
     )
-    coverage: Annotated[float, Field(gt=0, lt=1)] | None = _option(
+    coverage: Rate | None = _option(
         None,
         "a number between 0 and 1, such as 0.95",
         f"How often the prediction set should hold the true class. Default: {DEFAULT_COVERAGE}.",
     )
     coverage_per_class: bool = _option(False, "true or false", "Keeps the coverage for every true class.")
-    max_error: Annotated[float, Field(gt=0, lt=1)] | None = _option(
+    max_error: Rate | None = _option(
         None,
         "a share between 0 and 1, such as 0.02",
         "Gives a `decision`: at most this share of the accepted images is wrong.",
+    )
+    max_miss: Annotated[ClassRates, WithJsonSchema({"type": "string"}, "validation")] = _option(
+        None,
+        "classes that each have one share between 0 and 1, such as defect:0.05,crack:0.1",
+        "Gives a `decision`: at most this share of a class is accepted under another label, as in `defect:0.05`.",
     )
     input_variance: Annotated[float, Field(ge=0, le=1)] = _option(
         0.0, "a number from 0 to 1, such as 0.01", "Variance of Gaussian pixel noise, for pixels from 0 to 1."
@@ -108,9 +154,13 @@ class Options(UsedOptions):
         return value
 
     @property
+    def decides(self) -> bool:
+        return self.max_error is not None or self.max_miss is not None
+
+    @property
     def batch_key(self) -> str:
         """Requests to one model may share a batch if theirs are equal. The seed matters only to sampling."""
-        return self.model_dump_json(exclude={*NAMING_A_MODEL, *(() if self.samples else ["seed"])})
+        return repr((_shaping(self), self.seed if self.samples else None))
 
     @cached_property
     def methods(self) -> tuple[Method, ...]:
@@ -123,8 +173,7 @@ class Options(UsedOptions):
 
     def used(self) -> dict[str, Any]:
         """What a reply says of them."""
-        used = {name: getattr(self, name) for name in UsedOptions.model_fields}
-        return used | {"coverage": self.coverage or DEFAULT_COVERAGE}
+        return dict(zip(_USED, _used(self), strict=True), coverage=self.coverage or DEFAULT_COVERAGE)
 
     def seeded(self) -> Self:
         """With a fresh seed, if sampling needs one and none was given."""
@@ -135,6 +184,8 @@ class Options(UsedOptions):
 
 # In the order in which help and schemas show them.
 OPTIONS = dict(sorted(Options.model_fields.items(), key=lambda item: item[0] in UsedOptions.model_fields))
+_USED = tuple(UsedOptions.model_fields)
+_used, _shaping = attrgetter(*_USED), attrgetter(*OPTIONS.keys() - {*NAMING_A_MODEL, "seed"})
 
 
 def parse_options(given: Iterable[tuple[str, object]]) -> Options:
@@ -160,7 +211,7 @@ def parse_options(given: Iterable[tuple[str, object]]) -> Options:
 
 
 def _merged(name: str, first: object, second: object) -> object:
-    if name == "compare" and isinstance(first, str) and isinstance(second, str):
+    if name in LISTS and isinstance(first, str) and isinstance(second, str):
         return f"{first},{second}"
     if str(first).lower() != str(second).lower():
         raise OptionError(f"{name} is given twice, as {quoted(first)} and {quoted(second)}. Give it once.")

@@ -4,9 +4,19 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from ap2serve.errors import OptionError
+from ap2serve.promises.scores import Floats
 
 DEFAULT_COVERAGE = 0.95
+
+
+def class_scores(probabilities: Floats) -> Floats:
+    """A class's conformal score is 1 − its probability, or 0 for the likeliest, so that no set is empty."""
+    scores = 1 - probabilities.astype(np.float64)
+    scores[np.arange(len(scores)), probabilities.argmax(1)] = 0
+    return scores
 
 
 def threshold(ascending_scores: Sequence[float], coverage: float) -> float | None:
@@ -15,14 +25,19 @@ def threshold(ascending_scores: Sequence[float], coverage: float) -> float | Non
     return ascending_scores[rank - 1] if rank <= len(ascending_scores) else None
 
 
+def by_class(scores: Sequence[float], labels: Sequence[int], classes: int) -> list[list[float]]:
+    lists: list[list[float]] = [[] for _ in range(classes)]
+    for label, score in zip(labels, scores, strict=True):
+        lists[label].append(score)
+    return lists
+
+
 def class_limits(
     ascending_scores: Sequence[float], labels: Sequence[int], classes: int, coverage: float
 ) -> list[float]:
     """Each class's threshold, from its own images. A class with too few has none, and so is in every set."""
-    by_class: list[list[float]] = [[] for _ in range(classes)]
-    for label, score in zip(labels, ascending_scores, strict=True):
-        by_class[label].append(score)
-    return [math.inf if (limit := threshold(own, coverage)) is None else limit for own in by_class]
+    scores = by_class(ascending_scores, labels, classes)
+    return [math.inf if (limit := threshold(own, coverage)) is None else limit for own in scores]
 
 
 def score_limits(

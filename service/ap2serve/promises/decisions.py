@@ -2,21 +2,42 @@
 
 import math
 from bisect import bisect_right
-from typing import Annotated, Self
+from typing import Annotated, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt, model_validator
 
+from ap2serve.promises.binomial import poisson_bound
+from ap2serve.promises.conformal import class_scores
 from ap2serve.promises.doubts import DOUBTS
-from ap2serve.promises.scores import UNFAMILIAR_ABOVE, Scores
+from ap2serve.promises.scores import UNFAMILIAR_ABOVE, Floats, Scores
 from ap2serve.records import Record
 
 ACCEPT, REVIEW = "accept", "review"
 MOST_CALIBRATION_IMAGES = 20_000
 
-_NORMAL_95 = 1.645
-_MOST_GROWTH_STEPS = 300
+MAX_ERRORS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2)  # the rates that people usually ask for
+
+_GROWTHS = 1.05 ** np.arange(1, 300)
+
+
+class Trial(NamedTuple):
+    """A familiar held-out item. The last four fields are its `leaders`."""
+
+    step: NonNegativeInt  # of the first threshold that accepts it
+    wrong: bool
+    label: NonNegativeInt
+    rival: NonNegativeInt
+    rival_score: Annotated[float, Field(ge=0, le=1)]
+    third_score: Annotated[float, Field(ge=0, le=1)]
+
+
+def leaders(probabilities: Floats) -> Floats:
+    """(images, 4): the two likeliest classes, and the conformal scores of the second and the third."""
+    scores = np.pad(class_scores(probabilities), ((0, 0), (0, 1)), constant_values=1)  # there may be no third
+    order = scores.argsort(axis=1, kind="stable")[:, :3]
+    return np.hstack([order[:, :2], np.take_along_axis(scores, order[:, 1:], 1).round(7)])
 
 
 class DecisionRule(Record):
@@ -28,6 +49,7 @@ class DecisionRule(Record):
     accepted: list[NonNegativeInt]  # held-out images
     errors: list[NonNegativeInt]  # among those
     images: PositiveInt  # that calibration had, in both parts
+    trials: list[Trial] | None = None  # by step; they certify `max_error` together with `max_miss`
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -36,6 +58,8 @@ class DecisionRule(Record):
         lists = (self.thresholds, self.max_errors, self.accepted, self.errors)
         if any(len(values) != len(self.thresholds) or values != sorted(values) for values in lists):
             raise ValueError("the lists must ascend, and have an entry for each threshold")
+        if (steps := [trial.step for trial in self.trials or ()]) != sorted(steps):
+            raise ValueError("the trials must be in the order of their steps")
         return self
 
     @property
@@ -59,10 +83,10 @@ class DecisionRule(Record):
         accepted, errors = self.accepted[0], self.errors[0]
         had = f"Its {self.images:,} calibration images certify"
         lowest = f"{had} {self.lowest_max_error:g} at the lowest" if errors < accepted else f"{had} no rate"
-        if needed := self._images_for(max_error, errors):
+        if needed := self.images_for(max_error, errors):
             advice = f"It would take about {needed:,}, if the surest answers stay as good"
         else:
-            needed = self._images_for(max_error, 0)
+            needed = self.images_for(max_error, 0)
             advice = f"It missed {errors:,} of its {accepted:,} surest answers, so it may take a better model"
             advice += (
                 f", and at least {needed:,} calibration images" if needed and needed > self.images else ""
@@ -71,14 +95,11 @@ class DecisionRule(Record):
             advice += f", but calibration uses at most {MOST_CALIBRATION_IMAGES:,}"
         return f"{lowest}. {advice}"
 
-    def _images_for(self, max_error: float, errors: int) -> int | None:
-        """Grows the counts until the Poisson bound, in Wilson and Hilferty's form, is low enough."""
-        for step in range(1, _MOST_GROWTH_STEPS):
-            growth = 1.05**step
-            count = growth * errors + 1
-            bound = count * (1 - 1 / (9 * count) + _NORMAL_95 / (3 * math.sqrt(count))) ** 3
-            if bound <= max_error * growth * max(self.accepted[0], 1):
-                images = math.ceil(growth * self.images)
-                unit = 10 ** max(len(str(images)) - 2, 0)
-                return int(math.ceil(images / unit) * unit)
-        return None
+    def images_for(self, max_error: float, errors: int) -> int | None:
+        """Grows the counts of the strictest threshold until their bound is low enough."""
+        enough = poisson_bound(_GROWTHS * errors) <= max_error * _GROWTHS * max(self.accepted[0], 1)
+        if not enough.any():
+            return None
+        images = math.ceil(_GROWTHS[enough.argmax()] * self.images)
+        unit = 10 ** max(len(str(images)) - 2, 0)
+        return int(math.ceil(images / unit) * unit)

@@ -1,6 +1,7 @@
-"""The server's own `--max-error`, for requests that give none. It never makes a request fail."""
+"""The server's own `--max-error` and `--max-miss`, for requests that give none. They never make a request fail."""
 
 import logging
+from collections.abc import Mapping
 
 from ap2serve.errors import OptionError
 from ap2serve.inference.model import Model
@@ -8,21 +9,24 @@ from ap2serve.inference.options import Options
 from ap2serve.methods import Method
 from ap2serve.serving.logs import log
 
+Promises = Mapping[str, object]  # by the option's name
 
-def with_default_max_error(options: Options, model: Model, max_error: float | None) -> Options:
-    """The options stay as they are where the model cannot offer a decision with them."""
-    if max_error is None or options.max_error is not None or _obstacle(options, model, max_error):
+
+def with_default_promises(options: Options, model: Model, promises: Promises) -> Options:
+    """The options stay as they are where the model cannot keep all the promises with them."""
+    lacking = {name: value for name, value in promises.items() if getattr(options, name) is None}
+    if not lacking or _obstacle(options, model, lacking):
         return options
-    return options.model_copy(update={"max_error": max_error})
+    return options.model_copy(update=lacking)
 
 
-def announce_default_max_error(model: Model, max_error: float) -> None:
+def announce_default_promises(model: Model, promises: Promises) -> None:
     """Says, as a model is loaded, which of its requests will go without a decision."""
     obstacles = {
-        method: _obstacle(model.task.plain_options(method), model, max_error)
+        method: _obstacle(model.task.plain_options(method), model, promises)
         for method in (Method.AP2, Method.AP1)
     }
-    named = {"model": model.name, "version": model.version, "max_error": max_error}
+    named = {"model": model.name, "version": model.version, **promises}
     for method, obstacle in obstacles.items():
         if obstacle:
             log(logging.WARNING, "no decisions by default", **named, method=method, cause=obstacle)
@@ -31,16 +35,16 @@ def announce_default_max_error(model: Model, max_error: float) -> None:
         log(logging.INFO, "decisions by default", **named, only_for=only)
 
 
-def why_no_decisions(model: Model, max_error: float | None) -> str | None:
+def why_no_decisions(model: Model, promises: Promises) -> str | None:
     """Why a classifier's ordinary requests would go without the decision that the server was told to give."""
-    if max_error is None or "max_error" not in model.task.takes:
+    if not promises or "max_error" not in model.task.takes:
         return None
-    return _obstacle(model.task.plain_options(Method.AP2), model, max_error)
+    return _obstacle(model.task.plain_options(Method.AP2), model, promises)
 
 
-def _obstacle(options: Options, model: Model, max_error: float) -> str | None:
+def _obstacle(options: Options, model: Model, promises: Promises) -> str | None:
     try:
-        model.task.check_options(options.model_copy(update={"max_error": max_error}))
+        model.task.check_options(options.model_copy(update=promises))
     except OptionError as error:
         return str(error)
     return None

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ap2serve.errors import Ap2Error
 from ap2serve.inference.model import Model
+from ap2serve.inference.options import ClassRates
 from ap2serve.text import counted, quoted
 
 # A model with more classes has them all counted together, under an empty `class` label.
@@ -41,6 +42,7 @@ class EarlierPrediction(_Given):
 
 class EarlierOptions(_Given):
     max_error: float | None = Field(default=None, gt=0, lt=1)
+    max_miss: ClassRates = None
     coverage: float | None = Field(default=None, gt=0, lt=1)
     coverage_per_class: bool = False
 
@@ -75,6 +77,7 @@ class Verdict:
     labels: defaultdict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
     sets: defaultdict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
     accepted: Tally = field(default_factory=Tally)
+    missed: defaultdict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))  # by the class's name
     tolerated: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # misses of sets
 
 
@@ -95,15 +98,18 @@ def judge(feedback: Feedback, model: Model) -> Verdict:
             f"The feedback has {counted(len(feedback.predictions), 'prediction')} and "
             f"{counted(len(feedback.labels), 'label')}. Give one label for each, or null."
         )
-    tolerated = _tolerated_rates(model, options)
+    tolerated, max_miss = _tolerated_rates(model, options), options.max_miss or {}
+    promised = {"decision": options.max_error or max_miss, "prediction_set": options.coverage}
+    for name in max_miss.keys() - series.keys():
+        raise FeedbackError(f"{model.name} has no class {quoted(name)} for max_miss.")
     for index, (prediction, truth) in enumerate(zip(feedback.predictions, feedback.labels, strict=True)):
         members = prediction.prediction_set
         for name in (prediction.label, truth, *(members or ())):
             if name is not None and name not in series:
                 advice = "Give classes by name, as /models lists them."
                 raise FeedbackError(f"{model.name} has no class {quoted(name)}. {advice}", index=index)
-        for promise, option in (("decision", "max_error"), ("prediction_set", "coverage")):
-            if getattr(prediction, promise) is not None and getattr(options, option) is None:
+        for promise, option in (("decision", "max_error or max_miss"), ("prediction_set", "coverage")):
+            if getattr(prediction, promise) is not None and not promised[promise]:
                 advice = f"Send the reply's `options` too, or leave `{promise}` out."
                 raise FeedbackError(
                     f"A {promise} cannot be judged without its {option}. {advice}", index=index
@@ -113,6 +119,8 @@ def judge(feedback: Feedback, model: Model) -> Verdict:
         verdict.labels[series[truth]].add(prediction.label != truth)
         if prediction.decision == "accept":
             verdict.accepted.add(prediction.label != truth)
+        if prediction.decision and truth in max_miss:
+            verdict.missed[truth].add(prediction.decision == "accept" and prediction.label != truth)
         if members is not None:
             label = series[truth] if options.coverage_per_class else ""
             verdict.sets[label].add(truth not in members)
@@ -159,7 +167,7 @@ class FeedbackMetrics:
         self._images = counter("ap2_feedback_images", "Predictions with a true label.", *by_class)
         self._errors = counter("ap2_feedback_errors", "Those whose label was wrong.", *by_class)
         self._checks = counter(
-            "ap2_promise_checks", "Accepted images, and sets, with a true label.", *by_promise
+            "ap2_promise_checks", "Decisions and sets that a true label checked.", *by_promise
         )
         self._misses = counter("ap2_promise_misses", "Those that missed the true class.", *by_promise)
         self._allowed = counter(
@@ -176,10 +184,16 @@ class FeedbackMetrics:
         for promise in ("max_error", "coverage"):
             self._count_promise((model.name, promise, ""), Tally(), 0, 0)
         for label in set(_class_labels(model).values()):
-            self._count_promise((model.name, "coverage_per_class", label), Tally(), 0, 0)
+            for promise in ("coverage_per_class", "max_miss"):
+                self._count_promise((model.name, promise, label), Tally(), 0, 0)
             self._count_labels((model.name, label), Tally())
 
     def count(self, model: str, verdict: Verdict, options: EarlierOptions) -> None:
+        for name, tally in verdict.missed.items():
+            allowed = tally.images * (options.max_miss or {})[name]
+            self._count_promise(
+                (model, "max_miss", name if name in verdict.labels else ""), tally, allowed, allowed
+            )
         for label, tally in verdict.labels.items():
             self._count_labels((model, label), tally)
         if options.max_error:

@@ -16,7 +16,8 @@ from ap2serve.backend.memory import release_freed_memory
 from ap2serve.bundle.files import DEFAULT_MODEL, find_bundles, model_name, resolve
 from ap2serve.errors import Ap2Error, BundleError, OptionError
 from ap2serve.inference.model import Model
-from ap2serve.serving.defaults import announce_default_max_error, why_no_decisions
+from ap2serve.inference.options import as_flags
+from ap2serve.serving.defaults import announce_default_promises, why_no_decisions
 from ap2serve.serving.logs import log, logger
 from ap2serve.serving.metrics import Metrics
 from ap2serve.serving.settings import Settings
@@ -64,7 +65,7 @@ class Registry:
         self._device = device
         self._spare_a_core = settings.threads is None
         self._metrics = metrics
-        self._max_error = settings.max_error
+        self._promises = settings.promises
         self._keep_versions = settings.keep_versions or math.inf
         self._unloaded: list[weakref.ref[Model]] = []
         self._chosen_default, self._default = default, others.default if others else None
@@ -81,12 +82,12 @@ class Registry:
             # A replacement goes on without a place that has emptied, as the others do.
             if not self.models or not (others or self._served.keys() & find_bundles(place)):
                 raise BundleError(f"No bundle in {place} can be served. {' '.join(self.refused.values())}")
-        newest = [self.find(name) for name in self.models] if self._max_error else []
+        newest = [self.find(name) for name in self.models] if self._promises else []
         causes = [
-            why_no_decisions(model, self._max_error) for model in newest if "max_error" in model.task.takes
+            why_no_decisions(model, self._promises) for model in newest if "max_error" in model.task.takes
         ]
         if causes and all(causes) and not settings.store:  # with one, labels can be gathered meanwhile
-            raise OptionError(f"No model can give decisions at --max-error {self._max_error}. {causes[0]}")
+            raise OptionError(f"No model can give decisions at {as_flags(self._promises)}. {causes[0]}")
         if others is None:
             if clash := next(iter(self._choose_served().values()), None):
                 raise OptionError(clash)
@@ -209,9 +210,9 @@ class Registry:
             )
 
     def _check_decisions(self, model: Model) -> None:
-        if model.name in self.models and (cause := why_no_decisions(model, self._max_error)):
+        if model.name in self.models and (cause := why_no_decisions(model, self._promises)):
             current = self.find(model.name)
-            if model.version >= current.version and not why_no_decisions(current, self._max_error):
+            if model.version >= current.version and not why_no_decisions(current, self._promises):
                 raise BundleError(f"It would end the decisions that version {current.version} gives. {cause}")
 
     def _give_memory_back(self) -> None:
@@ -244,8 +245,8 @@ class Registry:
             kernels=model.runtime.kernels,
             threads=model.runtime.device.threads,
         )
-        if self._max_error:
-            announce_default_max_error(model, self._max_error)
+        if self._promises:
+            announce_default_promises(model, self._promises)
         return _Entry(place, fingerprint, model)
 
     def _load(self, path: Path, place: Path) -> Model:

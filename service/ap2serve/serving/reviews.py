@@ -65,7 +65,7 @@ class Reviews:
         model, options = request.model, request.options
         reason = _STOPS_UNKNOWN if self._stops is None else self._stops.get((model.name, model.version))
         if "decision" not in answers.columns[options.method]:
-            reason = reason or why_no_decisions(model, self._settings.max_error)
+            reason = reason or why_no_decisions(model, self._settings.promises)
         answers = answers.reviewed([reason] * len(request.inputs))
         if request.is_preview:
             return answers

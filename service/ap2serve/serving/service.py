@@ -11,7 +11,7 @@ from ap2serve.inference.model import Answers
 from ap2serve.inference.options import Options
 from ap2serve.serving.admission import Admission
 from ap2serve.serving.decoding import Decoder, Throttle
-from ap2serve.serving.defaults import with_default_max_error
+from ap2serve.serving.defaults import with_default_promises
 from ap2serve.serving.logs import log
 from ap2serve.serving.metrics import Metrics
 from ap2serve.serving.pipeline import InferRequest, Pipeline
@@ -74,7 +74,7 @@ class Service:
     async def infer(self, request: InferRequest) -> tuple[Options, Answers]:
         """Admits the request, answers it and records it. Also gives its options, with the server's defaults."""
         model = request.model
-        options = with_default_max_error(request.options.seeded(), model, self.settings.max_error)
+        options = with_default_promises(request.options.seeded(), model, self.settings.promises)
         with self.admission.inference(len(request.inputs), options, request.deadline) as forecast:
             model.task.check_options(options)
             request = replace(request, options=options)

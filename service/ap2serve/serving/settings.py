@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ap2serve.images.formats import DEFAULT_MAX_MEGAPIXELS
+from ap2serve.inference.options import PROMISES
 
 
 @dataclass(frozen=True)
@@ -11,6 +12,7 @@ class Settings:
     models: tuple[Path, ...] = ()
     default_model: str | None = None
     max_error: float | None = None
+    max_miss: dict[str, float] | None = None
     reload_s: float = 2.0
     keep_versions: int | None = None
 
@@ -43,6 +45,11 @@ class Settings:
 
     log_level: str = "info"
     log_format: str = "auto"
+
+    @property
+    def promises(self) -> dict[str, object]:
+        """Those for requests that give none."""
+        return {name: value for name in PROMISES if (value := getattr(self, name))}
 
     @property
     def stop_s(self) -> float:

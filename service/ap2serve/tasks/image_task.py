@@ -26,6 +26,7 @@ class ModelInfo(Info):
     preprocessing: Preprocessing
     capabilities: Capabilities
     lowest_max_error: dict[str, float] = Field({}, description="For each method that offers decisions.")
+    lowest_max_miss: dict[str, float] = Field({}, description="For each class, where it is the only promise.")
     guarantee: Guarantee | None = Field(None, description="The kind that its sets and decisions have.")
 
 

@@ -40,7 +40,7 @@ class Estimate(BaseModel):
     novelty: float | None = Field(description="The share of familiar images that look less unusual.")
     unfamiliar: bool | None = Field(description="If true, do not trust the other numbers.")
     decision: Literal["accept", "review"] | None = Field(
-        None, description="At most `max_error` of the accepted images are wrong. Null without that option."
+        None, description="The accepted images keep `max_error` and `max_miss`. Null without those options."
     )
     review_reason: str | None = Field(
         None,

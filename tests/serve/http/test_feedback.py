@@ -65,6 +65,30 @@ def test_v2_gives_the_same_and_decisions_are_counted(server, parameters):
         assert server.metric("ap2_decisions_total", decision=word) - count == outputs["decision"].count(word)
 
 
+def test_max_miss_comes_back_as_feedback_by_every_route(server):
+    reply = predict(server, max_miss={"Shirt": 0.2, "Coat": 0.2})
+    assert reply["options"]["max_miss"] == {"Shirt": 0.2, "Coat": 0.2}
+    decisions = [p["decision"] for p in reply["predictions"]]
+    tensor = {"name": "image", "datatype": "BYTES", "shape": [len(IMAGES)], "data": IMAGES}
+    v2 = server.post(
+        "/v2/models/shop/infer?max_miss=Shirt:0.2&max_miss=Coat:0.2", json={"inputs": [tensor]}
+    ).json()
+    assert v2["parameters"]["max_miss"] == "Shirt:0.2,Coat:0.2"
+    assert next(output["data"] for output in v2["outputs"] if output["name"] == "decision") == decisions
+    missed = sum(p["decision"] == "accept" and p["label"] != "Shirt" for p in reply["predictions"])
+    counted = server.post("/feedback", json=reply | {"labels": ["Shirt"] * len(IMAGES)}).json()
+    assert counted["missed"] == {"Shirt": {"images": 10, "errors": missed}} and 0 < missed < 9
+    series = {"promise": "max_miss", "class": "Shirt"}
+    totals = [
+        server.metric(f"ap2_promise_{name}_total", **series)
+        for name in ("checks", "misses", "allowed_misses")
+    ]
+    assert totals == [10, missed, 2]
+    reply["options"]["max_miss"] = {"Hat": 0.1}
+    refused = server.post("/feedback", json=reply | {"labels": CLASSES})
+    assert_error(refused, 400, "invalid_feedback", "Hat")
+
+
 def test_requests_that_share_a_queue_keep_their_own_options(server):
     def answer(options):
         return [(p["decision"], p["prediction_set"]) for p in predict(server, **options)["predictions"]]
@@ -158,4 +182,4 @@ def test_a_thousand_classes_add_few_series():
         f for name, f in metrics.reading().items() if name.startswith(("ap2_feedback", "ap2_promise"))
     ]
     values = [value for family in families for value in family.values.values()]
-    assert len(values) == 14 and values.count(1000) == 4
+    assert len(values) == 18 and values.count(1000) == 4

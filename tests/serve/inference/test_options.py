@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ap2serve.errors import OptionError
-from ap2serve.inference.options import Options, parse_options
+from ap2serve.inference.options import Options, as_text, parse_options
 
 
 def test_case_spaces_and_blanks_do_not_matter():
@@ -27,6 +27,19 @@ def test_repeated_options():
         parse_options([("method", "ap1"), ("method", "ap2")])
 
 
+def test_max_miss_is_read_alike_in_every_form():
+    rates = {"tench, Tinca tinca": 0.05, "12:30": 1e-05, "7": 0.1}
+    forms = [
+        [rates],
+        [as_text(rates)],
+        [" tench, Tinca tinca : .05 ", "12:30:1e-5, 7:0.1,", "7:0.10"],
+        [{"tench, Tinca tinca": "0.05", "12:30": 0.00001, 7: 0.1}],
+    ]
+    for values in forms:
+        assert parse_options(("max_miss", value) for value in values).max_miss == rates
+    assert not parse_options([("max_miss", {})]).decides
+
+
 def test_an_unknown_option_gets_a_suggestion():
     with pytest.raises(OptionError, match="Did you mean top_k"):
         parse_options([("topk", "3")])
@@ -41,6 +54,18 @@ def test_an_unknown_option_gets_a_suggestion():
         "seed": [-1, 2**53, 1.5, True],
         "input_variance": [-0.1, "nan", "inf", 2, "0,01"],
         "coverage": [0, 1, 95],
+        "max_miss": [
+            0.1,
+            "0.1",
+            "a",
+            "a:5",
+            "a:5%",
+            "a:0,1",
+            "a:0.1,b",
+            "a:0.1,a:0.2",
+            {"a": True},
+            ["a:0.1"],
+        ],
         "top_k": [0, "all"],
         "version": [0, "latest"],
     }.items(),
@@ -54,6 +79,7 @@ def test_a_bad_value_is_refused_by_its_name(name, values):
 def test_every_option_that_changes_an_answer_keeps_requests_in_batches_apart():
     changes = {"method": "ap1", "compare": "ap1", "calibration": "none", "top_k": 1, "input_variance": 0.1}
     changes |= {"coverage": 0.9, "coverage_per_class": True, "max_error": 0.1, "embedding": True}
+    changes |= {"max_miss": "a:0.1"}
     plain = parse_options([])
     keys = {plain.batch_key, *(parse_options([change]).batch_key for change in changes.items())}
     assert len(keys) == len(changes) + 1

@@ -86,14 +86,18 @@ def test_an_open_server_takes_only_built_in_models_at_start_and_later(tmp_path, 
         open_registry(built_in_only=True)
 
 
-def test_the_server_s_max_error_is_not_lost_at_start_or_to_a_new_version(tmp_path):
+@pytest.mark.parametrize(
+    ("promise", "fit"),
+    [({"max_error": 0.01}, "decisions"), ({"max_miss": {"Coat": 0.2}}, "conformal_classes")],
+)
+def test_the_server_s_promise_is_not_lost_at_start_or_to_a_new_version(tmp_path, promise, fit):
     def opened():
-        settings = Settings(models=(tmp_path,), max_error=0.01, keep_versions=1)
+        settings = Settings(models=(tmp_path,), keep_versions=1, **promise)
         return Registry(settings, choose_device("cpu", 1), Metrics())
 
     decisive_bundle(tmp_path / "shop/1")
     registry = opened()
-    decisive_bundle(tmp_path / "shop/2", decisions={})
+    decisive_bundle(tmp_path / "shop/2", **{fit: {}})
     registry.refresh()
     assert served(registry) == {"shop": [1]}
     assert "end the decisions" in registry.refused["shop/2"]

@@ -47,7 +47,9 @@ def test_there_is_no_decision_unasked_or_for_a_compared_method_without_a_certifi
     ]
 
 
-@pytest.mark.parametrize("promise", [{"max_error": 0.05}, {"coverage_per_class": True}])
+@pytest.mark.parametrize(
+    "promise", [{"max_error": 0.05}, {"max_miss": "Coat:0.2"}, {"coverage_per_class": True}]
+)
 @pytest.mark.parametrize(
     ("options", "words"),
     [
@@ -63,9 +65,33 @@ def test_what_was_not_fitted_is_refused(decisive, promise, options, words):
 
 def test_an_older_bundle_says_to_calibrate():
     older = Predictor.load(RELEASED, device="cpu", threads=1)
-    for promise in ({"max_error": 0.05}, {"coverage_per_class": True}):
+    for promise in ({"max_error": 0.05}, {"max_miss": "Coat:0.2"}, {"coverage_per_class": True}):
         with pytest.raises(OptionError, match="Run `ap2 calibrate`"):
             older.predict(SAMPLES[0], **promise)
+
+
+def test_max_miss_accepts_its_class_and_what_is_surely_not_of_it(decisive):
+    found = decisive.predict([*SAMPLES, NOISE], max_miss={"Shirt": 0.15}).predictions
+    safe = [p.label == "Shirt" or p.probabilities[CLASSES.index("Shirt")] < 0.001 for p in found[:-1]]
+    assert [p.decision == "accept" for p in found] == [*safe, False] and not all(safe)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (
+            {"max_miss": "Shirt:0.1"},
+            r"19 items of that class, enough for 0\.14587 .* take 29, or about 154 in",
+        ),
+        ({"max_miss": "Shirt:0.15,Coat:0.5"}, r"other promises\. It would take 23,"),
+        ({"max_miss": "Shirt:5e-324"}, "It would take"),
+        ({"max_miss": "shirt:0.5"}, "no class 'shirt'"),
+        ({"max_miss": "Shirt:0.5", "max_error": 0.2}, "together.*Run `ap2 calibrate`"),
+    ],
+)
+def test_a_max_miss_that_cannot_be_kept_says_what_would_do(decisive, options, words):
+    with pytest.raises(OptionError, match=words):
+        decisive.predict(SAMPLES[0], **options)
 
 
 def test_a_rate_too_low_is_refused_with_the_lowest(decisive):
@@ -150,3 +176,6 @@ def test_the_command_line_gives_the_same(bundle, decisive):
         (p.decision, p.prediction_set) for p in wanted
     ]
     assert re.findall("accept|review", predict("--max-error=0.01")) == [p.decision for p in wanted]
+    wanted = decisive.predict(SAMPLES, max_miss={"Shirt": 0.18, "Coat": 0.2}).predictions
+    table = predict("--max-miss=Shirt:0.18", "--max-miss=Coat:0.2")
+    assert re.findall("accept|review", table) == [p.decision for p in wanted]

@@ -50,6 +50,30 @@ def test_the_promise_is_seldom_broken(chance_of_error, rate_below, least_accepte
     assert np.median([limit or 0 for limit in limits]) >= least_accepted
 
 
+def as_confidence(found):
+    """With the model's own chance of an error as its doubt, which is all that can guide a rule with no fitting part."""
+    return found._replace(doubts={"confidence": np.log(0.3 * found.doubts["confidence"] ** 20 + 1e-9)})
+
+
+@pytest.mark.parametrize(
+    ("chance_of_error", "least_accepted"),
+    [(lambda doubts: 0.3 * doubts**20, 0.93), (lambda doubts: 0.0201 + 0 * doubts, 0)],
+)
+def test_three_hundred_trials_alone_certify_two_percent(chance_of_error, least_accepted):
+    random, fresh = np.random.default_rng(0), np.linspace(0, 1, 2000)
+    doubts = as_confidence(Outcomes({"confidence": fresh}, None, None)).doubts["confidence"]
+    rules = (certify(None, as_confidence(drawn(random, 300, chance_of_error))) for _ in range(200))
+    accepted = [fresh[doubts <= (rule.threshold(0.02) or -np.inf)] for rule in rules]
+    assert np.mean([chance_of_error(some).sum() > 0.02 * len(some) for some in accepted]) <= 0.05
+    assert np.median([len(some) for some in accepted]) >= least_accepted * len(fresh)
+
+
+def test_with_no_fitting_part_the_labels_choose_nothing():
+    found = as_confidence(drawn(np.random.default_rng(0), 300, np.square))
+    assert certify(None, found).thresholds == certify(None, found._replace(wrong=~found.wrong)).thresholds
+    assert certify(None, found._replace(familiar=np.zeros(300, bool))).threshold(0.999) is None
+
+
 def test_held_out_images_choose_nothing():
     random = np.random.default_rng(0)
     fitting = drawn(random, 500, lambda doubts: doubts / 2)

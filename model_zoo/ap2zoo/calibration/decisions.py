@@ -58,7 +58,7 @@ def decision_rules(evidence: Evidence) -> dict[str, Any]:
         fitting, held_out = (
             Outcomes.of(part.scores[method], part.labels) for part in (evidence.fitting, evidence.held_out)
         )
-        rules[method] = certify(fitting, held_out)
+        rules[method] = certify(None if evidence.fitting is evidence.held_out else fitting, held_out)
     rule = rules[Method.AP2]
     log.info(
         "The lowest error rate that it can promise among the answers it accepts is %.1f%% (max_error=%g). "

@@ -165,6 +165,7 @@ tests:
     alert_rule_test:
       - {eval_time: 30m, alertname: Ap2MaxErrorBroken}
       - {eval_time: 30m, alertname: Ap2CoverageBroken}
+      - {eval_time: 9m, alertname: Ap2MaxMissBroken}
       - eval_time: 30m
         alertname: Ap2MaxMissBroken
         exp_alerts:
@@ -225,3 +226,39 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, model: blurred}
             exp_annotations: {summary: blurred is estimated to get 12.5% more of its images wrong.}
+
+  - name: a store's faults, and none for a model that has left service or for old images
+    interval: 1m
+    input_series:
+      - {series: 'ap2_acceptance_stopped{job="ap2serve", model="shop", version="2"}', values: 0x10 1x9}
+      - {series: 'ap2_audit_wait_seconds{job="ap2serve", model="shop"}', values: 80000x10 90000x9}
+      - {series: 'ap2_audit_wait_seconds{job="ap2serve", model="gone"}', values: 90000x20}
+      - {series: 'ap2_store_up{job="ap2serve", instance="a"}', values: 1x20}
+      - {series: 'ap2_store_up{job="ap2serve", instance="b"}', values: 1x8 0 1 0x9}
+      - {series: 'ap2_store_dropped_images_total{job="ap2serve", cause="age"}', values: 0+9x20}
+      - {series: 'ap2_store_dropped_images_total{job="ap2serve", cause="size"}', values: 0x10 1x9}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: Ap2AcceptanceStopped}
+      - {eval_time: 9m, alertname: Ap2PromiseUnchecked}
+      - {eval_time: 9m, alertname: Ap2StoreDown}
+      - {eval_time: 9m, alertname: Ap2StoreDropping}
+      - eval_time: 15m
+        alertname: Ap2AcceptanceStopped
+        exp_alerts:
+          - exp_labels: {severity: critical, model: shop, version: "2"}
+            exp_annotations: {summary: Audits have stopped version 2 of shop. It sends everything to review.}
+      - eval_time: 15m
+        alertname: Ap2PromiseUnchecked
+        exp_alerts:
+          - exp_labels: {severity: warning, model: shop}
+            exp_annotations: {summary: "The promise of shop is unchecked: an audit has had no label for 1d 1h 0m 0s."}
+      - eval_time: 15m
+        alertname: Ap2StoreDown
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: The store is down or its disk is full. The server's log has the cause.}
+      - eval_time: 15m
+        alertname: Ap2StoreDropping
+        exp_alerts:
+          - exp_labels: {severity: warning, cause: size}
+            exp_annotations: {summary: "Images that need a person are being dropped: size."}

@@ -11,8 +11,10 @@ import pytest
 import yaml
 from PIL import Image
 
+from ap2serve.review.store import Store
 from tests.deploy.tools import CHART, ROOT, attempt, daemon, free_ports, rendered, run
 from tests.serve.helpers import NO_SAMPLE_LIMIT, SAMPLES, b64, copy_bundle, encoded, eventually, serving
+from tests.serve.review.stores import NO_LIMITS, entry
 
 ALERTS = CHART / "monitoring/alerts.yaml"
 RULES = yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]
@@ -35,13 +37,13 @@ def send_everything(server):
     """Familiar and unfamiliar images by every method and route, feedback, a missed deadline and a shed request."""
     noise = np.random.default_rng(0).integers(0, 256, (200, 28, 28), np.uint8)
     server.post(
-        "/predict", json={"images": [b64(encoded(Image.fromarray(one))) for one in noise]}
+        "/predict?max_error=0.05", json={"images": [b64(encoded(Image.fromarray(one))) for one in noise]}
     ).raise_for_status()
     server.predict(method="ap1")
     server.predict(method="mc-10")
     predictions = [server.predict(SAMPLES[1], max_error=0.05)] * 20
     labels = ["Trouser", "Bag"] * 10
-    options = {"max_error": 0.05, "coverage": 0.95}
+    options = {"max_error": 0.05, "max_miss": {"Bag": 0.05}, "coverage": 0.95}
     server.post(
         "/feedback", json={"options": options, "predictions": predictions, "labels": labels}
     ).raise_for_status()
@@ -56,6 +58,16 @@ def send_everything(server):
     eventually(lambda: server.metric("ap2_queue_depth") == 0)
 
 
+def break_promises(location):
+    """Ten audits that were wrong, and one that has waited for two days."""
+    promises = {"max_error": 0.02, "max_miss": {"dog": 0.02}}
+    wrong = [entry(number, promises, model="shop") for number in range(10)]
+    with Store(location) as store:
+        store.add([*wrong, entry("old", model="shop", created=time.time() - 2 * 86_400)], *NO_LIMITS)
+        for one in wrong:
+            store.label(one.id, "dog")
+
+
 @pytest.fixture(scope="module")
 def prometheus(tmp_path_factory):
     """Asks a Prometheus with Compose's settings, which has watched a server with every fault but slowness."""
@@ -64,6 +76,7 @@ def prometheus(tmp_path_factory):
     (copy_bundle(folder / "models/shop/2") / "ap2.onnx").write_text("damaged")
     (folder / "key").write_text("secret")
     flags = ["--models", folder / "models", "--max-queue", 1, *NO_SAMPLE_LIMIT]
+    flags += ["--store", folder / "review.db", "--store-max-mb", 0.1]
     (port,) = free_ports(1)
     url = f"http://127.0.0.1:{port}"
 
@@ -97,6 +110,7 @@ def prometheus(tmp_path_factory):
             for _ in range(3):  # a rate needs its series to be there before it rises
                 wait_for_scrape()
                 send_everything(server)
+            break_promises(str(folder / "review.db"))
             wait_for_scrape()
             yield ask
 
@@ -128,7 +142,7 @@ def test_real_faults_raise_their_alerts(prometheus):
     def raised():
         return {alert["labels"]["alertname"] for alert in prometheus("alerts")["alerts"]}
 
-    wanted = {rule["alert"] for rule in RULES} - {"Ap2Down", "Ap2Slow", "Ap2NoGpuKernels"}
+    wanted = {rule["alert"] for rule in RULES} - {"Ap2Down", "Ap2Slow", "Ap2NoGpuKernels", "Ap2StoreDown"}
     eventually(lambda: wanted <= raised(), timeout_s=10)
     assert "Ap2Down" not in raised()
     (slow,) = (rule["expr"] for rule in RULES if rule["alert"] == "Ap2Slow")
@@ -149,8 +163,8 @@ def test_promtool_passes_the_rules():
         assert tested == {rule["alert"] for rule in RULES}
 
 
-def test_promtool_passes_the_metrics():
-    with serving() as server:
+def test_promtool_passes_the_metrics(tmp_path):
+    with serving("--store", tmp_path / "review.db") as server:
         server.predict()
         done = attempt("promtool", "check", "metrics", input=server.get("/metrics").text)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -134,3 +134,32 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: 'The sets of {{ $labels.model }} miss {{ or $labels.class "the true class" }} too often.'
+
+      # These four need --store.
+      - alert: Ap2AcceptanceStopped
+        expr: max by (model, version) (ap2_acceptance_stopped{job="ap2serve"}) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "Audits have stopped version {{ $labels.version }} of {{ $labels.model }}. It sends everything to review."
+
+      # Only a model that is in service has the second gauge.
+      - alert: Ap2PromiseUnchecked
+        expr: |-
+          max by (model) (ap2_audit_wait_seconds{job="ap2serve"} and on (model) ap2_acceptance_stopped{job="ap2serve"})
+          > 86400
+        labels: {severity: warning}
+        annotations:
+          summary: "The promise of {{ $labels.model }} is unchecked: an audit has had no label for {{ $value | humanizeDuration }}."
+
+      - alert: Ap2StoreDown
+        expr: min(ap2_store_up{job="ap2serve"}) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The store is down or its disk is full. The server's log has the cause.
+
+      - alert: Ap2StoreDropping
+        expr: sum by (cause) (increase(ap2_store_dropped_images_total{job="ap2serve", cause!="age"}[1h])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Images that need a person are being dropped: {{ $labels.cause }}."

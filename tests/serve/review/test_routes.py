@@ -80,6 +80,15 @@ def test_a_broken_promise_stops_every_replica_until_it_is_lifted(start, location
     assert first.get("/review/status").json()["models"][0]["versions"][0]["stopped"] is None
 
 
+def test_a_miss_rate_is_audited_too(start, tmp_path):
+    client = start(tmp_path / "review.db", models=(), max_error=None)
+    for one in predict(client, distinct(12), max_miss={"Bag": 0.05}):
+        assert one["decision"] == "accept"
+        client.put(f"/review/{one['id']}", json={"label": "Bag"})
+    assert "no longer keeps max_miss=Bag:0.05" in predict(client, distinct(1))[0]["review_reason"]
+    assert metric(client, "ap2_audit_rate", measure="miss", of="promised", **{"class": "Bag"}) == 0.05
+
+
 def test_only_a_share_is_drawn_and_sending_again_draws_no_more(start, tmp_path):
     client, files = start(tmp_path / "review.db", audit_share=0.25), distinct(200)
     drawn = [one["id"] for one in predict(client, files) if one["audit"]]

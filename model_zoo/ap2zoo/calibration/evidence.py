@@ -20,7 +20,10 @@ class Scored(NamedTuple):
 
 
 class Evidence(NamedTuple):
-    """Promises to the user are measured on `held_out`, so nothing that they depend on may be fitted to it."""
+    """Promises to the user are measured on `held_out`, so nothing that they depend on may be fitted to it.
+
+    With cross-fitting it is `fitting` itself, and then no promise may choose anything by the labels.
+    """
 
     classes: Sequence[str]
     fitting: Scored  # each image's novelty is from a fit that has not seen it

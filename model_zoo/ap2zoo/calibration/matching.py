@@ -20,6 +20,7 @@ from ap2zoo.calibration.head import Head, HeadInputs, blended, head_inputs, init
 from ap2zoo.calibration.levelling import levelled, most_images
 from ap2zoo.calibration.mismatch import mismatch, targets_of
 from ap2zoo.calibration.tied_head import TiedHead, tied_head
+from ap2zoo.ir.anatomy import noise_sources
 from ap2zoo.ir.network import Network
 from ap2zoo.ir.op import OPS
 from ap2zoo.ir.run import UNTUNED, Tuning, bind, run_moments
@@ -27,6 +28,7 @@ from ap2zoo.likelihood import Likelihood
 from ap2zoo.moments.affine import Correction
 from ap2zoo.moments.base import Moments
 from ap2zoo.moments.noise import PATCHY_COHERENCE
+from ap2zoo.ops.noise import CENTRED_DROPOUT
 from ap2zoo.ops.posterior import POSTERIOR
 
 _BODY_RATE, _HEAD_RATE, _HEAD_DECAY = 0.03, 0.004, 0.05
@@ -70,7 +72,7 @@ class Problem:
 def match_sampling(problem: Problem, likelihood: Likelihood, steps: Steps, *, exact: bool = False) -> Match:
     """Uses torch's global generator. The images must come in random order."""
     rows = torch.arange(len(problem.samples))
-    if problem.only == {problem.network.output.name} and problem.network.output.op == POSTERIOR:
+    if problem.only and {node.op for node in noise_sources(problem.network)} <= {POSTERIOR, CENTRED_DROPOUT}:
         # The logits are Gaussian and their variances exact, so only their correlation is wanted.
         first = rows[: 8 * steps.body_batch]
         inputs = problem.head_inputs(first, UNTUNED, steps.body_batch)

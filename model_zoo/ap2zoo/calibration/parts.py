@@ -2,11 +2,16 @@
 
 import logging
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from ap2serve.bundle.image_manifest import Guarantee
 from ap2serve.bundle.preprocessing import Preprocessing
 from ap2serve.errors import DataError
 from ap2serve.promises.decisions import MOST_CALIBRATION_IMAGES
+from ap2serve.text import counted
 from ap2zoo.data.class_matching import listed
 from ap2zoo.data.data_set import DataSet
 from ap2zoo.data.fingerprints import Fingerprints
@@ -18,15 +23,23 @@ log = logging.getLogger(__name__)
 LEAST_ITEMS = 40
 ITEMS_FOR_SETS = 50  # the held-out part of these supports the default coverage
 _ITEMS_A_CLASS = 5  # below this, a fair sample of the traffic misses some classes
+_PLENTY, _PLENTY_OF_A_CLASS = 5000, 250  # items, from which holding some out costs little
 _HELD_OUT_SHARE = 0.4
 _HELD_OUT_SHARE_WITHOUT_LABELS = 0.1
 
 
 class Parts(NamedTuple):
-    """One photo of each item, in random order. `held_out` fits only the prediction sets and the decisions' bounds."""
+    """One photo of each item, in random order. `held_out` fits only the prediction sets and the decisions' bounds.
+
+    With cross-fitting the two are one and the same.
+    """
 
     fitting: Pixels
     held_out: Pixels
+
+    @property
+    def guarantee(self) -> Guarantee:
+        return "cross-fitted" if self.fitting is self.held_out else "held-out"
 
 
 def calibration_parts(
@@ -37,23 +50,31 @@ def calibration_parts(
     trained_on: Fingerprints | None = None,
 ) -> Parts:
     images = data.load_unseen(data.for_calibration(), preprocessing, classes, trained_on)
-    parts = divide(images, seed)
+    parts = divide(images, seed, may_cross_fit=True)
     check_classes(images, classes)
     return parts
 
 
-def divide(data: Pixels, seed: int = 0) -> Parts:
+def divide(data: Pixels, seed: int = 0, *, may_cross_fit: bool = False) -> Parts:
+    """Cross-fitting is for items by whose labels nothing is chosen, as a best epoch would be."""
     data = with_items(data)
     trials = one_of_each(data, seed).take(slice(MOST_CALIBRATION_IMAGES))
     if len(trials) < LEAST_ITEMS:
         raise DataError(
-            f"Calibration needs at least {LEAST_ITEMS} items that were not trained on, and has {described(data)}. "
+            f"Calibration needs at least {LEAST_ITEMS} items, and has {len(trials)} in {counted(len(data), 'image')}. "
             "Photos that are nearly alike, or in one group, are one item. A few hundred items are better."
         )
     if len(trials) < len(data):
         log.info("Calibration has %s, and counts one photo of each item.", described(data))
+    if may_cross_fit and trials.labels is not None and not _are_plenty(trials.labels):
+        return Parts(trials, trials)
     share = _HELD_OUT_SHARE_WITHOUT_LABELS if data.labels is None else _HELD_OUT_SHARE
     return Parts(*split_by_item(trials, share, seed))
+
+
+def _are_plenty(labels: NDArray[Any]) -> bool:
+    counts = labels.sum(0) if labels.ndim == 2 else np.bincount(labels)
+    return len(labels) >= _PLENTY and counts.min() >= _PLENTY_OF_A_CLASS
 
 
 def check_classes(data: Pixels, classes: Sequence[str]) -> None:

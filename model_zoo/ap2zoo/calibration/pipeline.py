@@ -18,6 +18,7 @@ from ap2serve.inference.sampling import Sampler, chunk_rows
 from ap2serve.methods import Method
 from ap2zoo.calibration.budget import budget
 from ap2zoo.calibration.fits import Fits, Match
+from ap2zoo.calibration.folds import FoldHeads
 from ap2zoo.calibration.head import HeadInputs, head_inputs, spread_logits
 from ap2zoo.calibration.matching import Problem, match_sampling
 from ap2zoo.calibration.novelty import Features, fit_novelty, novelty_features, quantiles_of, shares_below
@@ -56,14 +57,15 @@ def calibrate(
     *,
     input_noise: bool = True,
     kept: Fits | None = None,
+    folds: FoldHeads | None = None,
 ) -> tuple[Network, Fits]:
-    """`data` was not trained on. The matches to sampling are taken from `kept` if it is given.
+    """`data` was not trained on, or else `folds` answer for it. The matches are taken from `kept` if it is given.
 
     A network with no noise of its own gets a posterior first, which a later calibration fits afresh.
     """
     if needs_posterior := not kept and not anatomy.noise_sources(without_posterior(network)):
         network = with_posterior(without_posterior(network))
-    stem = Stem(network)
+    stem = folds.stem if folds else Stem(network)
     if needs_posterior:
         network = fit_posterior(network, stem, preprocessing, data, likelihood, options.seed)
     fitter, noise_match = _Fitter(network, stem, preprocessing, likelihood, data, options), Match()
@@ -76,7 +78,7 @@ def calibrate(
                 input_noise=noise_match, calibration=Calibration(images={"fitting": len(data)})
             )
         match, samples = fitter.match_own_noise(kept.own_noise if kept else None)
-    return network, replace(fitter.after_match(match, samples), input_noise=noise_match)
+    return network, replace(fitter.after_match(match, samples, folds), input_noise=noise_match)
 
 
 class _Fitter(NamedTuple):
@@ -134,13 +136,18 @@ class _Fitter(NamedTuple):
         problem = Problem(network, known, None, torch.from_numpy(np.concatenate(samples)))
         return match_sampling(problem, self.likelihood, plan.steps, exact=self.options.exact)
 
-    def after_match(self, match: Match, samples: Tensor) -> Fits:
+    def after_match(self, match: Match, samples: Tensor, folds: FoldHeads | None) -> Fits:
         """Novelty and the temperatures."""
         probe = cpu_session(Graphs(self.network, self.stem).one_pass("probe", partial(_inner_values, match)))
         feeds = map(self.stem.feeds, self._batches("Running the images", len(self.data)))
         columns = zip(*(probe.run({name: f[name] for name in probe.input_names}) for f in feeds), strict=True)
         found = [torch.from_numpy(np.concatenate(column)) for column in columns]
         plain, means, inputs = Features(*found[:3]), Features(*found[3:6]), HeadInputs(*found[6:])
+        if folds:
+            mean, variance = (answered := folds.logits(self.data)).mean, answered.variance_or_zero()
+            samples += (mean - plain.logits)[: len(samples), None]
+            plain = means = plain._replace(logits=mean)
+            inputs = inputs._replace(mean=mean, variance=variance)
         fits = {Method.AP2: fit_novelty(means)}
         # With noise only before the last layer, both methods see the same features.
         same = torch.allclose(plain.layers, means.layers, 1e-4, 1e-5)

@@ -24,11 +24,14 @@ from ap2zoo.commands.common import (
     zoo_command,
 )
 from ap2zoo.commands.reading import data_options, pixel_options
+from ap2zoo.data.data_set import DataSet
 from ap2zoo.data.fingerprints import fingerprints
 from ap2zoo.data.items import described
 from ap2zoo.data.options import DataOptions
 from ap2zoo.data.sources import open_data
+from ap2zoo.frontends.huggingface import DEFAULT_BACKBONE
 from ap2zoo.ir.anatomy import suits_input_noise
+from ap2zoo.likelihood import Likelihood
 from ap2zoo.passes.simplify import simplify
 from ap2zoo.publish.classifier import Classifier, sample_pictures
 from ap2zoo.publish.publishing import publish
@@ -36,7 +39,9 @@ from ap2zoo.publish.writing import check_writable
 from ap2zoo.tables.train import table_options, train_table
 from ap2zoo.tasks.choice import TaskName, image_task
 from ap2zoo.training import backbones, loop
-from ap2zoo.training.preparation import prepare
+from ap2zoo.training.cross_fitting import train_head
+from ap2zoo.training.linear_head import has_linear_head
+from ap2zoo.training.preparation import Prepared, Trained, backbone_for, prepare
 from ap2zoo.training.recipe import (
     FINE_TUNING,
     SGD,
@@ -59,6 +64,29 @@ _DEPENDENT_DEFAULTS = {
     "learning_rate": "in proportion to its weights",
     "tune": "last-stage, or all for a convolutional one on small photos",
     "dropout_in": "last-stage, unless --tune all is given",
+}
+# The options that only training in epochs takes.
+_FOR_EPOCHS = {
+    *(
+        "epochs",
+        "warm_start_epochs",
+        "batch_size",
+        "optimiser",
+        "learning_rate",
+        "search_epochs",
+        "weight_decay",
+    ),
+    *(
+        "flip",
+        "shift",
+        "validation_share",
+        "keep",
+        "compiled",
+        "dropout_mode",
+        "channel_dropout",
+        "dropout_in",
+    ),
+    *("width", "normalisation", "blocks"),
 }
 
 
@@ -88,8 +116,10 @@ def _recipe_option(flag: str, text: str, **details: Any) -> Callable[[Command], 
     default="classification",
     help="One class for each image, or any number.",
 )
-@_recipe_option(
-    "--arch", f"{', '.join(ARCHITECTURES)}, or timm/NAME or hf/OWNER/NAME for a pretrained backbone."
+@click.option(
+    "--arch",
+    help=f"{', '.join(ARCHITECTURES)}, or timm/NAME or hf/OWNER/NAME for a pretrained backbone.  "
+    f"[default: a head on {DEFAULT_BACKBONE}; convnet for the built-in data sets and IDX files]",
 )
 @_recipe_option("--tune", "What is trained; the rest is frozen.", type=click.Choice(get_args(Tune)))
 @_recipe_option(
@@ -190,19 +220,68 @@ def train(
         return
     device, kind = torch_device(device), image_task(task)
     data_set = open_data(data, reading, multilabel=kind.several_labels)
+    if choices["arch"] is None:
+        choices |= _default_architecture(data_set)
     recipe = _recipe(choices, len(data_set.main))
     check_writable(out)
-    untrained, preprocessing, training, validation = prepared = prepare(data_set, recipe)
-    if recipe.pretrained:
-        recipe = _recipe(
-            choices, len(data_set.main), backbones.tuned_layers(untrained, recipe, data_set.main)
-        )
-    parts, trained_on = divide(validation, recipe.seed), fingerprints(training.values)
-    test = (
-        data_set.load_unseen(data_set.test, preprocessing, data_set.classes, trained_on)
-        if data_set.test
-        else None
+    if trained := _trained_head(data_set, recipe, kind.likelihood):
+        settings = recipe.model_dump(exclude=_FOR_EPOCHS)
+    else:
+        prepared = prepare(data_set, recipe)
+        if recipe.pretrained:
+            tuned = backbones.tuned_layers(prepared.network, recipe, data_set.main)
+            recipe = _recipe(choices, len(data_set.main), tuned)
+        trained = _trained_in_epochs(prepared, recipe, kind.likelihood, out, device, compiled, keep)
+        settings = recipe.model_dump()
+    network, preprocessing, training, parts, folds = trained
+    trained_on = fingerprints(training.values)
+    test = data_set.test and data_set.load_unseen(data_set.test, preprocessing, data_set.classes, trained_on)
+    model = Classifier(
+        network,
+        kind,
+        preprocessing,
+        data_set.classes,
+        input_noise and suits_input_noise(network),
+        trained_on=trained_on,
+        folds=folds,
+        samples=sample_pictures(parts.fitting, samples),
+        provenance={"recipe": settings, "training_images": len(training)},
     )
+    click.echo(publish(model, out, parts, CalibrationOptions(exact, effort, recipe.seed), test or None))
+
+
+def _default_architecture(data: DataSet) -> dict[str, str]:
+    if data.main and isinstance(data.main.sources[0], np.ndarray):  # a built-in data set, or IDX files
+        return {"arch": "convnet"}
+    if refused := [flag for name, flag in given_flags().items() if name in {"tune", *_FOR_EPOCHS}]:
+        raise OptionError(
+            f"With no --arch, photos get a head on a frozen backbone, which takes no {refused[0]}. Leave that out, or "
+            f"add --arch convnet to train from scratch, or --arch {DEFAULT_BACKBONE} to tune the backbone."
+        )
+    return {"arch": DEFAULT_BACKBONE, "tune": "head"}
+
+
+def _trained_head(data: DataSet, recipe: Recipe, likelihood: Likelihood) -> Trained | None:
+    """None unless a linear head is all that trains, and nothing asks for epochs."""
+    if not recipe.pretrained or recipe.tune != "head" or given_flags().keys() & _FOR_EPOCHS:
+        return None
+    network, preprocessing = backbone_for(data, recipe)
+    if not has_linear_head(network := simplify(network)):
+        return None
+    return train_head(network, preprocessing, data, recipe, likelihood)
+
+
+def _trained_in_epochs(
+    prepared: Prepared,
+    recipe: Recipe,
+    likelihood: Likelihood,
+    out: Path,
+    device: str,
+    compiled: bool,
+    keep: str,
+) -> Trained:
+    _, preprocessing, training, validation = prepared
+    parts = divide(validation, recipe.seed)
     log.info("Training on %s, on %s", described(training), device)
     log.info(
         "Of the other items, %d fitting ones judge the epochs and calibrate, and %d are held out.",
@@ -213,23 +292,13 @@ def train(
     network = loop.train(
         prepared._replace(validation=validation.take(judges)),
         recipe,
-        kind.likelihood,
+        likelihood,
         out / ".checkpoints",
         device,
         compiled=compiled,
         keep_best=keep == "best",
     )
-    trained = Classifier(
-        simplify(network),
-        kind,
-        preprocessing,
-        data_set.classes,
-        input_noise and suits_input_noise(network),
-        trained_on=trained_on,
-        samples=sample_pictures(validation, samples),
-        provenance={"recipe": recipe.model_dump(), "training_images": len(training)},
-    )
-    click.echo(publish(trained, out, parts, CalibrationOptions(exact, effort, recipe.seed), test))
+    return Trained(simplify(network), preprocessing, training, parts)
 
 
 def _recipe(choices: dict[str, Any], images: int, tuned: TunedLayers | None = None) -> Recipe:

@@ -35,6 +35,7 @@ class Pixels:
     groups: NDArray[Any] | None = None  # as in `Images`
     items: NDArray[np.int64] | None = None  # a number that related photos share, once `with_items` has looked
     picked: NDArray[np.bool_] | None = None  # as in `Images`
+    folds: NDArray[np.int64] | None = None  # of those that a head was trained on, for cross-fitting
 
     def __len__(self) -> int:
         return len(self.values)
@@ -45,7 +46,7 @@ class Pixels:
         return np.arange(len(self)) if self.picked is None else np.flatnonzero(~self.picked)
 
     def take(self, indices: NDArray[np.int64] | slice) -> "Pixels":
-        columns = self.labels, self.files, self.groups, self.items, self.picked
+        columns = self.labels, self.files, self.groups, self.items, self.picked, self.folds
         others = [None if column is None else column[indices] for column in columns]
         if isinstance(indices, slice) or not isinstance(self.values, np.memmap):
             return Pixels(self.values[indices], *others)

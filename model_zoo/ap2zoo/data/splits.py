@@ -53,7 +53,7 @@ def split_by_class(
     An image with several labels, as a tuple of names or a row of booleans, counts for its rarest.
     """
     random = np.random.default_rng(seed)
-    _, codes, sizes = np.unique(_one_each(labels), return_inverse=True, return_counts=True)
+    _, codes, sizes = np.unique(one_label_each(labels), return_inverse=True, return_counts=True)
     codes = np.where(sizes[codes] < _RARE_BELOW, len(sizes), codes)
     chosen = np.zeros(len(codes), bool)
     ends = share * np.cumsum([0, *np.bincount(codes)]) + np.random.default_rng([seed, 1]).random()
@@ -62,7 +62,7 @@ def split_by_class(
     return np.flatnonzero(~chosen), np.flatnonzero(chosen)
 
 
-def _one_each(labels: Sequence[Any] | NDArray[Any]) -> NDArray[Any]:
+def one_label_each(labels: Sequence[Any] | NDArray[Any]) -> NDArray[Any]:
     if not isinstance(labels[0], tuple | np.ndarray):
         return np.asarray(labels)
     sets = [own if isinstance(own, tuple) else tuple(map(str, np.flatnonzero(own))) for own in labels]

@@ -19,7 +19,6 @@ from ap2zoo.frontends.source import (
     explained,
     has_an_adapter,
     has_no_head,
-    needs_extra,
 )
 from ap2zoo.frontends.timm_models import resizes_of
 from ap2zoo.frontends.transforms import Resize, levels_of, reproducing
@@ -27,6 +26,10 @@ from ap2zoo.frontends.weights import LOSS, load_weights
 
 DEFAULT_BACKBONE = "hf/facebook/dinov2-small"  # under Apache 2.0
 _PINNED = {DEFAULT_BACKBONE: "ed25f3a31f01632728cabb09d1542f84ab7b0056"}
+_WITHOUT_DOWNLOAD = (
+    "Its first use downloads 88 MB from the Hugging Face Hub. With no network, copy the cache of a machine that has "
+    "it (HF_HOME), or train a small network from scratch with --arch convnet."
+)
 _IMAGENET_CROP = 224 / 256  # LeViT's processor has it built in
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
@@ -60,7 +63,7 @@ def transformers_classifier(name: str, options: LoadOptions) -> Source:
 def transformers_backbone(name: str, size: tuple[int, int] | None, classes: int, dropout: float) -> Source:
     """With a new classifier, and no noise but dropout before it."""
     revision = _PINNED.get(name, "main")
-    with _library(name) as transformers:
+    with _library(name, _WITHOUT_DOWNLOAD if name == DEFAULT_BACKBONE else "") as transformers:
         config = _config(transformers, name, {"revision": revision})
         config.num_labels, config.architectures = classes, None
         _remove_dropout(config)
@@ -72,18 +75,16 @@ def transformers_backbone(name: str, size: tuple[int, int] | None, classes: int,
 
 
 @contextmanager
-def _library(name: str) -> Iterator[Any]:
+def _library(name: str, advice: str = "") -> Iterator[Any]:
     """Without its progress bars and reports, which would say that a missing classifier is fine."""
-    try:
-        import transformers
-    except ImportError as error:
-        raise needs_extra(name, "hf") from error
+    import transformers  # it takes seconds
+
     logging = transformers.utils.logging
     level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
-        with explained(f"transformers cannot load {name}"):
+        with explained(f"transformers cannot load {name}", advice):
             yield transformers
     finally:
         logging.set_verbosity(level)

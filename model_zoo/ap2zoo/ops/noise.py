@@ -12,6 +12,8 @@ from ap2zoo.moments.noise import dropout
 from ap2zoo.ops import gaussian
 from ap2zoo.ops.gaussian import Normal, shared_by_pixels
 
+CENTRED_DROPOUT = "centred_dropout"
+
 
 def _masked(input: Value, rate: float, mask_shape: Sequence[int]) -> Step | Value:
     if rate >= 1:
@@ -51,7 +53,7 @@ OPS["dropout"] = Noise(
 
 # Dropout of the distance from a centre. Pictures that all look alike share most of their features' size, and
 # plain dropout would drown the little that tells them apart.
-OPS["centred_dropout"] = Noise(
+OPS[CENTRED_DROPOUT] = Noise(
     plain=lambda layer, x: x - layer.weights["centre"],
     moments=lambda layer, x: dropout(
         x._replace(mean=x.mean - layer.weights["centre"]), layer.attributes["rate"]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
@@ -15,8 +16,10 @@ from ap2serve.bundle.image_manifest import Capabilities, ImageManifest
 from ap2serve.bundle.preprocessing import Preprocessing
 from ap2serve.images.png import as_png
 from ap2serve.methods import Method
+from ap2serve.promises.scores import Floats
 from ap2zoo.calibration.fits import Fits, Match
-from ap2zoo.calibration.head import head_inputs, pooled
+from ap2zoo.calibration.folds import FoldHeads
+from ap2zoo.calibration.head import HeadInputs, head_inputs, pooled
 from ap2zoo.calibration.novelty import distance, novelty_features
 from ap2zoo.data.fingerprints import Fingerprints
 from ap2zoo.data.images import Pixels
@@ -41,6 +44,8 @@ class Classifier(Draft):
     input_noise: bool = True
     fits: Fits = field(default_factory=Fits)
     trained_on: Fingerprints | None = None  # unknown for a model that was trained elsewhere
+    out_of_fold: Floats | None = None  # probabilities for each row of `trained_on`
+    folds: FoldHeads | None = None
 
     @property
     def stem(self) -> Stem:
@@ -84,6 +89,20 @@ class Classifier(Draft):
         outputs = self.task.ap2_outputs(head_inputs(network, values), head, temperature)
         means = {name: moments.mean for name, moments in values.items()}
         return outputs | self._distance(graph, means, scope)
+
+    def unseen_outputs(self, logits: Moments, method: Method) -> Arrays:
+        """What a request would get for the logits of a fold's head. Such a match reads no features."""
+        temperature, head = torch.tensor(self.fits.calibration.temperatures[method]), self.fits.own_noise.head
+        assert head, "the match is fitted"
+        batches = []
+        for mean, variance in zip(logits.mean.split(32), logits.variance_or_zero().split(32), strict=True):
+            inputs = HeadInputs(mean, variance, head.feature_centre.expand(len(mean), -1))
+            batches.append(
+                self.task.ap1_outputs(mean / temperature)
+                if method == Method.AP1
+                else self.task.ap2_outputs(inputs, head, temperature)
+            )
+        return {name: torch.cat([batch[name] for batch in batches]).numpy() for name in batches[0]}
 
     def _distance(self, graph: Graph, values: Mapping[str, Tensor], scope: Scope) -> dict[str, Tensor]:
         """The output that novelty is read from, which only the graphs `ap1` and `ap2` have."""

@@ -15,7 +15,7 @@ from ap2serve.backend.devices import choose_device
 from ap2serve.bundle.files import Bundle
 from ap2serve.inference.runtime import Runtime
 from ap2serve.methods import Method
-from ap2serve.promises.scores import Floats
+from ap2serve.promises.scores import Floats, Scores
 from ap2serve.text import counted
 from ap2zoo.data.images import Pixels, presence
 from ap2zoo.evaluation import intervals
@@ -39,7 +39,13 @@ _TIMED_ROUNDS, _TURN_S = 3, 0.03
 
 
 def measure(
-    runtime: ImageRuntime, data: Pixels, kind: str, cost: float, quality_of: Quality, spare: Pixels
+    runtime: ImageRuntime,
+    scores_of: Callable[[Pixels, Sequence[Method]], dict[Method, Scores]],
+    data: Pixels,
+    kind: str,
+    cost: float,
+    quality_of: Quality,
+    spare: Pixels,
 ) -> dict[str, Any]:
     """`data` is from `one_of_each`, and is called `kind`. `cost` is that of one sample, divided by the effort.
 
@@ -48,12 +54,14 @@ def measure(
     found: dict[str, Any] = {"data": kind, "images": len(data)}
     has_noise = runtime.manifest.capabilities.dropout
     if data.labels is not None:
-        for method in [Method.AP1, Method.AP2] if has_noise else [Method.AP1]:
-            probabilities = score(runtime, data, method).probabilities
+        for method, scores in scores_of(
+            data, [Method.AP1, Method.AP2] if has_noise else [Method.AP1]
+        ).items():
+            probabilities = scores.probabilities
             found[method] = quality_of(probabilities, data.labels)
         labels = data.labels
         if extra := _of_scarce_classes(spare, presence(labels, probabilities.shape[1])):
-            probabilities = np.concatenate([probabilities, score(runtime, extra, method).probabilities])
+            probabilities = np.concatenate([probabilities, scores_of(extra, [method])[method].probabilities])
             labels = np.concatenate([labels, np.asarray(extra.labels)])
         check_class_order(probabilities, labels, runtime.manifest.classes)
         _report_quality(found[method], probabilities[: len(data)], data.labels, kind, quality_of)

@@ -8,25 +8,43 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ap2serve.bundle.files import Bundle
+from ap2serve.promises.scores import Floats
 from ap2zoo.data.fingerprints import Fingerprints
 
-TRAINED_ON = "trained-on.npy"
+TRAINED_ON, OUT_OF_FOLD = "trained-on.npy", "out-of-fold.npy"
 _PUBLIC_NAME = re.compile(r"(timm|hf)(/\w[\w.-]*){1,2}")
 
 
-def with_trained_on(bundle: Bundle, trained_on: Fingerprints | None) -> Bundle:
+def with_trained_on(
+    bundle: Bundle, trained_on: Fingerprints | None, out_of_fold: Floats | None = None
+) -> Bundle:
     if trained_on is None:
         return bundle
-    file = io.BytesIO()
-    np.save(file, np.unique(trained_on, axis=0))  # sorted, since the files' order tells their classes
-    checksums = {**bundle.manifest.checksums, TRAINED_ON: hashlib.sha256(file.getvalue()).hexdigest()}
-    return replace(bundle.amended(checksums=checksums), files={**bundle.files, TRAINED_ON: file.getvalue()})
+    # Sorted, since the files' order tells their classes.
+    trained_on, rows = np.unique(trained_on, axis=0, return_index=True)
+    if out_of_fold is not None:
+        bundle = _with_array(bundle, OUT_OF_FOLD, out_of_fold[rows])
+    return _with_array(bundle, TRAINED_ON, trained_on)
+
+
+def _with_array(bundle: Bundle, name: str, array: NDArray[Any]) -> Bundle:
+    np.save(file := io.BytesIO(), array)
+    checksums = {**bundle.manifest.checksums, name: hashlib.sha256(file.getvalue()).hexdigest()}
+    return replace(bundle.amended(checksums=checksums), files={**bundle.files, name: file.getvalue()})
 
 
 def read_trained_on(bundle: Bundle) -> Fingerprints | None:
     return np.load(io.BytesIO(bundle.file(TRAINED_ON))) if TRAINED_ON in bundle.files else None
+
+
+def read_out_of_fold(bundle: Bundle) -> tuple[Fingerprints, Floats] | None:
+    """Each training photo, and the probabilities that ap2 gave it with a head that had not seen its item."""
+    if OUT_OF_FOLD not in bundle.files:
+        return None
+    return np.load(io.BytesIO(bundle.file(TRAINED_ON))), np.load(io.BytesIO(bundle.file(OUT_OF_FOLD)))
 
 
 def without_paths(provenance: Mapping[str, Any]) -> dict[str, Any]:

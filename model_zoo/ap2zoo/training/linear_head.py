@@ -18,6 +18,7 @@ from ap2zoo.ir.network import Network
 from ap2zoo.likelihood import Likelihood
 from ap2zoo.moments.base import Moments
 from ap2zoo.moments.noise import dropout
+from ap2zoo.ops.noise import CENTRED_DROPOUT
 
 _LENGTH = 10  # of a typical centred feature vector, at which the weights and the biases converge together
 _PRECISION = 10  # of the weights' Gaussian prior, at that length
@@ -80,7 +81,7 @@ def with_trained_head(
     key = {role: f"(head)/{role}" for role in fitted}
     nodes = (
         *(node for node in network.nodes if node not in (noise, layer)),
-        replace(noise, op="centred_dropout", weights={"centre": key["centre"]}),
+        replace(noise, op=CENTRED_DROPOUT, weights={"centre": key["centre"]}),
         replace(layer, weights={role: key[role] for role in ("weight", "bias")}),
     )
     weights = network.weights | {key[role]: value for role, value in fitted.items()}

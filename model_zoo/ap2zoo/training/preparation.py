@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +10,8 @@ import torch
 from ap2serve.bundle.preprocessing import Preprocessing
 from ap2serve.errors import DataError, OptionError
 from ap2zoo import architectures
-from ap2zoo.calibration.parts import ITEMS_FOR_SETS, LEAST_ITEMS, check_classes
+from ap2zoo.calibration.folds import FoldHeads
+from ap2zoo.calibration.parts import ITEMS_FOR_SETS, LEAST_ITEMS, Parts, check_classes
 from ap2zoo.data.class_matching import listed
 from ap2zoo.data.data_set import DataSet
 from ap2zoo.data.fingerprints import fingerprints
@@ -36,18 +37,19 @@ class Prepared(NamedTuple):
     validation: Pixels
 
 
+class Trained(NamedTuple):
+    network: Network  # simplified
+    preprocessing: Preprocessing
+    training: Pixels
+    parts: Parts
+    folds: FoldHeads | None = None
+
+
 def prepare(data: DataSet, recipe: Recipe) -> Prepared:
-    _check_labels(data, recipe)
-    pixel_settings = recipe.model_dump(include={"antialias", "white_level"}, exclude_defaults=True)
     if recipe.pretrained:
-        if recipe.width != 1 or recipe.normalisation not in (None, "frozen") or recipe.dropout_mode == "none":
-            raise OptionError(
-                f"{recipe.arch} is pretrained, so it takes no --width or --dropout-mode none, "
-                "and no --normalisation but frozen or batch."
-            )
-        network, preprocessing = backbones.pretrained(recipe, len(data.classes), data.main)
-        preprocessing = preprocessing.model_copy(update=pixel_settings)
-        return Prepared(network, preprocessing, *_loaded(data, preprocessing, recipe))
+        network, preprocessing = backbone_for(data, recipe)
+        return Prepared(network, preprocessing, *_split(data, preprocessing, recipe))
+    _check_labels(data, recipe)
     if recipe.tune != "all":
         raise OptionError(
             f"{recipe.arch} is not pretrained, so --tune {recipe.tune} would leave random layers."
@@ -59,13 +61,28 @@ def prepare(data: DataSet, recipe: Recipe) -> Prepared:
     shape = _input_shape(data.main, recipe.size)
     torch.manual_seed(recipe.seed)
     network = untrained(recipe, shape, len(data.classes))
-    pixel_settings |= {
+    pixel_settings = _pixel_settings(recipe) | {
         "pad": recipe.framing == "pad",
         "resize": max(shape[1:]) if recipe.framing == "crop" else None,
     }
     unscaled = Preprocessing(input_shape=shape, mean=(0.5,) * shape[0], std=(1,) * shape[0], **pixel_settings)
-    training, validation = _loaded(data, unscaled, recipe)
+    training, validation = _split(data, unscaled, recipe)
     return Prepared(network, _standardising(unscaled, training), training, validation)
+
+
+def backbone_for(data: DataSet, recipe: Recipe) -> tuple[Network, Preprocessing]:
+    _check_labels(data, recipe)
+    if recipe.width != 1 or recipe.normalisation not in (None, "frozen") or recipe.dropout_mode == "none":
+        raise OptionError(
+            f"{recipe.arch} is pretrained, so it takes no --width or --dropout-mode none, "
+            "and no --normalisation but frozen or batch."
+        )
+    network, preprocessing = backbones.pretrained(recipe, len(data.classes), data.main)
+    return network, preprocessing.model_copy(update=_pixel_settings(recipe))
+
+
+def _pixel_settings(recipe: Recipe) -> dict[str, Any]:
+    return recipe.model_dump(include={"antialias", "white_level"}, exclude_defaults=True)
 
 
 def untrained(recipe: Recipe, shape: Sequence[int], classes: int) -> Network:
@@ -97,24 +114,33 @@ def _check_labels(data: DataSet, recipe: Recipe) -> None:
         log.warning("%r has %d images, and %r only %d. %s", commonest, most, rarest, fewest, advice)
 
 
-def _loaded(data: DataSet, preprocessing: Preprocessing, recipe: Recipe) -> tuple[Pixels, Pixels]:
+def loaded(data: DataSet, preprocessing: Preprocessing) -> tuple[Pixels, Pixels | None]:
+    """The main images, and the validation split if the user made one."""
     main = with_items(data.main.load(preprocessing, data.classes))
     if not data.validation:
-        return split_for_training(main, data.classes, recipe)
+        return main, None
     validation = data.load_unseen(data.validation, preprocessing, data.classes, fingerprints(main.values))
     check_classes(validation, data.classes)
     return main, validation
 
 
-def split_for_training(data: Pixels, classes: Sequence[str], recipe: Recipe) -> tuple[Pixels, Pixels]:
-    """The training images, and the validation images, which are a fair sample of the other items."""
-    data = with_items(data)
+def _split(data: DataSet, preprocessing: Preprocessing, recipe: Recipe) -> tuple[Pixels, Pixels]:
+    main, validation = loaded(data, preprocessing)
+    return (main, validation) if validation else split_for_training(main, data.classes, recipe)
+
+
+def check_items(data: Pixels, classes: Sequence[str]) -> None:
     present, items = presence(np.asarray(data.labels), len(classes)), np.asarray(data.items)
     if single := [name for name, own in zip(classes, present.T, strict=True) if len(set(items[own])) == 1]:
         raise DataError(
             f"There is only one item of {listed(single)}, which cannot be both learned and checked. Related "
             "photos are one item. Add photos of others, or leave the class out."
         )
+
+
+def split_for_training(data: Pixels, classes: Sequence[str], recipe: Recipe) -> tuple[Pixels, Pixels]:
+    """The training images, and the validation images, which are a fair sample of the other items."""
+    check_items(data := with_items(data), classes)
     # Few items give up as much as half of their number, so that calibration has enough.
     wanted = max(ITEMS_FOR_SETS + len(classes), 2 * len(classes))
     share = max(recipe.validation_share, min(wanted / len(first_photos(data)), 0.5))

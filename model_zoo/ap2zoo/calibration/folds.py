@@ -1,0 +1,73 @@
+"""Cross-fitting: each item is answered by a head that did not see it, so that every label both trains and certifies."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from ap2serve.bundle.preprocessing import Preprocessing
+from ap2zoo.data.fingerprints import fingerprints, relatives
+from ap2zoo.data.images import Pixels
+from ap2zoo.data.items import with_items
+from ap2zoo.data.splits import one_label_each
+from ap2zoo.ir.anatomy import noisy_nodes, stem_outputs
+from ap2zoo.ir.network import Network
+from ap2zoo.ir.run import run_moments
+from ap2zoo.lowering.stem import Stem
+from ap2zoo.moments.base import Moments
+
+FOLDS = 5
+_BATCH = 8
+
+
+class FoldHeads(NamedTuple):
+    """The head `networks[k]` was trained on the photos of `training` whose fold is not k. All share the stem."""
+
+    networks: Sequence[Network]
+    stem: Stem
+    preprocessing: Preprocessing
+    training: Pixels
+
+    def logits(self, data: Pixels) -> Moments:
+        features = features_of(self.networks[0], self.stem, self.preprocessing, data)
+        return unseen_logits(self.networks, features, torch.from_numpy(np.asarray(data.folds)))
+
+
+def with_folds(data: Pixels, seed: int) -> Pixels:
+    """Deals the items out class by class, so that every head learns every class."""
+    data = with_items(data)
+    _, firsts, item = np.unique(np.asarray(data.items), return_index=True, return_inverse=True)
+    draws = np.random.default_rng([seed, FOLDS]).random(len(firsts))
+    order = np.lexsort((draws, one_label_each(np.asarray(data.labels)[firsts])))
+    return replace(data, folds=(np.argsort(order) % FOLDS)[item])
+
+
+def without_leaks(data: Pixels) -> Pixels:
+    """A long chain of related photos, such as a video, is cut into several items. Those at a cut only train."""
+    items, folds = np.asarray(data.items), np.asarray(data.folds)
+    links = relatives(data.values, fingerprints(data.values))
+    leaks = np.isin(items, items[links[folds[links[:, 0]] != folds[links[:, 1]]]])
+    return replace(data, picked=leaks if data.picked is None else leaks | data.picked)
+
+
+def features_of(network: Network, stem: Stem, preprocessing: Preprocessing, data: Pixels) -> Tensor:
+    """What the head reads."""
+    (name,), batches = stem_outputs(network), data.inputs(preprocessing, _BATCH)
+    progress = tqdm(
+        batches, "Running the backbone", -(-len(data) // _BATCH), leave=False, disable=None, delay=1
+    )
+    return torch.cat([stem.values(stem.feeds(inputs))[name] for inputs in progress])
+
+
+def unseen_logits(networks: Sequence[Network], features: Tensor, folds: Tensor) -> Moments:
+    mean, variance = torch.empty(2, len(features), *networks[0].output.shape)
+    for fold, network in enumerate(networks):
+        rows = folds == fold
+        known = {name: Moments(features[rows]) for name in stem_outputs(network)}
+        logits = run_moments(network, known, only=noisy_nodes(network))[network.output.name]
+        mean[rows], variance[rows] = logits.mean, logits.variance_or_zero()
+    return Moments(mean, variance)

@@ -1,0 +1,68 @@
+"""Trains a head on a frozen backbone, and the heads of the folds that stand in for it when it is calibrated."""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor
+from tqdm import tqdm
+
+from ap2serve.bundle.preprocessing import Preprocessing
+from ap2zoo.calibration.folds import FOLDS, FoldHeads, features_of, with_folds, without_leaks
+from ap2zoo.calibration.parts import Parts, divide
+from ap2zoo.data.data_set import DataSet
+from ap2zoo.data.fingerprints import fingerprints
+from ap2zoo.data.images import Pixels
+from ap2zoo.data.items import described, unseen
+from ap2zoo.ir.network import Network
+from ap2zoo.likelihood import Likelihood
+from ap2zoo.lowering.stem import Stem
+from ap2zoo.training.linear_head import with_trained_head
+from ap2zoo.training.preparation import Trained, check_items, loaded
+from ap2zoo.training.recipe import Recipe
+
+log = logging.getLogger(__name__)
+
+
+def train_head(
+    network: Network, preprocessing: Preprocessing, data: DataSet, recipe: Recipe, likelihood: Likelihood
+) -> Trained:
+    """`network` is simplified, and has a linear head. A validation split of the user's own is never trained on."""
+    main, validation = loaded(data, preprocessing)
+    if validation:
+        log.info(
+            "Only the validation split certifies. Without one, every label would both train and certify."
+        )
+        training, parts = main, divide(validation, recipe.seed, may_cross_fit=True)
+    else:
+        check_items(main, data.classes)
+        training, parts = divide_for_head(main, recipe.seed)
+    log.info("Training a head on %s, with the frozen backbone %s", described(training), recipe.arch)
+    stem = Stem(network)
+    features = features_of(network, stem, preprocessing, training)
+    *heads, final = trained_heads(network, features, training, likelihood, recipe.balance)
+    folds = FoldHeads(heads, stem, preprocessing, training) if heads else None
+    return Trained(final, preprocessing, training, parts, folds)
+
+
+def divide_for_head(data: Pixels, seed: int) -> tuple[Pixels, Parts]:
+    """The photos to train on, with their folds. Only plenty of items give up a held-out part."""
+    data = without_leaks(with_folds(data, seed))
+    parts = divide(data, seed, may_cross_fit=True)
+    if parts.guarantee == "cross-fitted":
+        return data, parts
+    training = data.take(np.flatnonzero(~np.isin(np.asarray(data.items), np.asarray(parts.held_out.items))))
+    held_out = unseen(replace(parts.held_out, folds=None), fingerprints(training.values))
+    return training, Parts(parts.fitting, held_out)
+
+
+def trained_heads(
+    network: Network, features: Tensor, data: Pixels, likelihood: Likelihood, balance: bool = False
+) -> list[Network]:
+    """One without each fold, if the photos have folds, and last the one that has seen them all."""
+    labels, items, everything = np.asarray(data.labels), np.asarray(data.items), np.ones(len(data), bool)
+    seen = [] if data.folds is None else [data.folds != fold for fold in range(FOLDS)]
+    return [
+        with_trained_head(network, features[rows], labels[rows], items[rows], likelihood, balance=balance)
+        for rows in tqdm([*seen, everything], "Training heads", leave=False, disable=None, delay=1)
+    ]

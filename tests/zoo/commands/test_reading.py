@@ -30,6 +30,7 @@ def scans(tmp_path_factory):
 
 def test_a_model_is_trained_and_evaluated_on_deep_images_with_metadata(ap2, scans, tmp_path):
     options = ["--size", SIDE, "--epochs", 6, "--batch-size", 32, "--effort", 0.02, "--no-input-noise"]
+    options += ["--arch", "convnet"]
     pixels = ["--white-level", 4080, "--no-antialias"]
     result = ap2("train", "--data", scans, "--out", tmp_path, *options, *pixels, *READING)
     assert result.exit_code == 0, result.output

@@ -45,6 +45,7 @@ def calibrated(ap2, trained, tmp_path_factory):
     folder, seen = tmp_path_factory.mktemp("advice"), []
     data, certify = noisy_folder(folder / "data", 900, seed=5), decisions.certify
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("ap2zoo.calibration.parts._PLENTY", 500)
         patch.setattr(decisions, "certify", lambda *parts: seen.append(parts[1]) or certify(*parts))
         result = ap2("calibrate", "--model", trained, "--data", data, "--out", folder / "m", "--effort", 0.02)
     assert result.exit_code == 0, result.output

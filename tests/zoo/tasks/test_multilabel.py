@@ -39,7 +39,17 @@ def tags(ap2, tmp_path_factory):
     """A model that `ap2 train` made, and other labelled images."""
     folder = tmp_path_factory.mktemp("tags")
     options = ["--task", "multilabel", "--size", 10, "--width", 0.5, "--epochs", 5, "--batch-size", 32]
-    options += ["--validation-share", 0.2, "--effort", 0.03, "--samples", 2, "--no-input-noise"]
+    options += [
+        "--arch",
+        "convnet",
+        "--validation-share",
+        0.2,
+        "--effort",
+        0.03,
+        "--samples",
+        2,
+        "--no-input-noise",
+    ]
     result = ap2("train", "--data", label_file(folder / "train", 700), "--out", folder / "tags", *options)
     assert result.exit_code == 0, result.output
     return folder / "tags", label_file(folder / "test", 120, seed=2)

@@ -30,7 +30,20 @@ def trained(ap2, tmp_path_factory):
         build(learner, prepared, *arguments)
 
     divided = []
-    options = ["--size", 8, "--width", 0.25, "--epochs", 3, "--batch-size", 16, "--effort", 0.001]
+    options = [
+        "--arch",
+        "convnet",
+        "--size",
+        8,
+        "--width",
+        0.25,
+        "--epochs",
+        3,
+        "--batch-size",
+        16,
+        "--effort",
+        0.001,
+    ]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Learner, "__init__", watched)
         patch.setattr(train, "divide", lambda *given: divided.append(divide(*given)) or divided[0])

@@ -88,7 +88,7 @@ def test_the_users_own_splits_lose_the_relatives_of_training_images():
     groups = ["patient", *[None] * 83, "patient"]
     images = Images(arrays, ["a", "b"] * 42 + ["a"], groups)
     data = DataSet(images.take(range(30)), "ab", images.take(range(30, 85)), main_is_training=True)
-    assert sum(map(len, calibration_parts(data, GREY, "ab", 0))) == 44
+    assert len(calibration_parts(data, GREY, "ab", 0).held_out) == 44
     assert len(prepare(data, Recipe(size=48, width=0.1)).validation) == 44
     with pytest.raises(DataError, match="All 10 images were trained on"):
         unseen(pixels(copies(old[:10], 1)), search.fingerprints(pixels(old).values))

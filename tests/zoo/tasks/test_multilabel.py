@@ -158,7 +158,7 @@ def test_a_trained_model_is_diagnosed_and_recalibrated(ap2, tags, tmp_path):
     )
     assert result.exit_code == 0, result.output
     manifest = runtime_of(tmp_path / "1").manifest
-    assert (manifest.task, manifest.calibration.images["held_out"]) == ("multilabel", 48)
+    assert (manifest.task, manifest.calibration.images["held_out"]) == ("multilabel", 120)
 
 
 def test_a_classification_that_took_sigmoids_for_logits_is_pointed_out(ap2, tmp_path):

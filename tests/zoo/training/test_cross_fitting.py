@@ -14,6 +14,7 @@ from torch import nn
 from ap2serve import Predictor
 from ap2serve.backend.sessions import Session
 from ap2serve.tasks import open_bundle
+from ap2serve.tasks.classification import class_scores
 from ap2zoo.calibration.folds import FOLDS, unseen_logits, with_folds
 from ap2zoo.commands import train
 from ap2zoo.data.fingerprints import fingerprints
@@ -22,7 +23,6 @@ from ap2zoo.data.sources import open_data
 from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.ir.network import INPUT
 from ap2zoo.ir.run import TorchSampler, run_moments, run_plain
-from ap2zoo.lowering import stem
 from ap2zoo.moments.base import Moments
 from ap2zoo.publish.origins import read_out_of_fold
 from ap2zoo.tasks.classification import SOFTMAX
@@ -139,7 +139,7 @@ def test_labels_that_are_learned_by_heart_promise_nothing(ap2, default, tmp_path
         return run(session, feeds)
 
     with monkeypatch.context() as patch:
-        patch.setattr(stem, "is_worth_sharing", lambda graph: True)
+        patch.setattr("ap2serve.bundle.stem.MIN_SHARED_WEIGHTS", 0)
         patch.setattr(Session, "run", counted)
         result = ap2("train", "--data", tmp_path / "photos", "--out", tmp_path / "model", "--effort", 0.01)
     assert result.exit_code == 0, result.output
@@ -158,7 +158,7 @@ def test_labels_that_are_learned_by_heart_promise_nothing(ap2, default, tmp_path
     # The record has the very answers that certified.
     known, probabilities = read_out_of_fold(bundle)
     rows = [(known == own).all(1).argmax() for own in fingerprints(photos.values)]
-    scores = np.sort(1 - probabilities[rows, photos.labels])
+    scores = np.sort(class_scores(probabilities)[rows, photos.labels])
     np.testing.assert_allclose(scores, manifest.calibration.conformal_scores["ap2"], atol=1e-5)
     others = class_folders(tmp_path / "others", 60, names="aba")
     result = ap2(

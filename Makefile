@@ -29,7 +29,7 @@ test-installs: env-dev ; TEST_INSTALLS=1 $(BIN)/pytest tests/test_packaging.py $
 test-oldest: env-oldest ; TEST_TIMM=1 .venv-oldest/bin/pytest -W ignore::DeprecationWarning $(ARGS)
 test-cluster: env-cluster ; .venv-cluster/bin/pytest tests/cluster $(ARGS)
 test-clients: env-dev env-kserve env-mlserver ; CLIENT_ENVIRONMENTS=.venv-client- $(BIN)/pytest tests/clients $(ARGS)
-test-cuda-stand-in: env-stand-in-libraries env-tiny-vit
+test-cuda-stand-in: env-stand-in-libraries env-tiny-vit env-tiny-backbones
 	LD_LIBRARY_PATH="$(CURDIR)/.venv-stand-in/stand-in:$(CURDIR)/.venv-stand-in/stand-in/cudnn" .venv-stand-in/bin/pytest tests/cuda_stand_in $(ARGS)
 test-deploy: env-deploy env-deploy-tools
 	PATH="$(CURDIR)/build/deploy-tools/bin:$$PATH" $(DEPLOY_TEST) $(filter-out tests/deploy/test_image%,$(wildcard tests/deploy/test_*.py)) $(ARGS)

@@ -74,4 +74,7 @@ entry("stand-in-libraries", ".venv-stand-in/stand-in", "python tests/cuda_stand_
       inputs=f"{PROJECT} tests/cuda_stand_in/build.py tests/cuda_stand_in/libraries/*", using="stand-in")
 entry("tiny-vit", "build/tiny-vit", "rm -rf build/tiny-vit", "python -m tests.zoo.tiny_vit build/tiny-vit",
       inputs=f"{PROJECT} {EXPORTER}", using="dev")
+entry("tiny-backbones", "build/tiny-backbones",
+      "rm -rf build/tiny-backbones", "python -m benchmarks.speed.gpu.backbones build/tiny-backbones",
+      inputs=f"{PROJECT} {EXPORTER} benchmarks/speed/gpu/backbones.py", using="dev")
 entry("speed", "build/speed", "python -m benchmarks.speed.bundles", inputs=f"{PROJECT} {EXPORTER}", using="dev")

@@ -5,10 +5,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from torch import nn
 
+from ap2serve.bundle.manifest import Precision
 from ap2serve.bundle.preprocessing import Interpolation
 from ap2serve.errors import OptionError
 from ap2serve.text import counted
@@ -77,6 +78,7 @@ def export(
     exact: bool = False,
     effort: float = 1.0,
     seed: int = 0,
+    precision: Precision = "float32",
 ) -> Path:
     """Writes the model as the next version in the folder `out`, prints what it found, and returns the version.
 
@@ -91,7 +93,9 @@ def export(
     `background` shows through transparency; None drops alpha, as a model from timm or transformers does anyway.
     `task` is by default `multilabel` if several outputs end in a sigmoid. One logit takes two `classes`.
     `noise` is the model's own `dropout`, a `posterior` over its last layer, or dropout in its `head` alone.
-    `noise_from` names a layer before which the model's noise is switched off. docs/own-model.md has the rest.
+    `noise_from` names a layer before which the model's noise is switched off.
+    `precision` is that of the layers before the first noise: `int8` for a CPU, or `float16` for a GPU.
+    docs/own-model.md has the rest.
     """
     pictures = {
         "input_shape": input_shape,
@@ -109,6 +113,10 @@ def export(
     size, folder = size_of(input_shape), Path(out).expanduser()
     if not (0 < effort < math.inf and 0 <= seed < 2**53):
         raise OptionError("effort must be positive, and seed a whole number from 0 to below 2⁵³.")
+    if precision not in get_args(Precision):
+        raise OptionError(f"precision must be one of {', '.join(get_args(Precision))}, not {precision!r}.")
+    if precision != "float32" and calibration_data is None:
+        raise OptionError(f"{precision} must be tried on your images. Give --calibration-data.")
     with printing(err=False):
         source = model if isinstance(model, Source) else open_source(model, LoadOptions(size=size))
         preprocessing, names = preprocessing_for(source, pictures), class_names(source, classes)
@@ -130,7 +138,7 @@ def export(
         check_writable(folder)
         provenance = {"model": source.name, "difference_from_model": gap}
         ready = Classifier(network, kind, preprocessing, names, offers_noise, provenance=provenance)
-        return publish(ready, folder, parts, CalibrationOptions(exact, effort, seed))
+        return publish(ready, folder, parts, CalibrationOptions(exact, effort, seed, precision=precision))
 
 
 def _check_fit(network: Network, classes: Sequence[str]) -> None:

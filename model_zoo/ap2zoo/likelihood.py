@@ -19,6 +19,10 @@ class Likelihood(ABC):
     def probabilities(self, logits: Tensor) -> Tensor: ...
 
     @abstractmethod
+    def predicted(self, logits: Tensor) -> Tensor:
+        """The answers, in the form of labels."""
+
+    @abstractmethod
     def log_outcomes(self, logits: Moments, paper: bool = False) -> Tensor:
         """The log-probabilities of all that a divergence sums over, by the closed form that training uses."""
 

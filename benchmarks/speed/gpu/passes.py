@@ -1,4 +1,4 @@
-"""Passes on the GPU with no server: the targets, batches of random sizes, memory, ResNet-50 and each step."""
+"""Passes on the GPU with no server: the targets, batches of random sizes, memory, backbones and each step."""
 
 import os
 import subprocess
@@ -10,6 +10,7 @@ import numpy as np
 
 from ap2serve.backend.devices import choose_device
 from ap2serve.bundle.files import resolve
+from ap2serve.bundle.manifest import ROUNDING
 from ap2serve.inference.bench import measure
 from ap2serve.inference.runtime import Runtime
 from ap2serve.tasks import open_bundle
@@ -112,27 +113,42 @@ def memory():
         note("its ap2 and mc-100 on 128 images")
 
 
-@main.command("resnet-50")
+@main.command()
+@click.argument("name")
 @click.option("--batch", default=64)
-def resnet_50(batch):
-    folder = bundles.FOLDER / "resnet-50"
-    if not any(folder.glob("*/manifest.json")):
-        from benchmarks.speed.gpu.resnet import export  # needs torch
+def backbone(name, batch):
+    """resnet-50 with a posterior, or dinov2-small with dropout in its head, in float32 and in float16."""
+    folder = bundles.FOLDER / name
+    if not any(folder.glob("float16/*/manifest.json")):
+        from benchmarks.speed.gpu.backbones import MODELS, export  # needs torch
 
-        export(folder)
-    bundle = open_bundle(resolve(folder))
-    start = time.perf_counter()
-    runtime = loaded(bundle)
-    print(f"\nIt loaded in {time.perf_counter() - start:.1f} s.\n")
-    inputs, on_cpu = inputs_for(bundle, 3), Runtime(bundle, choose_device("cpu"))
-    error = difference(*(one.run(inputs, "ap2").logit_means for one in (runtime, on_cpu)))
-    print_header("batch", "ap1 ms", "ap2 ms", "mc-100 ms")
-    for size in (1, batch):
-        print_row(size, *(f"{ms:.3g}" for ms in milliseconds(runtime, size, rounds=3).values()))
-    print(f"\nIts logits are within {error:.1e} of the CPU's: {verdict(error <= TOLERANCE)}.")
+        export(*MODELS[name], folder)
+    print_header("precision", "batch", "ap1 ms", "ap2 ms", "mc-100 ms")
+    times, notes, passed = {}, [], True
+    for precision in ("float32", "float16"):
+        bundle, start = open_bundle(resolve(folder / precision)), time.perf_counter()
+        runtime = loaded(bundle)
+        seconds = time.perf_counter() - start
+        for size in (1, batch):
+            times[precision] = milliseconds(runtime, size, rounds=5)
+            print_row(precision, size, *(f"{ms:.3g}" for ms in times[precision].values()))
+        inputs, on_cpu = inputs_for(bundle, 3), Runtime(bundle, choose_device("cpu"))
+        found = runtime.run(inputs, "ap2").logit_means
+        error = difference(found, on_cpu.run(inputs, "ap2").logit_means)
+        change = difference(found[:1], runtime.run(inputs[:1], "ap2").logit_means)
+        passed &= (met := max(error, change) <= TOLERANCE * ROUNDING[precision])
+        notes.append(
+            f"{precision} loaded in {seconds:.1f} s. Its logits are within {error:.1e} of the CPU's, and within "
+            f"{change:.1e} in another batch: {verdict(met)}."
+        )
+    ratio = times["float16"]["ap2"] / times["float32"]["ap1"]
+    target = f" The target is at most 0.6: {verdict(ratio <= 0.6)}." * (name == "resnet-50")
+    print(
+        "", *notes, f"At batch {batch}, ap2 in float16 takes {ratio:.2f} of ap1 in float32.{target}", sep="\n"
+    )
     if DEVICE != "cpu":
         print(f"{memory_mb()[0]:,.0f} MB of the GPU are in use.")
-    sys.exit(not error <= TOLERANCE)
+    sys.exit(not passed)
 
 
 @main.command()

@@ -3,7 +3,7 @@
 from safetensors.torch import load
 
 from ap2serve.bundle.files import WEIGHTS, Bundle
-from ap2serve.bundle.graphs import Graph, graph_for
+from ap2serve.bundle.graphs import STEM, Graph, graph_for
 from ap2serve.bundle.image_manifest import ImageManifest
 from ap2serve.errors import OptionError
 from ap2serve.methods import Method
@@ -11,14 +11,16 @@ from ap2zoo.calibration.fits import Fits, Match
 from ap2zoo.calibration.head import Head
 from ap2zoo.ir.network import Network
 from ap2zoo.ir.run import Tuning
+from ap2zoo.lowering.stem import Stem
 from ap2zoo.moments.affine import Correction
 
 
 def read_matches(bundle: Bundle[ImageManifest], network: Network) -> Fits:
-    offers = bundle.manifest.capabilities
+    offers, precision = bundle.manifest.capabilities, bundle.manifest.precision
     return Fits(
         _match(bundle, network, graph_for(Method.AP2)) if offers.dropout else Match(),
         _match(bundle, network, graph_for(Method.AP2, input_noise=True)) if offers.input_noise else Match(),
+        stem=None if precision == "float32" else Stem(network, precision, bundle.graph(STEM)),
     )
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ap2serve.bundle.image_manifest import Calibration
+from ap2serve.bundle.manifest import Precision
 from ap2serve.bundle.preprocessing import Preprocessing
 from ap2serve.inference.sampling import Sampler, chunk_rows
 from ap2serve.methods import Method
@@ -23,6 +24,7 @@ from ap2zoo.calibration.head import HeadInputs, head_inputs, spread_logits
 from ap2zoo.calibration.matching import Problem, match_sampling
 from ap2zoo.calibration.novelty import Features, fit_novelty, novelty_features, quantiles_of, shares_below
 from ap2zoo.calibration.posterior import fit_posterior, with_posterior, without_posterior
+from ap2zoo.calibration.precision import served_stem
 from ap2zoo.calibration.temperature import temperatures
 from ap2zoo.data.images import Pixels
 from ap2zoo.ir import anatomy
@@ -46,6 +48,7 @@ class CalibrationOptions:
     effort: float = 1.0
     seed: int = 0
     keep_match: bool = False  # of the version that is recalibrated
+    precision: Precision = "float32"
 
 
 def calibrate(
@@ -65,7 +68,8 @@ def calibrate(
     """
     if needs_posterior := not kept and not anatomy.noise_sources(without_posterior(network)):
         network = with_posterior(without_posterior(network))
-    stem = folds.stem if folds else Stem(network)
+    stem = served_stem(network, preprocessing, likelihood, data, options.precision, folds)
+    folds = folds and folds._replace(stem=stem)
     if needs_posterior:
         network = fit_posterior(network, stem, preprocessing, data, likelihood, options.seed)
     fitter, noise_match = _Fitter(network, stem, preprocessing, likelihood, data, options), Match()

@@ -49,7 +49,7 @@ def calibrate(model: str, data: str, reading: DataOptions, out: Path | None, **o
         refuse_classifier_options("calibrate")
         click.echo(regression.recalibrate(bundle, data, reading, out, options["seed"]))
         return
-    chosen = CalibrationOptions(**options)
+    chosen = CalibrationOptions(**options | {"precision": options["precision"] or manifest.precision})
     if chosen.keep_match and chosen.exact:
         raise OptionError("--exact changes the match to sampling, which --keep-match keeps. Leave one out.")
     classifier = reopened(bundle, TASKS[manifest.task], keep_match=chosen.keep_match)

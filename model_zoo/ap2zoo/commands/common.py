@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 import click
 import torch
 from click.core import ParameterSource
 
 from ap2serve.backend.devices import choose_device, parse_device
+from ap2serve.bundle.manifest import Precision
 from ap2serve.errors import DeviceError, OptionError
 from ap2serve.images.formats import DEFAULT_MAX_MEGAPIXELS, align_pillow_limit
 from ap2zoo.tables.regression import ONLY_OPTIONS
@@ -54,7 +55,13 @@ def calibration_options(command: Command) -> Command:
     seed = click.option(
         "--seed", type=click.IntRange(0, 2**53 - 1), default=0, help="Makes the run repeatable."
     )
-    return effort(exact(seed(command)))
+    precision = click.option(
+        "--precision",
+        type=click.Choice(get_args(Precision), case_sensitive=False),
+        help="Of the layers before the first noise: int8 is faster on a CPU, and float16 on a GPU.  "
+        "[default: float32; ap2 calibrate keeps the model's]",
+    )
+    return precision(effort(exact(seed(command))))
 
 
 def torch_device(requested: str) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import ValidationError
 
 from ap2serve.backend.device_option import device_option
+from ap2serve.bundle.manifest import Precision
 from ap2serve.errors import OptionError, first_problem
 from ap2zoo.architectures import ARCHITECTURES
 from ap2zoo.calibration.parts import divide
@@ -200,6 +201,7 @@ def train(
     compiled: bool,
     effort: float,
     exact: bool,
+    precision: Precision | None,
     target: tuple[str, ...],
     ignore: tuple[str, ...],
     category: tuple[str, ...],
@@ -247,7 +249,8 @@ def train(
         samples=sample_pictures(parts.fitting, samples),
         provenance={"recipe": settings, "training_images": len(training)},
     )
-    click.echo(publish(model, out, parts, CalibrationOptions(exact, effort, recipe.seed), test or None))
+    options = CalibrationOptions(exact, effort, recipe.seed, precision=precision or "float32")
+    click.echo(publish(model, out, parts, options, test or None))
 
 
 def _default_architecture(data: DataSet) -> dict[str, str]:

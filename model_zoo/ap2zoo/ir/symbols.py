@@ -62,7 +62,7 @@ class Recorder:
         self.nodes: list[onnx.NodeProto] = []
         self.stored: dict[str, Tensor] = {}
         self.functions: dict[tuple[str, str], onnx.FunctionProto] = {}  # of an imported file's loop
-        self._constants: dict[tuple[Any, ...], onnx.TensorProto] = {}
+        self.constants: dict[tuple[Any, ...], onnx.TensorProto] = {}
         self._inputs: list[onnx.ValueInfoProto] = []
 
     def symbol(self, label: str, value: Tensor) -> Symbol:
@@ -93,9 +93,9 @@ class Recorder:
             with np.errstate(over="ignore"):  # as in torch; the check of the outputs refuses what it spoils
                 array = np.array(value, np.int64 if isinstance(value, list | tuple) else np.float32)
         key = (array.dtype, array.shape, array.tobytes())
-        if key not in self._constants:
-            self._constants[key] = numpy_helper.from_array(array, f"{self._prefix}c{len(self._constants)}")
-        return self._constants[key].name
+        if key not in self.constants:
+            self.constants[key] = numpy_helper.from_array(array, f"{self._prefix}c{len(self.constants)}")
+        return self.constants[key].name
 
     def op(self, op_type: str, *inputs: Any, **attributes: Any) -> str:
         return self._node(op_type, inputs, 1, None, attributes)[0]
@@ -124,7 +124,7 @@ class Recorder:
             if needed.intersection(node.output):
                 needed.update(node.input)
                 nodes.append(node)
-        initializers = [tensor for tensor in self._constants.values() if tensor.name in needed]
+        initializers = [tensor for tensor in self.constants.values() if tensor.name in needed]
         self.stored = {key: value for key, value in self.stored.items() if key in needed}
         initializers += [numpy_helper.from_array(value.numpy(), key) for key, value in self.stored.items()]
         results = [

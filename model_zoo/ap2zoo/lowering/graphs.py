@@ -28,11 +28,14 @@ _Tensors = TypeVar("_Tensors", bound=NamedTuple)
 class Scope:
     """Where a pass gets its values, a request's settings and its fitted tensors. This one runs in torch."""
 
-    def __init__(self, network: Network, inputs: Tensor) -> None:
-        self.network, self.inputs = network, inputs
+    def __init__(self, network: Network, inputs: Tensor, stem: Stem) -> None:
+        self.network, self.inputs, self._stem = network, inputs, stem
 
     def stem(self) -> dict[str, Tensor]:
-        return stem_values(self.network, self.inputs)
+        """A lower precision has no form in torch. Calibration has compared it with float32."""
+        if self._stem.precision == "float32":
+            return stem_values(self.network, self.inputs)
+        return self._stem.values(self._stem.feeds(self.inputs.numpy()))
 
     def setting(self, name: str) -> Tensor:
         return torch.tensor([{"temperature": 1.0, "input_variance": CHECK_INPUT_VARIANCE}[name]])

@@ -1,6 +1,7 @@
 """The stem, all that comes before a network's first noise: what it hands on, and a session that runs it."""
 
 import hashlib
+import math
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -16,6 +17,7 @@ from ap2serve.backend.devices import choose_device
 from ap2serve.backend.ort import Feeds
 from ap2serve.backend.sessions import Session
 from ap2serve.bundle.graphs import STEM
+from ap2serve.bundle.manifest import ROUNDING, Precision
 from ap2serve.bundle.stem import is_worth_sharing
 from ap2zoo.ir import anatomy
 from ap2zoo.ir.network import INPUT, Network
@@ -24,10 +26,11 @@ from ap2zoo.ir.storage import WEIGHT_PREFIX
 from ap2zoo.ir.symbols import Recorder
 
 _REMEMBERED_BYTES = 1e9
+_STORED_FROM_VALUES = 256
 
 
-def cpu_session(graph: onnx.ModelProto) -> Session:
-    return Session(graph, choose_device("cpu", torch.get_num_threads()))
+def cpu_session(graph: onnx.ModelProto, rounding: float = 1.0) -> Session:
+    return Session(graph, choose_device("cpu", torch.get_num_threads()), rounding=rounding)
 
 
 def recording(network: Network, prefix: str = "") -> tuple[Recorder, Network]:
@@ -54,13 +57,20 @@ def stem_values(network: Network, inputs: Tensor) -> dict[str, Tensor]:
 class Stem:
     """Its graph, which all graphs without input noise begin with. A large one runs each photo only once."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(
+        self, network: Network, precision: Precision = "float32", graph: onnx.ModelProto | None = None
+    ) -> None:
+        """`graph` is the one in that precision, if it is not float32."""
         recorder, recorded = recording(network, "stem/")
         values = stem_values(recorded, recorder.input(INPUT, ["images", *network.input_shape]))
         self.shapes = {name: value.shape[1:] for name, value in values.items()}  # by the network's names
         self.input_names, self.output_names = [INPUT], [f"stem_{index}" for index in range(len(values))]
-        self.graph = recorder.finish(STEM, dict(zip(self.output_names, values.values(), strict=True)))
+        outputs = dict(zip(self.output_names, values.values(), strict=True))
+        self.precision, self.graph = precision, graph or recorder.finish(STEM, outputs)
         self.stored = recorder.stored  # its tensors that belong in the shared weights file
+        if graph:
+            large = (t for t in graph.graph.initializer if math.prod(t.dims) >= _STORED_FROM_VALUES)
+            self.stored = {tensor.name: torch.tensor(onnx.numpy_helper.to_array(tensor)) for tensor in large}
         self._known: dict[bytes, list[NDArray[Any]]] = {}
 
     def run(self, feeds: Feeds) -> list[NDArray[Any]]:
@@ -88,4 +98,4 @@ class Stem:
 
     @cached_property
     def _session(self) -> Session:
-        return cpu_session(self.graph)
+        return cpu_session(self.graph, ROUNDING[self.precision])

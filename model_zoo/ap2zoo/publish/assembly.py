@@ -48,6 +48,7 @@ def assemble(draft: Draft, out: Path, seed: int = 0) -> Bundle:
     manifest = draft.manifest(
         name=out.resolve().name,
         version=1,
+        precision=draft.stem.precision,
         largest_activation=anatomy.largest_activation(draft.network),
         largest_sampled_activation=anatomy.largest_sampled_activation(draft.network),
         provenance=dict(draft.provenance),

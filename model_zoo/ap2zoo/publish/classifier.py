@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,7 @@ class Classifier(Draft):
     out_of_fold: Floats | None = None  # probabilities for each row of `trained_on`
     folds: FoldHeads | None = None
 
-    @property
+    @cached_property
     def stem(self) -> Stem:
         return self.fits.stem or Stem(self.network)
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -28,7 +29,7 @@ class Draft(ABC):
     provenance: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
     samples: Mapping[str, bytes] = field(default_factory=dict, kw_only=True)  # files for the web page
 
-    @property
+    @cached_property
     def stem(self) -> Stem:
         return Stem(self.network)
 

@@ -73,7 +73,8 @@ def fitted(model: Classifier, data: Pixels, options: CalibrationOptions) -> Clas
         kept=model.fits if options.keep_match else None,
         folds=model.folds,
     )
-    return replace(model, network=network, fits=fits)
+    folds = model.folds._replace(stem=fits.stem) if model.folds and fits.stem else None
+    return replace(model, network=network, fits=fits, folds=folds)
 
 
 def checked(

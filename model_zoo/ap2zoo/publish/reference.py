@@ -12,13 +12,14 @@ from ap2serve.backend.devices import choose_device
 from ap2serve.backend.sessions import Session
 from ap2serve.bundle.files import Bundle
 from ap2serve.bundle.graphs import CHECK_INPUT_VARIANCE, CHECK_SAMPLES, CHECK_SEED, Graph
-from ap2serve.bundle.manifest import Manifest
+from ap2serve.bundle.manifest import ROUNDING, Manifest
 from ap2serve.errors import BundleError
 from ap2serve.inference.runtime import Runtime, relative_error
 from ap2serve.inference.sampling import sample_keys
 from ap2serve.inference.task import TASKS
 from ap2serve.methods import Method
 from ap2zoo.errors import ModelError
+from ap2zoo.ir.anatomy import noisy_nodes
 from ap2zoo.ir.network import INPUT
 from ap2zoo.ir.run import run_plain
 from ap2zoo.ir.symbols import Recorder
@@ -34,14 +35,14 @@ def expected_outputs(draft: Draft, manifest: Manifest, inputs: NDArray[Any]) -> 
     """By `graph/field`."""
     served = TASKS[manifest.task](manifest)
     expected: Arrays = {}
-    tensor = torch.from_numpy(served.network_input(inputs))
+    scope = Scope(draft.network, torch.from_numpy(served.network_input(inputs)), draft.stem)
     for graph in draft.graphs:
         if graph.family == Method.MC:
             tally = served.tally()
-            tally.add(_sampled(draft, graph, tensor).double().numpy())
+            tally.add(_sampled(draft, graph, scope).double().numpy())
             outputs = {field: values.astype(np.float32) for field, values in tally.outputs().items()}
         else:
-            found = draft.outputs(graph, Scope(draft.network, tensor))
+            found = draft.outputs(graph, scope)
             outputs = {field: values.numpy() for field, values in found.items()}
         if broken := [field for field, values in outputs.items() if not np.isfinite(values).all()]:
             raise ModelError(
@@ -74,21 +75,27 @@ def verify_kept(bundle: Bundle, draft: Draft) -> None:
     stored = bundle.checks()
     found = expected_outputs(draft, bundle.manifest, stored[TASKS[bundle.manifest.task].checked_on])
     for name in sorted(found.keys() & stored.keys()):
-        if not relative_error(found[name], stored[name]) <= _KEPT_TOLERANCE:
+        if (
+            not relative_error(found[name], stored[name])
+            <= _KEPT_TOLERANCE * ROUNDING[bundle.manifest.precision]
+        ):
             raise BundleError(
                 f"The match in {bundle.path} cannot be kept: read back, it gives another {name}. "
                 "Leave --keep-match out."
             )
 
 
-def _sampled(draft: Draft, graph: Graph, inputs: Tensor) -> Tensor:
+def _sampled(draft: Draft, graph: Graph, scope: Scope) -> Tensor:
     """The network's outputs as (inputs, samples, outputs)."""
-    sampler = ReplayedNoise(sample_keys(inputs.numpy(), CHECK_SEED, range(CHECK_SAMPLES)).ravel())
-    inputs = inputs.repeat_interleave(CHECK_SAMPLES, 0)
+    sampler = ReplayedNoise(sample_keys(scope.inputs.numpy(), CHECK_SEED, range(CHECK_SAMPLES)).ravel())
+    known, only = (
+        ({INPUT: scope.inputs}, None) if graph.input_noise else (scope.stem(), noisy_nodes(draft.network))
+    )
+    known = {name: value.repeat_interleave(CHECK_SAMPLES, 0) for name, value in known.items()}
     if graph.input_noise:
         std = (CHECK_INPUT_VARIANCE * draft.input_precision).sqrt()
-        inputs = inputs + sampler.normal(inputs, INPUT_NOISE_SITE) * std
-    outputs = run_plain(draft.network, {INPUT: inputs}, sampler)[draft.network.output.name]
+        known[INPUT] += sampler.normal(known[INPUT], INPUT_NOISE_SITE) * std
+    outputs = run_plain(draft.network, known, sampler, only=only)[draft.network.output.name]
     return torch.unflatten(outputs, 0, (-1, CHECK_SAMPLES))
 
 

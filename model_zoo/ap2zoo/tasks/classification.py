@@ -29,6 +29,9 @@ class Softmax(Likelihood):
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.softmax(1)
 
+    def predicted(self, logits: Tensor) -> Tensor:
+        return logits.argmax(1)
+
     def log_outcomes(self, logits: Moments, paper: bool = False) -> Tensor:
         return log_softmax(logits, paper=paper)
 

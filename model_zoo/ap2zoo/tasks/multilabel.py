@@ -28,6 +28,9 @@ class Sigmoids(Likelihood):
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()
 
+    def predicted(self, logits: Tensor) -> Tensor:
+        return logits > 0
+
     def log_outcomes(self, logits: Moments, paper: bool = False) -> Tensor:
         """Each class's presence, then each one's absence."""
         expected = _expected_logits(logits)

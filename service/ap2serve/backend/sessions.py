@@ -30,17 +30,25 @@ class Session:
 
     Native kernels, the blocked layout and anything on a GPU must first pass the check at load.
     `native=False` asks for the ONNX functions on either device. A GPU takes `max_rows` rows at most in one
-    run, and splits larger inputs.
+    run, and splits larger inputs. `rounding` widens the check, for a graph in a lower precision.
     """
 
     def __init__(
-        self, model: ModelProto, device: Device, *, native: bool = True, max_rows: int = GPU_BATCH_SIZE
+        self,
+        model: ModelProto,
+        device: Device,
+        *,
+        native: bool = True,
+        max_rows: int = GPU_BATCH_SIZE,
+        rounding: float = 1.0,
     ) -> None:
         self.input_names = [value.name for value in inputs_of(model)]
         self.output_names = [value.name for value in model.graph.output]
         on_gpu = device.name == "cuda"
         setups = gpu_setups(model, device, native, max_rows) if on_gpu else cpu_setups(model, device, native)
-        setup, self._runner = _first_that_works(list(setups), model, on_gpu)
+        setup, self._runner = _first_that_works(
+            [s._replace(tolerance_factor=max(s.tolerance_factor, rounding)) for s in setups], model, on_gpu
+        )
         self.kernels, self.layout, self.steps = setup.kernels, setup.layout, setup.steps
         self.tolerance_factor = setup.tolerance_factor
 

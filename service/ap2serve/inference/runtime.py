@@ -16,8 +16,9 @@ from ap2serve.backend.memory import release_freed_memory
 from ap2serve.backend.sessions import Runnable, Session
 from ap2serve.bundle.files import AnyManifest, Bundle
 from ap2serve.bundle.graphs import CHECK_INPUT_VARIANCE, CHECK_SAMPLES, CHECK_SEED, GRAPHS, MC, STEM, Graph
+from ap2serve.bundle.manifest import ROUNDING
 from ap2serve.bundle.stem import is_worth_sharing, starting_from
-from ap2serve.errors import Ap2Error, BundleError
+from ap2serve.errors import Ap2Error, BundleError, DeviceError
 from ap2serve.inference.sampling import Sampler, chunk_rows
 from ap2serve.inference.task import TASKS, AnyScores, Columns, Task, joined
 from ap2serve.methods import Method
@@ -44,7 +45,12 @@ class Runtime(Generic[AnyManifest, AnyScores]):
     def __init__(self, bundle: Bundle[AnyManifest], device: Device, *, native: bool = True) -> None:
         self.manifest = bundle.manifest
         self.task: Task[AnyManifest, AnyScores] = TASKS[self.manifest.task](self.manifest)
-        self.device = device
+        if self.manifest.precision == "int8" and device.name != "cpu":
+            raise DeviceError(
+                f"{bundle.path} is in int8, which only a CPU runs. Use --device cpu, or for a GPU make a "
+                "version with `ap2 calibrate --precision float16`."
+            )
+        self.device, self._rounding = device, ROUNDING[self.manifest.precision]
         self.bundle, self._native = bundle, native
         self._loaded: dict[Graph, Session | Branch] = {}
         self._loading = threading.Lock()
@@ -158,7 +164,9 @@ class Runtime(Generic[AnyManifest, AnyScores]):
 
     def _session(self, outline: ModelProto, max_rows: int | None = None) -> Session:
         max_rows = max_rows or min(self._pass_size, self.device.batch_size)
-        return Session(self.bundle.with_weights(outline), self.device, native=self._native, max_rows=max_rows)
+        rounding = self._rounding if any(v.name.endswith("input") for v in outline.graph.input) else 1.0
+        model = self.bundle.with_weights(outline)
+        return Session(model, self.device, native=self._native, max_rows=max_rows, rounding=rounding)
 
     @contextmanager
     def _blaming(self, name: str) -> Iterator[None]:
@@ -177,10 +185,11 @@ class Runtime(Generic[AnyManifest, AnyScores]):
         outputs.pop("distance", None)  # stored as a novelty, which depends on the manifest's quantiles
         for field, found in outputs.items():
             error = relative_error(found, stored[f"{graph.name}/{field}"])
-            if not error <= CHECK_TOLERANCE * session.tolerance_factor:
+            if not error <= CHECK_TOLERANCE * max(session.tolerance_factor, self._rounding):
                 raise BundleError(
                     f"{where} gives {field} that are off by {error:.2g} from its stored check on "
-                    f"{self.device.name}. Its manifest was edited, or this hardware computes it wrongly."
+                    f"{self.device.name}. Its manifest was edited, or this hardware computes it wrongly in "
+                    f"{self.manifest.precision}."
                 )
 
 

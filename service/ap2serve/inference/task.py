@@ -11,6 +11,7 @@ from typing_extensions import TypeVar
 
 from ap2serve.bundle.files import AnyManifest
 from ap2serve.bundle.graphs import AP1, AP2, MC, Graph, graph_for
+from ap2serve.bundle.manifest import Precision
 from ap2serve.errors import ImageError, OptionError, TaskError
 from ap2serve.inference.options import NAMING_A_MODEL, OPTIONS, Options
 from ap2serve.methods import Method
@@ -54,6 +55,7 @@ class Info(BaseModel):
         description="Where the variances come from: the model's own `dropout`, a `posterior` over its last layer, "
         "dropout in its `head` alone, or only the `input` noise that a request gives."
     )
+    precision: Precision = Field(description="Of the layers before the first noise.")
     quality: dict[str, JsonValue] = Field(description="As measured when the bundle was made.")
     device: str
     provider: str
@@ -82,7 +84,7 @@ class Task(ABC, Generic[AnyManifest, AnyScores]):
 
     def __init__(self, manifest: AnyManifest) -> None:
         self.manifest = manifest
-        self.info: dict[str, Any] = {"noise": manifest.noise}  # and the fields that `info_type` adds
+        self.info: dict[str, Any] = {"noise": manifest.noise, "precision": manifest.precision}  # and more
         self.usual_graphs = [AP2, AP1, MC]  # these load at once, and the others at their first use
 
     @abstractmethod

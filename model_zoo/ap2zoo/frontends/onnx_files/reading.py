@@ -23,7 +23,7 @@ from ap2zoo.data.class_matching import listed
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.class_files import NAME_FIELDS, names_in
 from ap2zoo.frontends.onnx_files.last_layer import ENDINGS, LastLayer, last_layer, scores_behind
-from ap2zoo.frontends.onnx_files.stems import Feed, Stem, all_nodes, float_value, sort_nodes, widen
+from ap2zoo.frontends.onnx_files.stems import Feed, ImportedStem, all_nodes, float_value, sort_nodes, widen
 from ap2zoo.frontends.pytorch.trace import Traced
 from ap2zoo.frontends.source import LoadOptions, Source, explained
 from ap2zoo.ir.network import INPUT, Network, Node
@@ -65,7 +65,7 @@ def onnx_classifier(path: Path, options: LoadOptions) -> Source:
     feed, width = original.feed, None if layer.pool else layer.weight.shape[1]
     with explained(f"{path} cannot be converted to ONNX opset {OPSET}", f"Export it with opset {OPSET}."):
         shapes = {name: weight.shape for name, weight in weights.items()}
-        stem = Stem(model, shapes, feed, layer.features, width)
+        stem = ImportedStem(model, shapes, feed, layer.features, width)
     network = _checked(original, stem, {name: weights[name] for name in stem.weights}, layer)
     supplied: dict[str, object] = {"input_shape": network.input_shape}
     if feed.whole_levels:
@@ -177,7 +177,9 @@ def _output(graph: GraphProto) -> str:
     return "logits" if "logits" in names else (names or [graph.output[0].name])[0]
 
 
-def _checked(original: OnnxClassifier, stem: Stem, weights: dict[str, Tensor], layer: LastLayer) -> Network:
+def _checked(
+    original: OnnxClassifier, stem: ImportedStem, weights: dict[str, Tensor], layer: LastLayer
+) -> Network:
     """With the first form of the stem that gives the file's answers for a batch of another size."""
     count = 2 if original.feed.batch == 3 else 3
     images = torch.rand(count, *stem.image_shape, generator=torch.Generator().manual_seed(0))
@@ -253,7 +255,7 @@ def _head(feature_shape: tuple[int, ...], layer: LastLayer) -> Network:
     return Network((math.prod(feature_shape),), tuple(nodes), weights)
 
 
-def _network(stem: Stem, stem_weights: dict[str, Tensor], head: Network, sigmoid: bool) -> Network:
+def _network(stem: ImportedStem, stem_weights: dict[str, Tensor], head: Network, sigmoid: bool) -> Network:
     """As for a module, a final softmax is left to the bundle, and a final sigmoid stays."""
     keys = {role: f"{STEM}/{role}" for role in stem_weights}
     opaque = Node(

@@ -37,7 +37,7 @@ class Feed(NamedTuple):
     whole_levels: bool  # uint8
 
 
-class Stem:
+class ImportedStem:
     """`weights` are the shapes of the large tensors, which the graphs name but do not hold.
 
     With no `width`, the features are maps, whose shape is inferred.

@@ -1,0 +1,84 @@
+"""Chooses the stem that is served in a lower precision, and says what that costs."""
+
+import logging
+import math
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from ap2serve.bundle.manifest import Precision
+from ap2serve.bundle.preprocessing import Preprocessing
+from ap2serve.errors import OptionError
+from ap2zoo.calibration.folds import FoldHeads
+from ap2zoo.data.images import Pixels
+from ap2zoo.errors import ModelError
+from ap2zoo.ir import anatomy
+from ap2zoo.ir.network import Network
+from ap2zoo.ir.run import run_plain
+from ap2zoo.likelihood import Likelihood
+from ap2zoo.lowering.precision import extents, in_float16, in_int8
+from ap2zoo.lowering.stem import Stem
+from ap2zoo.moments.base import Moments
+
+log = logging.getLogger(__name__)
+
+_RANGED_IMAGES, _JUDGED_IMAGES = 32, 256
+_HARMLESS_NATS = 0.02  # the divergence from float32, above which more layers are spared
+_MOST_LOST, _MOST_CHANGED = 0.01, 0.05  # shares of the answers: with labels, and without
+
+
+def served_stem(
+    network: Network,
+    preprocessing: Preprocessing,
+    likelihood: Likelihood,
+    data: Pixels,
+    precision: Precision,
+    folds: FoldHeads | None,
+) -> Stem:
+    exact, data = folds.stem if folds else Stem(network), data.take(slice(_JUDGED_IMAGES))
+    if precision == "float32":
+        return exact
+    if not anatomy.noise_sources(network) or not exact.stored:
+        raise OptionError(
+            f"--precision {precision} is for the layers before a model's first noise, and this one has none. "
+            "Leave it out."
+        )
+
+    @torch.no_grad()
+    def logits(stem: Stem) -> Tensor:
+        if folds and data.folds is not None:  # a head is too sure of the photos that it was trained on
+            return folds._replace(stem=stem).logits(data).mean
+        batches = tqdm(
+            data.inputs(preprocessing, 8), f"Trying {stem.precision}", leave=False, disable=None, delay=1
+        )
+        known, noisy = (stem.values(stem.feeds(inputs)) for inputs in batches), anatomy.noisy_nodes(network)
+        return torch.cat([run_plain(network, values, only=noisy)[network.output.name] for values in known])
+
+    before, seen = (
+        logits(exact),
+        extents(exact.graph, data.take(slice(_RANGED_IMAGES)).inputs(preprocessing, 1)),
+    )
+    for graph in (in_int8 if precision == "int8" else in_float16)(exact.graph, seen):
+        after = logits(stem := Stem(network, precision, graph))
+        if likelihood.divergence(*map(likelihood.probabilities, (before, after))).mean() <= _HARMLESS_NATS:
+            break
+    _judge(precision, before, after, data, likelihood)
+    return stem
+
+
+def _judge(precision: str, before: Tensor, after: Tensor, data: Pixels, likelihood: Likelihood) -> None:
+    """Refuses a loss that chance cannot explain."""
+
+    def right(logits: Tensor, labels: Tensor) -> Tensor:
+        return likelihood.judged(Moments(logits), labels)[0].float()
+
+    lost, allowed = 1 - right(after, likelihood.predicted(before)), _MOST_CHANGED
+    cost = f"{precision} changes {lost.mean():.1%} of float32's answers to {len(data)} fitting images"
+    if data.labels is not None:
+        was, now = (right(logits, torch.from_numpy(data.labels)) for logits in (before, after))
+        lost, allowed = was - now, _MOST_LOST
+        cost += f", and takes their accuracy from {was.mean():.1%} to {now.mean():.1%}"
+    if not after.isfinite().all() or lost.mean() - 2 * lost.std() / math.sqrt(len(lost)) > allowed:
+        raise ModelError(f"Nothing was written, because {cost}. Leave --precision out for this model.")
+    log.info("%s.", cost)

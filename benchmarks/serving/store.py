@@ -62,7 +62,7 @@ def cost(new_stores, postgresql, model, photos, max_error, rounds=9, requests=40
 
     def one_round(server):
         def used():
-            return processor_s(server.process.pid) + processor_s(postgresql.pid())
+            return processor_s(server.process.pid) + (server is servers[-1]) * processor_s(postgresql.pid())
 
         before, start = used(), time.perf_counter()
         list(pool.map(functools.partial(send, server.port), (mix[i::8] for i in range(8))))

@@ -1,5 +1,6 @@
 """Transactions on a store's database, and all in which SQLite and PostgreSQL differ."""
 
+import functools
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,7 +19,9 @@ try:
 except ModuleNotFoundError as error:
     raise OptionError("A store needs the review extra. Run: pip install 'ap2serve[review]'") from error
 
-Sql = Callable[..., sqlalchemy.CursorResult[Any]]  # runs a statement, with its values by name
+Sql = Callable[
+    ..., sqlalchemy.CursorResult[*tuple[Any, ...]]
+]  # runs a statement, for named values or many rows
 
 _SQLITE = "synchronous = FULL", "foreign_keys = ON", "secure_delete = ON", "journal_size_limit = 64000000"
 # The timeouts keep a frozen replica from holding up the others.
@@ -55,7 +58,7 @@ class Database:
         if not self._is_current:
             self._migrate()
         with self._connected(writes) as connection:
-            yield lambda statement, **values: connection.execute(sqlalchemy.text(statement), values)
+            yield lambda statement, *rows, **values: connection.execute(_parsed(statement), rows or values)
 
     def erase_deleted(self) -> None:
         """SQLite's log still holds what was deleted. PostgreSQL vacuums by itself."""
@@ -94,6 +97,12 @@ class Database:
                 config.attributes.update(table, connection=connection)
                 alembic.command.upgrade(config, "head")
         self._is_current = True
+
+
+@functools.cache
+def _parsed(statement: str) -> sqlalchemy.TextClause:
+    ids = [sqlalchemy.bindparam("ids", type_=sqlalchemy.Text, expanding=True)] if ":ids" in statement else []
+    return sqlalchemy.text(statement).bindparams(*ids)
 
 
 def _sqlite(path: Path, create: bool) -> sqlalchemy.Engine:

@@ -42,14 +42,14 @@ class Store:
         with self._transaction(writes=True) as sql:
             for (model, version), classes in {(e.model, e.version): e.classes for e in entries}.items():
                 values = {"model": model, "version": version, "classes": json.dumps(classes), "lifted_at": 0}
-                _insert(sql, "ap2_versions", values, "(model, version) DO UPDATE SET classes = :classes")
-            for entry in entries:
-                row = entry._asdict() | {"short_list": json.dumps(entry.short_list), "held_until": 0}
-                row |= {"state": AUDIT if entry.audit else REVIEW, "size": len(row.pop("data")) + _ROW_BYTES}
-                del row["classes"]
-                if _insert(sql, "ap2_images", row):
-                    _insert(sql, "ap2_files", {"id": entry.id, "data": entry.data})
-                    _count(sql, row, +1)
+                _insert(sql, "ap2_versions", [values], "(model, version) DO UPDATE SET classes = :classes")
+            new = {entry.id: entry for entry in reversed(entries)}
+            for id in sql("SELECT id FROM ap2_images WHERE id IN :ids", ids=list(new)).scalars():
+                del new[id]
+            rows = [_new_row(entry) for entry in new.values()]
+            _insert(sql, "ap2_images", rows)
+            _insert(sql, "ap2_files", [{"id": id, "data": entry.data} for id, entry in new.items()])
+            _count(sql, rows, +1)
             return _drop(sql, max_bytes, time.time() - max_age_s, len(entries) + _DROPS_AT_ONCE)
 
     def queue(self, limit: int, model: str | None = None, reviewer: str | None = None) -> list[Item]:
@@ -96,7 +96,7 @@ class Store:
     def delete(self, id: str) -> None:
         """What an audit said of its promises stays, or deleting the failures would mend the figures."""
         with self._transaction(writes=True) as sql:
-            _delete(sql, _row(sql, id))
+            _delete(sql, [_row(sql, id)])
         self._database.erase_deleted()
 
     def labelled(self) -> list[Labelled]:
@@ -142,9 +142,16 @@ class Store:
         return statuses
 
 
-def _insert(sql: Sql, table: str, values: Mapping[str, object], on_conflict: str = "DO NOTHING") -> bool:
-    statement = f"INSERT INTO {table} ({', '.join(values)}) VALUES (:{', :'.join(values)})"
-    return bool(sql(f"{statement} ON CONFLICT {on_conflict}", **values).rowcount)
+def _new_row(entry: Entry) -> dict[str, Any]:
+    row = entry._asdict() | {"short_list": json.dumps(entry.short_list), "held_until": 0}
+    del row["classes"], row["data"]
+    return row | {"state": AUDIT if entry.audit else REVIEW, "size": len(entry.data) + _ROW_BYTES}
+
+
+def _insert(sql: Sql, table: str, rows: Sequence[dict[str, Any]], on_conflict: str = "DO NOTHING") -> None:
+    if rows:
+        names, values = ", ".join(rows[0]), ", :".join(rows[0])
+        sql(f"INSERT INTO {table} ({names}) VALUES (:{values}) ON CONFLICT {on_conflict}", *rows)
 
 
 def _row(sql: Sql, id: str, tables: str = "ap2_images") -> Any:
@@ -154,10 +161,9 @@ def _row(sql: Sql, id: str, tables: str = "ap2_images") -> Any:
 
 
 def _item(row: Any, blind: bool) -> Item:
-    named = row["id"], row["model"], str(row["version"]), row["name"], "audit" if row["audit"] else "review"
-    if blind:
-        return Item(*named, None, [], None)
-    return Item(*named, row["answer"], json.loads(row["short_list"]), row["review_reason"])
+    named = row["id"], row["model"], str(row["version"]), row["name"]
+    said = (None, [], None) if blind else (row["answer"], json.loads(row["short_list"]), row["review_reason"])
+    return Item(*named, "audit" if row["audit"] else "review", *said)
 
 
 def _classes(sql: Sql, model: str) -> list[str]:
@@ -173,8 +179,8 @@ def _hold(sql: Sql, id: str, holder: str | None) -> None:
 def _move(sql: Sql, row: Any, state: int, label: str | None) -> None:
     update = "UPDATE ap2_images SET state = :state, label = :label, labelled_at = :now WHERE id = :id"
     sql(update, id=row["id"], state=state, label=label, now=time.time())
-    _count(sql, row, -1)
-    _count(sql, {**row, "state": state}, +1)
+    _count(sql, [row], -1)
+    _count(sql, [{**row, "state": state}], +1)
     for check in sql("DELETE FROM ap2_checks WHERE id = :id RETURNING *", id=row["id"]).mappings().all():
         _add(sql, "ap2_rates", check, _PROMISE, audits=-1, events=-check["event"])
 
@@ -183,36 +189,43 @@ def _add(sql: Sql, table: str, row: Any, key: Sequence[str], **amounts: int) -> 
     """To the table's totals that have the `key` of `row`."""
     sums = ", ".join(f"{name} = {table}.{name} + :{name}" for name in amounts)
     values = {name: row[name] for name in key} | amounts
-    _insert(sql, table, values, f"({', '.join(key)}) DO UPDATE SET {sums}")
+    _insert(sql, table, [values], f"({', '.join(key)}) DO UPDATE SET {sums}")
 
 
-def _count(sql: Sql, row: Any, sign: int) -> None:
-    _add(sql, "ap2_totals", row, ("model", "state"), images=sign, size=sign * row["size"])
+def _count(sql: Sql, rows: Sequence[Any], sign: int) -> None:
+    for model, state in {(row["model"], row["state"]) for row in rows}:
+        sizes = [row["size"] for row in rows if (row["model"], row["state"]) == (model, state)]
+        total = {"model": model, "state": state}
+        _add(sql, "ap2_totals", total, list(total), images=sign * len(sizes), size=sign * sum(sizes))
 
 
-def _delete(sql: Sql, row: Any) -> None:
-    sql("DELETE FROM ap2_images WHERE id = :id", id=row["id"])
-    _count(sql, row, -1)
+def _delete(sql: Sql, rows: Sequence[Any]) -> None:
+    if rows:
+        sql("DELETE FROM ap2_images WHERE id IN :ids", ids=[row["id"] for row in rows])
+        _count(sql, rows, -1)
 
 
 def _drop(sql: Sql, max_bytes: float, oldest: float, at_most: int) -> Counter[str]:
     """Unlabelled reviews go before unlabelled audits, and the oldest first."""
-    excess, dropped = int(sql("SELECT sum(size) FROM ap2_totals").scalar() or 0) - max_bytes, Counter[str]()
+    excess = int(sql("SELECT sum(size) FROM ap2_totals").scalar() or 0) - max_bytes
+    dropped: Counter[str] = Counter()
+    rows: list[Any] = []
     for state in (REVIEW, AUDIT):
         query = "SELECT * FROM ap2_images WHERE state = :state" + " AND created < :oldest" * (excess <= 0)
-        values = {"state": state, "oldest": oldest, "limit": at_most - dropped.total()}
-        for row in sql(f"{query} ORDER BY created LIMIT :limit", **values).mappings().all():
+        values = {"state": state, "oldest": oldest, "limit": at_most - len(rows)}
+        for row in sql(f"{query} ORDER BY created LIMIT :limit", **values).mappings():
             if row["created"] < oldest or excess > 0:
                 dropped["age" if row["created"] < oldest else "size"] += 1
                 excess -= row["size"]
-                _delete(sql, row)
+                rows.append(row)
+    _delete(sql, rows)
     return dropped
 
 
 def _check(sql: Sql, row: Any, check: audits.Check) -> None:
     """Records the check, and stops the version if it shows the promise to be broken."""
     values = {name: row[name] for name in ("id", "model", "version", "created")} | check._asdict()
-    _insert(sql, "ap2_checks", values)
+    _insert(sql, "ap2_checks", [values])
     _add(sql, "ap2_rates", values, _PROMISE, audits=1, events=check.event)
     if not (check.event and check.promised):
         return

@@ -81,9 +81,9 @@ class Reviews:
                 short_list = [classes[k] for k in columns[RANKING][i, :_SHORT_LIST]]
                 promises = options.model_dump_json(include={"max_error", "max_miss"})
                 answer = columns["label"][i], short_list, why, promises, bool(decisions[i] == ACCEPT)
-                file = await _file(request, i, decoder)
+                name, data = await _file(request, i, decoder)
                 drawn = audit, audit or bool(reason), time.time()
-                self._keep(Entry(id, model.name, model.version, classes, *file, *answer, *drawn))
+                self._keep(Entry(id, model.name, model.version, classes, name, data, *answer, *drawn))
         added = {"id": np.array(ids, object), "audit": np.array(audits)}
         return Answers({method: one | added for method, one in answers.columns.items()}, answers.timings_ms)
 

@@ -22,6 +22,8 @@ def upgrade() -> None:
     # Apart from the rest, which a label or a lease rewrites.
     image = Column("id", Text, ForeignKey("ap2_images.id", ondelete="CASCADE"), primary_key=True)
     op.create_table("ap2_files", image, Column("data", LargeBinary))
+    if op.get_bind().dialect.name == "postgresql":  # or it would try to compress each JPEG
+        op.execute("ALTER TABLE ap2_files ALTER data SET STORAGE EXTERNAL")
     # Kept in step with the images, so that nothing has to count them.
     _table("ap2_totals", {"model": Text, "state": BigInteger}, *_columns(BigInteger, "images size"))
     _table(

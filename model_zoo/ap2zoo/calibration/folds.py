@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from tqdm import tqdm
 
 from ap2serve.bundle.preprocessing import Preprocessing
-from ap2zoo.data.fingerprints import fingerprints, relatives
 from ap2zoo.data.images import Pixels
 from ap2zoo.data.items import with_items
 from ap2zoo.data.splits import one_label_each
@@ -20,7 +20,7 @@ from ap2zoo.ir.run import run_moments
 from ap2zoo.lowering.stem import Stem
 from ap2zoo.moments.base import Moments
 
-FOLDS = 5
+FOLDS = 10
 _BATCH = 8
 
 
@@ -46,10 +46,12 @@ def with_folds(data: Pixels, seed: int) -> Pixels:
     return replace(data, folds=(np.argsort(order) % FOLDS)[item])
 
 
-def without_leaks(data: Pixels) -> Pixels:
-    """A long chain of related photos, such as a video, is cut into several items. Those at a cut only train."""
+def without_leaks(data: Pixels, links: NDArray[np.int64]) -> Pixels:
+    """A long chain of related photos, such as a video, is cut into several items. Those at a cut only train.
+
+    `links` are the pairs of related rows.
+    """
     items, folds = np.asarray(data.items), np.asarray(data.folds)
-    links = relatives(data.values, fingerprints(data.values))
     leaks = np.isin(items, items[links[folds[links[:, 0]] != folds[links[:, 1]]]])
     return replace(data, picked=leaks if data.picked is None else leaks | data.picked)
 

@@ -12,6 +12,7 @@ from ap2zoo.likelihood import Likelihood
 GRID = torch.logspace(-2, 2, 41, base=2)  # from 1/4 to 4, with 1 in the middle
 # A parameter that means nothing still gains half a nat on the data that it was fitted to.
 _LEAST_GAIN_NATS = 1.0
+_MOST_LOGITS = 2e6  # of images times classes: 2,000 images in random order settle one number
 _CACHED_VALUES = 1 << 18  # with 1,000 classes, staying in the cache is three times as fast
 
 
@@ -21,8 +22,11 @@ def fit_temperature(
     least_gain_nats: float = _LEAST_GAIN_NATS,
 ) -> float:
     """Minimises the NLL over batches of logits (images, classes, samples) and labels."""
-    losses = torch.zeros(len(GRID), dtype=torch.float64)
+    losses, seen = torch.zeros(len(GRID), dtype=torch.float64), 0
     for logits, labels in batches:
+        if seen >= _MOST_LOGITS:
+            break
+        seen += logits.shape[0] * logits.shape[1]
         rows = max(_CACHED_VALUES // logits[0].numel(), 1)
         for part, truth in zip(logits.split(rows), labels.split(rows), strict=True):
             losses += torch.stack([likelihood.sampled_nll(part / tried, truth).sum() for tried in GRID])

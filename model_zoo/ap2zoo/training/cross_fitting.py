@@ -11,7 +11,7 @@ from ap2serve.bundle.preprocessing import Preprocessing
 from ap2zoo.calibration.folds import FOLDS, FoldHeads, features_of, with_folds, without_leaks
 from ap2zoo.calibration.parts import Parts, divide
 from ap2zoo.data.data_set import DataSet
-from ap2zoo.data.fingerprints import fingerprints
+from ap2zoo.data.fingerprints import fingerprints, relatives
 from ap2zoo.data.images import Pixels
 from ap2zoo.data.items import described, unseen
 from ap2zoo.ir.network import Network
@@ -47,7 +47,7 @@ def train_head(
 
 def divide_for_head(data: Pixels, seed: int) -> tuple[Pixels, Parts]:
     """The photos to train on, with their folds. Only plenty of items give up a held-out part."""
-    data = without_leaks(with_folds(data, seed))
+    data = without_leaks(with_folds(data, seed), relatives(data.values, fingerprints(data.values)))
     parts = divide(data, seed, may_cross_fit=True)
     if parts.guarantee == "cross-fitted":
         return data, parts

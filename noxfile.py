@@ -36,7 +36,7 @@ def entry(name, folder, *steps, inputs=PROJECT, using=None):
 # fmt: off
 entry("cpu", ".venv-cpu", f"{PIP} -e '.[cpu]'")
 entry("gpu", ".venv-gpu", f"{PIP_CUDA} -e '.[gpu]'")
-entry("dev", ".venv", f"{PIP} -e '.[cpu,zoo,hf,dev]'")
+entry("dev", ".venv", f"{PIP} -e '.[cpu,zoo,dev]'")
 entry("gpu-dev", ".venv-gpu-dev", f"{PIP_CUDA} -e '.[gpu,zoo,dev]'")
 # With no torch, which shows that Ray needs none.
 entry("cluster", ".venv-cluster", f"{PIP} -e '.[cpu,ray]' flask flask-cors httpx 'moto[s3]' psutil pytest")
@@ -48,7 +48,7 @@ entry("deploy", ".venv-deploy",
 entry("oldest", ".venv-oldest",
       r"""grep -oE '"[a-z0-9-]+(\[[a-z,]+\])?>=[0-9.]+' pyproject.toml """
       r"""| sed -E 's/"|\[.*\]//g; s/>=/==/; /setuptools/d' > .venv-oldest/constraints.txt""",
-      "AP2_BUILD_CUDA=0 pip install -c .venv-oldest/constraints.txt -e '.[cpu,zoo,timm,hf,dev]'")
+      "AP2_BUILD_CUDA=0 pip install -c .venv-oldest/constraints.txt -e '.[cpu,zoo,timm,dev]'")
 entry("kserve", ".venv-client-kserve", "pip install --no-compile kserve==0.21.0", inputs="")
 entry("mlserver", ".venv-client-mlserver", "pip install --no-compile mlserver==1.7.1 uvloop==0.21.0", inputs="")
 entry("peers", ".venv-peers",

@@ -9,6 +9,7 @@ FOLDER holds flowers/, tiles/, tiles.csv and cifar10/test/. The figures are in d
 import csv
 import logging
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -41,7 +42,7 @@ from ap2zoo.training import backbones
 from ap2zoo.training.cross_fitting import trained_heads
 from ap2zoo.training.recipe import Recipe
 from benchmarks.limits import Limits
-from benchmarks.promises import CACHE, COVERAGE, World
+from benchmarks.promises import CACHE, COVERAGE, World, long_tail
 
 MAX_ERRORS, MAX_MISSES = (0.02, 0.05, 0.1, 0.2), (0.1, 0.2, 0.3)
 RULES = [("max_error", rate) for rate in MAX_ERRORS] + [("max_miss", rate) for rate in MAX_MISSES]
@@ -72,6 +73,11 @@ def world_of(name, folder):
         labels, rows = np.unique(names, return_inverse=True)[1], np.arange(len(files))
         photos = Pixels(np.zeros((len(files), 0), np.uint8), labels, rows, items=kept["items"])
         return World(photos, kept["features"], truth), kept["links"]
+
+
+def rare_classes():
+    photos, features, truth = long_tail()
+    return World(replace(photos, items=truth), features.astype(np.float32), truth)
 
 
 def scores_of(logits):
@@ -152,7 +158,8 @@ def nll(probabilities, labels):
 
 def measure(world, links, items, draws, peer_draws, limits, exported=None):
     classes, own, peers, covered, nlls = world.photos.labels.max() + 1, [], [], [], []
-    head = trace(nn.Sequential(nn.Dropout(Recipe().dropout), nn.Linear(768, classes)), (768,))
+    size = world.features.shape[1]
+    head = trace(nn.Sequential(nn.Dropout(Recipe().dropout), nn.Linear(size, classes)), (size,))
     pool = np.arange(exported or 0, len(world.truth))
     if exported:
         rows = np.arange(exported)
@@ -205,6 +212,8 @@ def main(folder, sets, draws, peer_draws):
         if name != "tiles":
             print(f"{name}: 300 items calibrate a model that 300 others trained")
             measure(world, links, 300, draws, 0, limits, exported=300)
+    print("long tail: 600 items")
+    measure(rare_classes(), np.zeros((0, 2), int), 600, draws, 0, limits)
     limits.exit()
 
 

@@ -60,6 +60,7 @@ async def about(request: Request) -> dict[str, object]:
         "max_miss": settings.max_miss,
         "max_samples": settings.max_samples,
         "max_body_bytes": settings.max_body_bytes,
+        "has_store": settings.store is not None,
     }
 
 

@@ -59,17 +59,21 @@ function show(model, rows, maxError) {
   };
   count();
   byId("batch-rates").hidden = !maxError;
-  byId("batch-promise").textContent = maxError
+  // What holds for them all, such as a broken promise, is said once.
+  const notes = new Set(rows.filter(({ main }) => main).map(({ note }) => note));
+  const [shared] = notes.size === 1 ? notes : [];
+  const promise = maxError
     ? `On images like those that the model was calibrated on, at most ${rate(maxError)} of accepted answers are wrong (at 95% confidence).`
     : "This model promises no error rate, so none of its answers is accepted.";
+  byId("batch-promise").textContent = shared || promise;
   for (const [id, decision] of [["to-review", "review"], ["accepted", "accept"], ["unread", undefined]]) {
     byId(id).hidden = !having(decision).length;
-    byId(id).lastElementChild.replaceChildren(...having(decision).map((row) => card(model, row, count)));
+    byId(id).lastElementChild.replaceChildren(...having(decision).map((row) => card(model, row, shared, count)));
   }
   byId("save").onclick = () => save(model, rows);
 }
 
-function card(model, row, onChange) {
+function card(model, row, sharedNote, onChange) {
   const { file, view, main, note, answer } = row;
   if (!main) return element("li", {}, named(file.name), ": ", note);
   const picture = element("canvas", { width: view.bitmap.width, height: view.bitmap.height, role: "img", ariaLabel: file.name });
@@ -90,7 +94,7 @@ function card(model, row, onChange) {
     onChange();
   };
   const likely = model.multilabel ? "" : `, ${percent(main.confidence)}`;
-  item.append(element("small", {}, "Model: ", named(answer.join(", ") || "no label"), likely), element("small", {}, note));
+  item.append(element("small", {}, "Model: ", named(answer.join(", ") || "no label"), likely), element("small", {}, sharedNote ? "" : note));
   return item;
 }
 

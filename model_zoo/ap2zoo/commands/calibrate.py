@@ -15,7 +15,7 @@ from ap2zoo.calibration.pipeline import CalibrationOptions
 from ap2zoo.commands.common import DATA_HELP, calibration_options, refuse_classifier_options, zoo_command
 from ap2zoo.commands.reading import data_options
 from ap2zoo.data.options import DataOptions
-from ap2zoo.data.sources import open_data
+from ap2zoo.data.sources import only_table, open_data
 from ap2zoo.publish.publishing import publish, reopened
 from ap2zoo.tables import regression
 from ap2zoo.tasks.choice import TASKS
@@ -26,7 +26,8 @@ from ap2zoo.tasks.choice import TASKS
 @click.option(
     "--data",
     required=True,
-    help=f"Images that were not trained on. {DATA_HELP} For a regression, a CSV table.",
+    multiple=True,
+    help=f"Images that were not trained on. {DATA_HELP} Repeatable. For a regression, a CSV table.",
 )
 @click.option(
     "--out",
@@ -41,13 +42,15 @@ from ap2zoo.tasks.choice import TASKS
 @data_options
 @calibration_options
 @zoo_command
-def calibrate(model: str, data: str, reading: DataOptions, out: Path | None, **options: Any) -> None:
+def calibrate(
+    model: str, data: tuple[str, ...], reading: DataOptions, out: Path | None, **options: Any
+) -> None:
     """Refit a bundle's calibration on your own data, into a new version. The old one stays as it is."""
     bundle = open_bundle(resolve(model))
     out = out or _default_out(bundle.path)
     if not isinstance(manifest := bundle.manifest, ImageManifest):
         refuse_classifier_options("calibrate")
-        click.echo(regression.recalibrate(bundle, data, reading, out, options["seed"]))
+        click.echo(regression.recalibrate(bundle, only_table(data), reading, out, options["seed"]))
         return
     chosen = CalibrationOptions(**options | {"precision": options["precision"] or manifest.precision})
     if chosen.keep_match and chosen.exact:

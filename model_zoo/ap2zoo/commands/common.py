@@ -18,7 +18,7 @@ from ap2zoo.terminal import printing
 
 Command = Callable[..., None]
 
-DATA_HELP = "A data set's folder, archive or Parquet, a file of labels, or fashion-mnist, mnist or cifar10."
+DATA_HELP = "A folder, archive, Parquet, file of labels or store, or fashion-mnist, mnist or cifar10."
 
 
 def zoo_command(command: Command) -> Command:

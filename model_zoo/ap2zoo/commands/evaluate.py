@@ -20,7 +20,7 @@ from ap2serve.tasks import open_bundle
 from ap2zoo.commands.common import DATA_HELP, refuse_classifier_options, zoo_command
 from ap2zoo.commands.reading import data_options
 from ap2zoo.data.options import DataOptions
-from ap2zoo.data.sources import open_data
+from ap2zoo.data.sources import named, only_table, open_data
 from ap2zoo.evaluation.comparison import Request, Variant
 from ap2zoo.evaluation.evaluate import USUAL_VARIANTS
 from ap2zoo.evaluation.evaluate import evaluate as report_on
@@ -40,7 +40,8 @@ _COUNT = click.IntRange(0)
 @click.option(
     "--data",
     required=True,
-    help=f"{DATA_HELP} Its test split is used if it has one. For a regression, a CSV table.",
+    multiple=True,
+    help=f"{DATA_HELP} Repeatable. Its test split is used if it has one. For a regression, a CSV table.",
 )
 @click.option("--methods", default=_USUAL_METHODS, help="Each may name a calibration after a colon.")
 @click.option(
@@ -68,7 +69,7 @@ _COUNT = click.IntRange(0)
 @zoo_command
 def evaluate(
     model: str,
-    data: str,
+    data: tuple[str, ...],
     reading: DataOptions,
     methods: str,
     coverage: float | None,
@@ -89,10 +90,13 @@ def evaluate(
     request = Request(variants, coverage, form, **sizes)
     if task := TASKS.get(runtime.manifest.task):
         opened = open_data(data, reading, multilabel=task.several_labels)
-        _emit(report_on(task.measuring, runtime, opened, data, read_trained_on(runtime.bundle), request), out)
+        _emit(
+            report_on(task.measuring, runtime, opened, named(data), read_trained_on(runtime.bundle), request),
+            out,
+        )
     else:
         refuse_classifier_options("evaluate")
-        _emit(regression.evaluate(runtime, data, reading, request), out)
+        _emit(regression.evaluate(runtime, only_table(data), reading, request), out)
 
 
 def _variants(text: str) -> list[Variant]:

@@ -33,6 +33,9 @@ _OPTIONS = (
     ),
     click.option("--group-pattern", metavar="REGEX", help="The same from the path, by the first capture."),
     click.option(
+        "--store-model", metavar="NAME", help="Whose images to take, from a store with several models."
+    ),
+    click.option(
         "--folders",
         type=click.Choice(["classes", "batches"]),
         help="Whether folders name classes, or say nothing about their images.  [default: stop if in doubt]",

@@ -29,7 +29,7 @@ from ap2zoo.data.data_set import DataSet
 from ap2zoo.data.fingerprints import fingerprints
 from ap2zoo.data.items import described
 from ap2zoo.data.options import DataOptions
-from ap2zoo.data.sources import open_data
+from ap2zoo.data.sources import only_table, open_data
 from ap2zoo.frontends.huggingface import DEFAULT_BACKBONE
 from ap2zoo.ir.anatomy import suits_input_noise
 from ap2zoo.likelihood import Likelihood
@@ -107,7 +107,7 @@ def _recipe_option(flag: str, text: str, **details: Any) -> Callable[[Command], 
 
 
 @click.command()
-@click.option("--data", required=True, help=DATA_HELP)
+@click.option("--data", required=True, multiple=True, help=f"{DATA_HELP} Repeatable.")
 @click.option(
     "--out", required=True, type=click.Path(path_type=Path), help="The model's folder; gets a new version."
 )
@@ -190,7 +190,7 @@ def _recipe_option(flag: str, text: str, **details: Any) -> Callable[[Command], 
 @calibration_options
 @zoo_command
 def train(
-    data: str,
+    data: tuple[str, ...],
     reading: DataOptions,
     out: Path,
     task: str,
@@ -218,7 +218,7 @@ def train(
             refuse_classifier_options("train")
         rate = choices["dropout"] if "dropout" in given_flags() else None
         settings = {"dropout": rate, "effort": effort, "seed": choices["seed"]}
-        click.echo(train_table(data, reading, out, target, ignore, category, hidden, **settings))
+        click.echo(train_table(only_table(data), reading, out, target, ignore, category, hidden, **settings))
         return
     device, kind = torch_device(device), image_task(task)
     data_set = open_data(data, reading, multilabel=kind.several_labels)

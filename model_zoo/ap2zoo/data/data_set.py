@@ -48,8 +48,14 @@ class DataSet:
         classes: Sequence[str],
         trained_on: Fingerprints | None,
     ) -> Pixels:
-        """Without the relatives of what a bundle was trained on, or if that is unknown, of the training split."""
+        """The fair ones, without relatives of what a bundle was trained on, or else of the training split."""
         loaded, training = images.load(preprocessing, classes), self.main if self.main_is_training else None
         if training and trained_on is None:
             trained_on = fingerprints(replace(training, labels=None).load(preprocessing, ()).values)
-        return unseen(loaded, trained_on, (training and training.groups) or ())
+        loaded = unseen(loaded, trained_on, (training and training.groups) or ())
+        if not len(fair := loaded.fair_rows):
+            raise DataError(
+                f"None of the {len(loaded)} images that were not trained on is a fair sample of today's traffic. "
+                "Label audits, and raise --audit-share to get more of them."
+            )
+        return loaded if len(fair) == len(loaded) else loaded.take(fair)

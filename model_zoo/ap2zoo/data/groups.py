@@ -37,7 +37,7 @@ def with_groups(data: DataSet, folder: Path, options: DataOptions) -> DataSet:
     if options.group_pattern is not None:
         paths = {name: _paths(images, folder) for name, images in parts.items()}
         for name, images in parts.items():
-            parts[name] = replace(images, groups=_captured(options.group_pattern, paths[name]))
+            parts[name] = replace(images, groups=captured(options.group_pattern, paths[name]))
         if not any(any(images.groups) for images in parts.values()):
             example = next(iter(paths.values()))[0]
             raise DataError(f"--group-pattern {options.group_pattern} matches no path, such as {example}.")
@@ -58,5 +58,5 @@ def _paths(images: Images, folder: Path) -> list[str]:
     ]
 
 
-def _captured(pattern: str, paths: Sequence[str]) -> list[str | None]:
+def captured(pattern: str, paths: Sequence[str]) -> list[str | None]:
     return [(match[1] or None) if (match := re.search(pattern, path)) else None for path in paths]

@@ -88,9 +88,12 @@ class Images:
     def counts(self) -> Counter[str]:
         return Counter(name for names in self.label_sets() for name in names)
 
-    def load(self, preprocessing: Preprocessing, classes: Sequence[str]) -> Pixels:
-        """Decodes every image once. An unreadable file is reported and left out, and so is a rare doubtful one."""
-        labels = None if self.labels is None else self._encoded(classes)
+    def load(self, preprocessing: Preprocessing, classes: Sequence[str], *, numbered: bool = False) -> Pixels:
+        """Decodes every image once. An unreadable file is reported and left out, and so is a rare doubtful one.
+
+        With `numbered`, `files` holds each image's place in `sources`.
+        """
+        labels = None if self.labels is None else self.encoded(classes)
         values = _allocate((len(self), *preprocessing.input_shape))
         readable: list[int] = []
         names: list[str] = []
@@ -116,11 +119,12 @@ class Images:
                 raise DataError("The only image cannot be read.")
             raise DataError(f"None of the {len(self)} images can be read.")
         files = np.array(names, object) if isinstance(self.sources[0], Path) else None
+        files = np.array(readable) if numbered else files
         groups = None if self.groups is None else np.array(self.groups, object)[readable]
         labels = None if labels is None else labels[readable]
         return Pixels(values[: len(readable)], labels, files, groups, picked=picked[readable])
 
-    def _encoded(self, classes: Sequence[str]) -> NDArray[Any]:
+    def encoded(self, classes: Sequence[str]) -> NDArray[Any]:
         sets = self.label_sets()
         indices = class_indices([name for names in sets for name in names], classes, self.vocabulary)
         if all(isinstance(label, str) for label in self.labels or ()):
@@ -128,6 +132,16 @@ class Images:
         matrix = np.zeros((len(self), len(classes)), bool)
         matrix[np.repeat(np.arange(len(self)), [len(names) for names in sets]), indices] = True
         return matrix
+
+
+def joined(parts: Sequence[Images]) -> Images:
+    """All have labels, or none has."""
+    return Images(
+        [source for part in parts for source in part.sources],
+        [label for part in parts for label in part.labels or ()] or None,
+        [group for part in parts for group in part.groups or [None] * len(part)],
+        picked=[picked for part in parts for picked in part.picked or [False] * len(part)],
+    )
 
 
 def presence(labels: NDArray[Any], classes: int) -> NDArray[np.bool_]:

@@ -70,14 +70,8 @@ def first_photos(data: Pixels) -> NDArray[np.int64]:
 
 
 def unseen(data: Pixels, trained_on: Fingerprints | None, groups: Sequence[str | None] = ()) -> Pixels:
-    """Without the items that a model was trained on, which are known by their pictures or their declared groups."""
-    data, trained_groups = with_items(data), set(groups) - {None}
-    items, seen = np.asarray(data.items), np.zeros(len(data), bool)
-    if data.groups is not None:
-        seen[:] = [group in trained_groups for group in data.groups]
-    if trained_on is not None:
-        seen[relatives(data.values, trained_on)[:, 0]] = True
-    seen = np.isin(items, items[seen])
+    """Without the items that a model was trained on."""
+    seen = trained_rows(data := with_items(data), trained_on, groups)
     if seen.all():
         raise DataError(
             f"All {len(data)} images were trained on, or are related to such images. Give photos of other items."
@@ -86,6 +80,18 @@ def unseen(data: Pixels, trained_on: Fingerprints | None, groups: Sequence[str |
         return data
     log.info("Left out %d of %d images, which were trained on or are related to such.", seen.sum(), len(data))
     return data.take(np.flatnonzero(~seen))
+
+
+def trained_rows(
+    data: Pixels, trained_on: Fingerprints | None, groups: Sequence[str | None] = ()
+) -> NDArray[np.bool_]:
+    """Those of the items that a model was trained on, which are known by their pictures or their declared groups."""
+    items, seen, trained_groups = np.asarray(data.items), np.zeros(len(data), bool), set(groups) - {None}
+    if data.groups is not None:
+        seen[:] = [group in trained_groups for group in data.groups]
+    if trained_on is not None:
+        seen[relatives(data.values, trained_on)[:, 0]] = True
+    return np.isin(items, items[seen])
 
 
 def described(data: Pixels) -> str:

@@ -20,6 +20,7 @@ class DataOptions:
     encoding: str | None = None
     group_column: str | None = None
     group_pattern: str | None = None
+    store_model: str | None = None
     folders: Literal["classes", "batches"] | None = None
     spellings: Literal["merge", "keep"] | None = None
     total_rows: Literal["drop", "keep"] | None = None

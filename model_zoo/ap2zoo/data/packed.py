@@ -45,8 +45,7 @@ def unpacked(path: Path, options: DataOptions) -> Path:
         files = _parquet_files(shards or [path], options.image_column)
     else:
         files = (_zip_files if kind == "zip" else _tar_files)(path, encoding)
-    temporary = tempfile.mkdtemp(prefix="ap2-")
-    atexit.register(shutil.rmtree, temporary, ignore_errors=True)
+    temporary = temporary_folder()
     folder = Path(temporary, packed[1].strip(".") if packed else path.resolve().name)
     try:
         _write(files, folder, path)
@@ -60,6 +59,12 @@ def unpacked(path: Path, options: DataOptions) -> Path:
             "Fetch it again if it is damaged. If that disk is full, point TMPDIR at another."
         ) from error
     return folder
+
+
+def temporary_folder() -> Path:
+    folder = tempfile.mkdtemp(prefix="ap2-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
 
 
 def _write(files: _Files, folder: Path, source: Path) -> None:

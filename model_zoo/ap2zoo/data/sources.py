@@ -4,21 +4,26 @@ import logging
 import os
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from ap2serve.errors import DataError
+from ap2serve.review import location
 from ap2serve.text import counted
 from ap2zoo.data import cifar, groups
 from ap2zoo.data.data_set import DataSet
 from ap2zoo.data.idx import read_idx
-from ap2zoo.data.images import Images
+from ap2zoo.data.images import Images, joined
 from ap2zoo.data.label_files import Entry, read_label_file
 from ap2zoo.data.label_names import usual_spellings
 from ap2zoo.data.layouts import FolderReader, Labelled, Unlabelled, by_split
 from ap2zoo.data.options import DataOptions
 from ap2zoo.data.packed import unpacked
 from ap2zoo.data.published import PUBLISHED, fetch
+from ap2zoo.data.store import read_store
 
 log = logging.getLogger(__name__)
 
@@ -26,29 +31,85 @@ _CLASSES_SHOWN = 20
 _NO_OPTIONS = DataOptions()
 
 
-def open_data(source: str | Path, options: DataOptions = _NO_OPTIONS, *, multilabel: bool = False) -> DataSet:
-    """A published name, a label file, a folder or an archive, as docs/data.md lists them.
+def open_data(
+    sources: str | Path | Sequence[str], options: DataOptions = _NO_OPTIONS, *, multilabel: bool = False
+) -> DataSet:
+    """Each source is a published name, a label file, a folder, an archive or a store, as docs/data.md lists them.
 
     With `multilabel`, each image's label is a tuple of names. Without it, an image with several is an error.
     """
     groups.check_options(options)
-    path = Path(source).expanduser()
-    if not path.exists():
-        if str(source) not in PUBLISHED:
-            raise DataError(f"{source} is no file or folder, and none of {', '.join(PUBLISHED)}.")
-        path = fetch(str(source))
-    path = unpacked(path, options)
-    folder = Path(options.image_folder or (path.parent if path.is_file() else path)).expanduser()
-    data = groups.with_groups(_open(path, options, multilabel), folder, options)
-    data = _with_vocabulary(data, multilabel)
+    sources = [str(sources)] if isinstance(sources, str | Path) else sources
+    sets = [_open_files(source, options, multilabel) for source in sources if not location.is_store(source)]
+    if multilabel and len(sets) < len(sources):
+        raise DataError("A store has one label for each image, so it is no data for a multi-label model.")
+    stores = [read_store(source, options) for source in sources if location.is_store(source)]
+    data = _with_vocabulary(_joined(sets, stores, options) if stores or sets[1:] else sets[0], multilabel)
     parts = {
         "train" if data.main_is_training else "all": data.main,
         "validation": data.validation,
         "test": data.test,
     }
     lines = [f"  {name}: {_described(images)}" for name, images in parts.items() if images]
-    log.info("%s", "\n".join([f"Read {source}", *lines]))
+    if picked := sum(data.main.picked or ()):
+        lines.append(
+            f"  Of those, {picked} were doubtful or came before a broken promise, so they can only train."
+        )
+    log.info("%s", "\n".join([f"Read {named(sources)}", *lines]))
     return data
+
+
+def named(sources: Sequence[str]) -> str:
+    """With no password."""
+    return " and ".join(map(location.shown, sources))
+
+
+def only_table(sources: Sequence[str]) -> str:
+    if len(sources) > 1 or location.is_store(sources[0]):
+        raise DataError("A regression takes one CSV table as --data.")
+    return sources[0]
+
+
+def _joined(sets: list[DataSet], stores: list[tuple[Images, bool]], options: DataOptions) -> DataSet:
+    """Split by split. Where there is a validation split, it gets the fair images of the stores."""
+    mains, validations, tests = (
+        [getattr(one, split) for one in sets] for split in ("main", "validation", "test")
+    )
+    is_split = any(one.main_is_training for one in sets)
+    if any(broken for _, broken in stores):  # the other photos no longer show what the traffic is like
+        mains = [replace(part, picked=[True] * len(part)) for part in mains + validations if part]
+        validations, tests, is_split = [], [], False
+    for images, _ in stores:
+        apart = ~np.array(images.picked) & any(validations)
+        mains.append(images.take(np.flatnonzero(~apart)))
+        validations.append(images.take(np.flatnonzero(apart)))
+    present = [part for part in mains + validations + tests if part]
+    if len({part.labels is None for part in present}) > 1:
+        raise DataError("One --data has labels and another has none. Leave one out.")
+    spelling = usual_spellings([part.counts() for part in present], options.spellings)
+    main, validation, test = (
+        joined([_respelled(part, spelling) for part in parts if part])
+        for parts in (mains, validations, tests)
+    )
+    classes = _classes(main or validation or test)
+    classes = next((list(one.classes) for one in sets if set(one.classes) == set(classes)), classes)
+    return DataSet(main, classes, validation or None, test or None, is_split)
+
+
+def _respelled(images: Images, spelling: dict[str, str]) -> Images:
+    sets = [tuple(spelling[name] for name in names) for names in images.label_sets()]
+    return replace(images, labels=[names[0] if len(names) == 1 else names for names in sets])
+
+
+def _open_files(source: str, options: DataOptions, multilabel: bool) -> DataSet:
+    path = Path(source).expanduser()
+    if not path.exists():
+        if source not in PUBLISHED:
+            raise DataError(f"{source} is no file or folder, and none of {', '.join(PUBLISHED)}.")
+        path = fetch(source)
+    path = unpacked(path, options)
+    folder = Path(options.image_folder or (path.parent if path.is_file() else path)).expanduser()
+    return groups.with_groups(_open(path, options, multilabel), folder, options)
 
 
 def _open(path: Path, options: DataOptions, multilabel: bool) -> DataSet:

@@ -10,7 +10,7 @@ from ap2serve.promises.scores import Floats
 from ap2zoo.calibration.statistics import Ranking
 from ap2zoo.evaluation import metrics
 
-_Z = 1.96
+Z_95 = 1.96
 _RESAMPLES = 100
 _ERRORS_FOR_DELONG = 20
 
@@ -23,7 +23,7 @@ class Measured(TypedDict):
 
 def wilson(value: float, count: float) -> Measured:
     """Wilson's interval, which has a width even at 0 and 1."""
-    weight = _Z**2 / count
+    weight = Z_95**2 / count
     centre, half = value + weight / 2, math.sqrt(weight * value * (1 - value) + weight**2 / 4)
     low, high = (centre - half) / (1 + weight), (centre + half) / (1 + weight)
     return Measured(value=value, low=min(max(low, 0), value), high=max(min(high, 1), value))
@@ -35,7 +35,9 @@ def share(events: NDArray[np.bool_]) -> Measured | None:
 
 def normal(value: float, standard_error: float) -> Measured:
     """Of a figure that cannot be negative."""
-    return Measured(value=value, low=max(value - _Z * standard_error, 0), high=value + _Z * standard_error)
+    return Measured(
+        value=value, low=max(value - Z_95 * standard_error, 0), high=value + Z_95 * standard_error
+    )
 
 
 def mean(values: NDArray[Any]) -> Measured | None:

@@ -27,6 +27,7 @@ _SUMMARIES = {
     "export": "Turn a trained classifier into a bundle (zoo extra).",
     "calibrate": "Refit a bundle's calibration on new data (zoo extra).",
     "evaluate": "Compare the quality of the methods (zoo extra).",
+    "compare": "Say whether a new version is better than the old (zoo extra).",
     "diagnose": "Compare AP1 and AP2 with sampling, layer by layer (zoo extra).",
 }
 

@@ -1,0 +1,111 @@
+"""A review store as a data set, alone and joined."""
+
+import json
+import socket
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from ap2serve.bundle.preprocessing import Preprocessing
+from ap2serve.errors import Ap2Error
+from ap2serve.review.store import Store
+from ap2zoo.calibration.parts import calibration_parts
+from ap2zoo.data.options import DataOptions
+from ap2zoo.data.sources import open_data
+from tests.serve.helpers import encoded
+from tests.serve.review.stores import NO_LIMITS, entry, filled_store
+from tests.zoo.shapes import SIDE, bars, class_folders
+
+CLASSES = ["class 0", "class 1", "class 2"]
+GREY = Preprocessing(input_shape=(1, SIDE, SIDE), mean=(0,), std=(1,))
+
+
+def rows(count, seed, fair):
+    return [
+        (encoded(Image.fromarray(one)), f"class {k}", fair) for one, k in zip(*bars(count, seed), strict=True)
+    ]
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    return str(
+        filled_store(tmp_path_factory.mktemp("store") / "review.db", rows(12, 5, False) + rows(45, 6, True))
+    )
+
+
+def test_doubtful_images_join_the_first_photos_but_never_certify(store, tmp_path):
+    first = class_folders(tmp_path, 9, [name.upper() for name in CLASSES])
+    data = open_data([str(first), store])
+    assert (data.classes, len(data.main), sum(data.main.picked)) == (CLASSES, 66, 12)
+    parts = calibration_parts(data, GREY, CLASSES, 0)
+    used = {one.tobytes() for part in parts for one in part.values}
+    assert used == {one.tobytes() for count, seed in [(9, 1), (45, 6)] for one in bars(count, seed)[0]}
+
+
+def test_a_validation_split_gets_the_fair_images_and_a_test_split_stays_apart(store, tmp_path):
+    for seed, split in enumerate(("train", "val", "test")):
+        class_folders(tmp_path / split, 3 + 3 * seed, CLASSES, seed)
+    data = open_data([store, str(tmp_path)])
+    assert [len(part) for part in (data.main, data.validation, data.test)] == [3 + 12, 6 + 45, 9]
+    assert not any(data.validation.picked)
+
+
+def test_after_a_broken_promise_only_later_images_certify(tmp_path):
+    path, first = str(tmp_path / "review.db"), str(class_folders(tmp_path / "first", 6))
+    with Store(path, create=True) as store:
+        failures = [entry(number) for number in range(12)]
+        store.add(failures, *NO_LIMITS)
+        tripped = next(k for k, one in enumerate(failures, 1) if store.label(one.id, "dog") or store.stops())
+        store.label(failures[-1].id, "dog")
+        assert open_data([first, path]).main.picked == [True] * (6 + tripped) + [False]
+        store.lift("m", 1)
+        assert not any(open_data([first, path]).main.picked)
+
+
+def test_stored_names_give_the_items(tmp_path):
+    path = filled_store(tmp_path / "review.db", rows(2, 0, True), name="ward/patient7-a.png")
+    assert open_data(path, DataOptions(group_pattern=r"patient(\d+)")).main.groups == ["7", "7"]
+
+
+def test_what_cannot_be_used_is_refused_with_the_way_out(store, tmp_path):
+    mixed = filled_store(
+        filled_store(tmp_path / "two.db", rows(3, 0, False)), rows(2, 1, True), model="other"
+    )
+    assert len(open_data(mixed, DataOptions(store_model="other")).main) == 2
+    doubtful = open_data(mixed, DataOptions(store_model="m"))
+    Image.fromarray(np.zeros((9, 9), np.uint8)).save(tmp_path / "unlabelled.png")
+    for words, attempt in {
+        "--store-model": lambda: open_data(mixed),
+        "--audit-share": lambda: calibration_parts(doubtful, GREY, CLASSES, 0),
+        "no labels yet": lambda: open_data(filled_store(tmp_path / "empty.db", [])),
+        "multi-label": lambda: open_data(store, multilabel=True),
+        "another has none": lambda: open_data([store, str(tmp_path)]),
+    }.items():
+        with pytest.raises(Ap2Error, match=words):
+            attempt()
+
+
+def test_evaluate_measures_on_the_fair_images_and_its_report_has_no_password(
+    ap2, trained, store, monkeypatch
+):
+    monkeypatch.setattr("ap2serve.review.store.Store", lambda _: Store(store))
+    url, quick = "postgresql://me:hunter2@127.0.0.1/ap2", ("--reference-images", 0, "--corrupted-images", 0)
+    result = ap2(
+        "evaluate", "--model", trained, "--data", url, "--methods", "ap2", "--format", "json", *quick
+    )
+    report = json.loads(result.stdout)
+    assert (report["images"], report["data"]) == (45, "postgresql://127.0.0.1/ap2")
+    assert "hunter2" not in result.output
+
+
+@pytest.mark.parametrize(
+    "form", ["postgresql://me:hunter2@{}/a", "mysql://me:hunter2@{}/a", "postgres://me:hun/ter2@{}"]
+)
+def test_no_error_repeats_a_password(ap2, tmp_path, form):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = form.format(f"127.0.0.1:{closed.getsockname()[1]}")
+        for more in ([], ["--target", "price"], ["--task", "multilabel"]):
+            result = ap2("train", "--data", url, "--out", tmp_path / "model", *more)
+            assert result.exit_code == 1 and "ter2" not in result.output

@@ -10,7 +10,7 @@ from ap2serve.api import several, taking_options
 from ap2serve.errors import Ap2Error, ImageError, OptionError, counted_as
 from ap2serve.images.loading import ImageSource, as_file
 from ap2serve.inference.files import BATCH_SIZE, name_of
-from ap2serve.inference.options import OPTIONS, Options, parse_options
+from ap2serve.inference.options import OPTIONS, Options, as_text, parse_options
 from ap2serve.tasks.replies import Reply
 
 _BATCH_BYTES = 8_000_000
@@ -69,8 +69,8 @@ class Client:
 
     def _ask(self, uploads: list[_Upload], options: Options) -> Reply:
         fields: list[tuple[str, Any]] = [("file", (name, content)) for _, name, content in uploads]
-        for option, value in options.model_dump(mode="json", exclude_unset=True, exclude_none=True).items():
-            fields.append((option, ",".join(value) if isinstance(value, list) else str(value)))
+        given = options.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+        fields += [(option, str(as_text(value))) for option, value in given.items()]
         try:
             response = self._pool.request("POST", f"{self._url}/predict", fields=fields, redirect=False)
         except urllib3.exceptions.HTTPError as error:

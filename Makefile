@@ -42,6 +42,7 @@ check-ort-api: ; $(CXX) -std=c++17 -fsyntax-only -I "$(ORT_INCLUDE)" service/ker
 # The benchmarks, a line each. docs/measurements/ has their figures.
 check-promises: env-timm ; $(BENCHMARKS).promises $(ARGS)
 check-uncertainty check-decisions: check-%: env-dev ; $(BENCHMARKS).$* $(ARGS)
+check-review-loop: env-dev ; $(BENCHMARKS).review_loop $(ARGS)
 check-coverage-alert: env-dev ; $(BENCHMARKS).coverage_alert
 check-drift: env-timm ; $(BENCHMARKS).drift $(ARGS)
 check-own-model: env-dev ; $(BENCHMARKS).own_model.small $(ARGS)

@@ -99,6 +99,7 @@ def test_batches_shrink_to_the_servers_limits_and_errors_point_to_their_image(st
     assert failure(client, [*SAMPLES, b"no picture"]) == ("unsupported_format", 10)
     assert failure(client, [SAMPLES[0], padded * 9]) == ("body_too_large", 1)
     assert failure(client, [SAMPLES[0], "missing.png"]) == ("invalid_image", 1)
+    assert client.predict(SAMPLES[0], max_miss={"Shirt": 0.1}).options.max_miss == {"Shirt": 0.1}
     assert failure(client, []) == ("no_images", None)
     assert failure(client, SAMPLES, model="other") == ("unknown_model", None)
     assert failure(Client(strict_server.url), SAMPLES) == ("unauthorized", None)

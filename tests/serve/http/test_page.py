@@ -447,3 +447,14 @@ def test_twenty_images_are_sorted_corrected_and_saved_as_text(visit, server):
     wanted = dict.fromkeys(files, ("", "")) | {name: (answers[name]["label"], "model") for name in accepted}
     wanted |= {doubted[0]: ("Coat", "person"), accepted[0]: ("Sandal", "person")}
     assert [(row["label"], row["labelled_by"]) for row in rows] == list(wanted.values())
+
+
+@pytest.mark.parametrize("slow", [False])
+def test_the_promise_can_be_about_one_class(visit, server):
+    tab = visit(server).settle().pick(TROUSER).settle()
+    tab["#among"].select_option("Shirt")
+    tab.settle()["#rate"].select_option("0.1")
+    assert server.predict(SAMPLES[TROUSER], max_miss="Shirt:0.1")["decision"] == "accept"
+    expect(tab["#reason"]).to_contain_text(
+        "on, at most 10% of the Shirt images are accepted under another label"
+    )

@@ -1,8 +1,9 @@
 // Several images at once: sorted into accepted and to review, corrected by the user, and saved as CSV.
 
-import { byId, counted, element, named, number, percent, rate } from "./elements.js";
+import { byId, counted, element, named, number, percent } from "./elements.js";
 import { loadView } from "./picture.js";
 import { Failure, fetchJson } from "./server.js";
+import { promised } from "./verdict.js";
 
 const MOST_FILES = 100;
 const COLUMNS = ["name", "label", "labelled_by", "decision", "model_label", "confidence", "note"];
@@ -27,7 +28,7 @@ export async function sortFiles(model, files, options, signal) {
     byId("waiting").textContent = `Image ${rows.length + 1} of ${files.length}…`;
     rows.push(await judged(model, file, options, signal));
   }
-  show(model, rows, options.max_error);
+  show(model, rows);
 }
 
 async function judged(model, file, options, signal) {
@@ -39,7 +40,7 @@ async function judged(model, file, options, signal) {
     const [main] = reply.predictions;
     const note = view.reviewReason ?? main.review_reason ?? (main.unfamiliar ? "Unlike the images that the model knows." : "");
     const decision = main.decision === "accept" && !note ? "accept" : "review";
-    return { file, view, main, note, decision, answer: main.labels ?? [main.label] };
+    return { file, view, main, note, decision, options: reply.options, answer: main.labels ?? [main.label] };
   } catch (error) {
     if (!(error instanceof Failure) || error.needsKey || error.mayPass) throw error;
     return { file, note: error.message };
@@ -51,21 +52,18 @@ function corrected(model, { file }) {
   return labels?.every((label) => model.classes.includes(label)) ? labels : undefined;
 }
 
-function show(model, rows, maxError) {
+function show(model, rows) {
   const having = (decision) => rows.filter((row) => row.decision === decision);
   const count = () => {
     const open = having("review").filter((row) => !corrected(model, row)).length;
     byId("batch-title").textContent = `${counted(rows.length, "image", "images")}: ${having("accept").length} accepted, ${open} left to review`;
   };
   count();
-  byId("batch-rates").hidden = !maxError;
   // What holds for them all, such as a broken promise, is said once.
   const notes = new Set(rows.filter(({ main }) => main).map(({ note }) => note));
   const [shared] = notes.size === 1 ? notes : [];
-  const promise = maxError
-    ? `On images like those that the model was calibrated on, at most ${rate(maxError)} of accepted answers are wrong (at 95% confidence).`
-    : "This model promises no error rate, so none of its answers is accepted.";
-  byId("batch-promise").textContent = shared || promise;
+  const promise = promised(rows.find(({ options }) => options)?.options ?? {});
+  byId("batch-promise").textContent = shared || promise || "No error rate is promised, so no answer is accepted.";
   for (const [id, decision] of [["to-review", "review"], ["accepted", "accept"], ["unread", undefined]]) {
     byId(id).hidden = !having(decision).length;
     byId(id).lastElementChild.replaceChildren(...having(decision).map((row) => card(model, row, shared, count)));

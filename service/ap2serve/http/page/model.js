@@ -1,6 +1,6 @@
 // The chosen model: what it knows, its samples, and what it can be asked.
 
-import { byId, chips, counted, element } from "./elements.js";
+import { byId, chips, counted, element, rate } from "./elements.js";
 import { fromBase64 } from "./picture.js";
 import { fetchJson } from "./server.js";
 
@@ -24,11 +24,22 @@ export async function loadModel(info, signal) {
 // A model with no noise of its own has nothing for AP2 to carry, until the pixels have some.
 export const methodFor = (model, variance) => (model.capabilities.dropout || variance ? "ap2" : "ap1");
 
-// The values of max_error that are certified, and among them the wanted one or the nearest to it.
-export function ratesFor(model, method, wanted) {
-  const lowest = model.lowest_max_error[method] ?? Infinity;
-  const rates = [...new Set([...RATES, model.max_error])].filter((rate) => rate >= lowest).sort((a, b) => a - b);
-  return { rates, chosen: rates.find((rate) => rate >= (wanted ?? model.max_error ?? USUAL_RATE)) ?? rates.at(-1) };
+// Offers the promises that the model can keep, and gives the option that asks for the wanted one or the nearest to it.
+// `wanted.among` is a class for max_miss, and empty for max_error.
+export function offerPromises(model, method, wanted) {
+  const [usualClass = "", usualMiss] = model.max_error ? [] : (Object.entries(model.max_miss ?? {})[0] ?? []);
+  const lowestFor = new Map(Object.entries(model.lowest_max_miss).filter(([, lowest]) => lowest <= RATES.at(-1)));
+  const among = lowestFor.has(wanted.among ?? usualClass) ? (wanted.among ?? usualClass) : "";
+  const lowest = lowestFor.get(among) ?? model.lowest_max_error[method] ?? Infinity;
+  const usual = (among ? usualMiss : model.max_error) ?? USUAL_RATE;
+  const rates = [...new Set([...RATES, usual])].filter((each) => each >= lowest).sort((a, b) => a - b);
+  const chosen = rates.find((each) => each >= (wanted.rate ?? usual)) ?? rates.at(-1);
+  byId("rate").replaceChildren(...rates.map((each) => new Option(rate(each), each, false, each === chosen)));
+  byId("rate").hidden = !chosen;
+  const classes = [...lowestFor.keys()].map((name) => new Option(`of all ${name} images`, name, false, name === among));
+  byId("among").replaceChildren(new Option("of accepted answers", ""), ...classes);
+  byId("rates").hidden = !chosen && !classes.length;
+  return among ? { max_miss: `${among}:${chosen}` } : { max_error: chosen ?? "" };
 }
 
 export function showModel(model, chooseSample) {

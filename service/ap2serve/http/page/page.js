@@ -5,9 +5,9 @@
 
 import { mayLeaveBatch, sortFiles } from "./batch.js";
 import { showComparison } from "./comparison.js";
-import { byId, named, rate } from "./elements.js";
+import { byId, named } from "./elements.js";
 import { showMeasures } from "./measures.js";
-import { clearModel, loadModel, methodFor, ratesFor, showModel } from "./model.js";
+import { clearModel, loadModel, methodFor, offerPromises, showModel } from "./model.js";
 import { draw, loadView } from "./picture.js";
 import { Failure, fetchJson, hasKey, useKey } from "./server.js";
 import { showVerdict } from "./verdict.js";
@@ -17,7 +17,7 @@ const VARIANCES = [0, 0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03];
 const SAMPLES = 100;
 
 // `files` are the user's own and outlast a change of model. `sample` names one of the model's.
-const wanted = { model: new URLSearchParams(location.search).get("model"), files: [], sample: null, rate: null };
+const wanted = { model: new URLSearchParams(location.search).get("model"), files: [], sample: null, rate: null, among: null };
 const loaded = { listing: null, model: null, view: null };
 let latest = new AbortController();
 
@@ -136,14 +136,9 @@ function column({ predictions: [main], timings_ms }, method) {
   return { method, estimate: main.comparisons[method] ?? main, milliseconds: timings_ms[method] };
 }
 
-// Offers the error rates that the model can keep, and gives the options that ask for the chosen promises.
 function promises(model, method) {
-  const { rates, chosen } = ratesFor(model, method, wanted.rate);
-  for (const id of ["rate", "batch-rate"]) {
-    byId(id).replaceChildren(...rates.map((each) => new Option(rate(each), each, false, each === chosen)));
-  }
   const perClass = byId("per-class").checked && model.sets_per_class.includes(method);
-  return { max_error: chosen ?? "", coverage_per_class: perClass };
+  return { ...offerPromises(model, method, wanted), coverage_per_class: perClass };
 }
 
 function showView({ file, bitmap }, degrees, variance) {
@@ -184,6 +179,8 @@ function setWaiting(waiting) {
 function showOnly(part) {
   for (const id of ["key-form", "failure", "empty", "verdict", "batch"]) byId(id).hidden = id !== part;
   byId("sorted").hidden = part !== "batch";
+  const afterRates = byId(part === "batch" ? "save" : "undecided");
+  if (byId("rates").nextElementSibling !== afterRates) afterRates.before(byId("rates"));
   byId("comparison").hidden = byId("measures").hidden = part !== "verdict";
   if (part !== "verdict") delete byId("lead").dataset.tone;
 }
@@ -227,7 +224,11 @@ for (const type of ["dragover", "dragleave", "drop"]) {
 }
 byId("noise").max = VARIANCES.length - 1;
 byId("sliders").oninput = byId("per-class").onchange = refresh;
-byId("rate").onchange = byId("batch-rate").onchange = ({ target }) => {
+byId("among").onchange = ({ target }) => {
+  wanted.among = target.value;
+  refresh();
+};
+byId("rate").onchange = ({ target }) => {
   wanted.rate = Number(target.value);
   refresh();
 };

@@ -11,8 +11,15 @@ export function showVerdict(model, answer) {
   byId("decision").textContent = title;
   byId("reason").textContent = reason;
   byId("answer").replaceChildren(...(model.multilabel ? labels(answer.main) : label(answer.main)));
-  byId("rates").hidden = !answer.main.decision;
+  if (answer.unpromised) byId("rates").hidden = true;
   byId("undecided").textContent = answer.main.decision ? "" : whyUndecided(model, answer);
+}
+
+// Null if the reply's options hold no promise.
+export function promised({ max_error, max_miss }) {
+  const parts = Object.entries(max_miss ?? {}).map(([name, share]) => `${rate(share)} of the ${name} images are accepted under another label`);
+  if (max_error) parts.unshift(`${rate(max_error)} of accepted answers are wrong`);
+  return parts.length ? `On images like those that the model was calibrated on, at most ${parts.join(", and at most ")} (at 95% confidence).` : null;
 }
 
 function judge(model, { main, shown, options, unpromised, reviewReason }) {
@@ -28,14 +35,14 @@ function judge(model, { main, shown, options, unpromised, reviewReason }) {
     return {
       tone: "accept",
       title: "Accept this answer",
-      reason: `On images like those that the model was calibrated on, at most ${rate(options.max_error)} of accepted answers are wrong (at 95% confidence).`,
+      reason: promised(options),
     };
   }
   if (main.decision === "review") {
     return {
       tone: "review",
       title: "Have a person check this",
-      reason: `The model is not sure enough here. To keep mistakes within ${rate(options.max_error)}, it accepts only its surer answers.`,
+      reason: `The model is not sure enough here. To keep mistakes within ${rate(options.max_error ?? Math.min(...Object.values(options.max_miss)))}, it accepts only its surer answers.`,
     };
   }
   if (unpromised) {

@@ -87,7 +87,8 @@ def estimate_accuracy(fit: AccuracyFit, traffic: Traffic) -> Accuracy:
 def fingerprints(columns: Mapping[str, Any]) -> list[tuple[float, ...]]:
     """Equal for an image that is sent again. The rounding hides what the size of its batch changes."""
     parts = columns["logit_means"].max(1), columns["entropy"], columns["novelty"]
-    return list(map(tuple, np.stack(parts, 1).round(4).tolist()))
+    rows = zip(*map(np.ndarray.tolist, parts), strict=True)  # for one image, NumPy's calls cost the most
+    return [(logit // 1e-4, entropy // 1e-4, novelty // 1e-4) for logit, entropy, novelty in rows]
 
 
 def why_no_estimate(unnoticed_damage: Sequence[str]) -> str:

@@ -1,6 +1,7 @@
 """What `ap2 serve` was told. docs/serving.md explains each setting."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from ap2serve.images.formats import DEFAULT_MAX_MEGAPIXELS
@@ -46,7 +47,7 @@ class Settings:
     log_level: str = "info"
     log_format: str = "auto"
 
-    @property
+    @cached_property
     def promises(self) -> dict[str, object]:
         """Those for requests that give none."""
         return {name: value for name in PROMISES if (value := getattr(self, name))}

@@ -88,12 +88,17 @@ def output_tensor(field: str, classes: int) -> TensorMetadata:
 def _estimates(
     names: Sequence[str], method: str, columns: Columns, classes: list[str]
 ) -> list[dict[str, Any]]:
-    fields = {field: rows.tolist() for field, rows in columns.items() if field != RANKING} | {"name": names}
-    for field in _MASKS & columns.keys():
-        ranked = zip(columns[RANKING], columns[field], strict=True)
-        fields[field] = [[classes[k] for k in ranking[mask[ranking]].tolist()] for ranking, mask in ranked]
-    rows = zip(*fields.values(), strict=True)
-    return [_NULLS | {"method": method} | dict(zip(fields, row, strict=True)) for row in rows]
+    estimates = [dict(_NULLS, name=name, method=method) for name in names]
+    for field, rows in columns.items():
+        if field in _MASKS:
+            for estimate, ranking, mask in zip(
+                estimates, columns[RANKING].tolist(), rows.tolist(), strict=True
+            ):
+                estimate[field] = [classes[k] for k in ranking if mask[k]]
+        elif field != RANKING:
+            for index, value in enumerate(rows.tolist()):
+                estimates[index][field] = value
+    return estimates
 
 
 def reply_fields(model: Model, names: Sequence[str], answers: Answers, options: Options) -> dict[str, Any]:

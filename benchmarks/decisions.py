@@ -16,13 +16,12 @@ from ap2serve.tasks import open_bundle
 from ap2zoo.calibration.decisions import Outcomes, certify
 from ap2zoo.data.sources import open_data
 from ap2zoo.data.splits import split_by_class
-from ap2zoo.evaluation.advice import MAX_ERRORS
 from ap2zoo.evaluation.scoring import score
 from ap2zoo.training.recipe import Recipe
 from benchmarks.limits import Limits
 from model_zoo.recalibrate import kept_back
 
-HELD_OUT_SHARE, COVERAGE = 0.4, 0.95
+HELD_OUT_SHARE, COVERAGE, MAX_ERRORS = 0.4, 0.95, (0.01, 0.02, 0.05)
 
 
 def part(outcomes, rows):

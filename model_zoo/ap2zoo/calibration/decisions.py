@@ -6,21 +6,17 @@ A threshold is certified for a rate if its exact bound, and that of each one bef
 To break the promise, the first threshold whose true rate is too high must pass, and that has a chance of 5%.
 """
 
-import logging
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ap2serve.methods import Method
 from ap2serve.promises.binomial import chances_to_pass
-from ap2serve.promises.decisions import MAX_ERRORS, DecisionRule, leaders
+from ap2serve.promises.decisions import USUAL_RATES, DecisionRule, leaders
 from ap2serve.promises.doubts import CONFIDENCE, all_doubts
 from ap2serve.promises.scores import UNFAMILIAR_ABOVE, Floats, Scores
 from ap2zoo.calibration.evidence import ONE_PASS_METHODS, Evidence
 from ap2zoo.calibration.statistics import Ranking, upper_bounds
-
-log = logging.getLogger(__name__)
 
 _STEPS = 50  # finer steps accept under a point more, and come twice as close to breaking the promise
 _FEW_TRIALS = 500  # up to here each trial is a step, since a few errors decide everything
@@ -59,12 +55,6 @@ def decision_rules(evidence: Evidence) -> dict[str, Any]:
             Outcomes.of(part.scores[method], part.labels) for part in (evidence.fitting, evidence.held_out)
         )
         rules[method] = certify(None if evidence.fitting is evidence.held_out else fitting, held_out)
-    rule = rules[Method.AP2]
-    log.info(
-        "The lowest error rate that it can promise among the answers it accepts is %.1f%% (max_error=%g). "
-        "It accepts or not by an answer's %s.",
-        *(100 * rule.lowest_max_error, rule.lowest_max_error, rule.score),
-    )
     return {"decisions": rules}
 
 
@@ -111,7 +101,7 @@ def _own_thresholds(doubts: Floats) -> Floats:
     thresholds = np.unique((doubts - _MARGIN).round(4))
     accepted = np.searchsorted(doubts, thresholds, "right")
     expected = np.append(0, np.exp(doubts).cumsum())[accepted]
-    worth = accepted * sum(chances_to_pass(expected, accepted, rate) / rate**2 for rate in MAX_ERRORS)
+    worth = accepted * sum(chances_to_pass(expected, accepted, rate) / rate**2 for rate in USUAL_RATES)
     first = np.argmax(worth) if worth.any() else len(worth) - 1
     step = 1 if len(doubts) <= _FEW_TRIALS else len(doubts) // _STEPS
     return np.union1d(thresholds[first::step], thresholds[-1:])

@@ -15,13 +15,14 @@ from ap2serve.promises.doubts import all_doubts
 from ap2serve.promises.scores import Scores
 from ap2serve.tasks.classification import Classification
 from ap2zoo.data.images import Pixels
-from ap2zoo.evaluation import intervals, metrics
+from ap2zoo.evaluation import intervals
 from ap2zoo.evaluation.comparison import Variant
+from ap2zoo.evaluation.intervals import shown
+from ap2zoo.evaluation.plan import plan, plan_tables
+from ap2zoo.evaluation.tables import Fields, Table
 
-Fields = dict[str, Any]
-
-MAX_ERRORS = (0.01, 0.02, 0.05)
 _MISTAKES = 12
+_MOST_CLASSES = 20  # with more, only the weakest classes and the commonest confusions are listed
 
 
 def advise(
@@ -36,36 +37,16 @@ def advise(
     }
     pairs = Counter(zip(labels.tolist(), predicted.tolist(), strict=True))
     return {
-        "method": str(variant),
+        **plan(task, variant, own, labels),
         "accuracy": intervals.share(predicted == labels),
-        "acceptance": [_acceptance(task, variant, own, labels, rate) for rate in MAX_ERRORS],
         "classes": [_of_class(k, name, labels, predicted, sets) for k, name in enumerate(classes)],
         "set_sizes": {name: None if s is None else intervals.mean(s.sum(1)) for name, s in sets.items()},
         "confusion": [
             {"true": classes[truth], "predicted": classes[guess], "images": count}
             for (truth, guess), count in sorted(pairs.items())
         ],
-        "mistakes": _mistakes(data, own, classes),
+        "mistakes": surest_mistakes(data, own, classes),
         "error_auroc": {name: _aurocs(found, labels) for name, found in scores.items()},
-    }
-
-
-def _acceptance(
-    task: Classification, variant: Variant, scores: Scores, labels: NDArray[Any], max_error: float
-) -> Fields:
-    within = np.flatnonzero(metrics.risk_curve(scores.probabilities, labels) <= max_error)
-    hindsight = intervals.wilson(float(within[-1] + 1) / len(labels) if len(within) else 0.0, len(labels))
-    found: Fields = {"max_error": max_error, "accepted": None, "errors": None, "in_hindsight": hindsight}
-    options = parse_options([*variant._asdict().items(), ("max_error", max_error)])
-    try:
-        accepted = task.acceptance(variant.method, options)(scores)
-    except OptionError as error:
-        return found | {"refusal": str(error)}
-    wrong = scores.probabilities.argmax(1) != labels
-    return found | {
-        "accepted": intervals.share(accepted),
-        "errors": intervals.share(wrong[accepted]),
-        "refusal": None,
     }
 
 
@@ -95,7 +76,7 @@ def _of_class(
     }
 
 
-def _mistakes(data: Pixels, scores: Scores, classes: list[str]) -> list[Fields]:
+def surest_mistakes(data: Pixels, scores: Scores, classes: list[str]) -> list[Fields]:
     labels, predicted = np.asarray(data.labels), scores.probabilities.argmax(1)
     wrong = np.flatnonzero(predicted != labels)
     surest = wrong[np.argsort(all_doubts(scores)["confidence"][wrong], kind="stable")[:_MISTAKES]]
@@ -115,3 +96,54 @@ def _aurocs(scores: Scores, labels: NDArray[Any]) -> Fields:
     wrong = scores.probabilities.argmax(1) != labels
     doubts = all_doubts(scores) | ({} if scores.novelty is None else {"novelty": scores.novelty})
     return {name: intervals.auroc(values, wrong) for name, values in doubts.items()}
+
+
+def advice_tables(advice: Fields) -> list[Table]:
+    details = (part(advice) for part in (_class_table, _confusion_table, _auroc_table))
+    return [*plan_tables(advice), mistakes_table(advice["mistakes"]), *details]
+
+
+def _class_table(advice: Fields) -> Table:
+    classes = sorted((c for c in advice["classes"] if c["images"]), key=lambda c: c["recall"]["value"])
+    kinds = list(advice["set_sizes"])
+    rows = [["class", "images", "recall", "in its set", "with coverage_per_class"]]
+    rows += [
+        [c["name"], str(c["images"]), *(shown(c[key]) for key in ("recall", *kinds))]
+        for c in classes[:_MOST_CLASSES]
+    ]
+    rows.append(["(classes in a set)", "", "", *(shown(advice["set_sizes"][kind], ".2f") for kind in kinds)])
+    left = len(classes) - _MOST_CLASSES
+    note = f"With every image accepted, {shown(advice['accuracy'])} are right."
+    return Table("Each class, weakest first", rows, note + f" The JSON has {left} more classes." * (left > 0))
+
+
+def _confusion_table(advice: Fields) -> Table:
+    names, pairs = [c["name"] for c in advice["classes"]], advice["confusion"]
+    if len(names) > _MOST_CLASSES:
+        mixed = sorted((p for p in pairs if p["true"] != p["predicted"]), key=lambda p: -p["images"])
+        rows = [[p["true"], p["predicted"], str(p["images"])] for p in mixed[:_MOST_CLASSES]]
+        return Table("The commonest confusions", [["true", "predicted", "images"], *rows])
+    counts = {(p["true"], p["predicted"]): str(p["images"]) for p in pairs}
+    rows = [[truth, *(counts.get((truth, guess), ".") for guess in names)] for truth in names]
+    return Table("Confusion: true classes in rows, predicted ones in columns", [["", *names], *rows])
+
+
+def mistakes_table(mistakes: list[Fields]) -> Table:
+    rows = [["labelled", "predicted", "confidence", "file"]]
+    rows += [[m["true"], m["predicted"], f"{m['confidence']:.4f}", m["file"] or "-"] for m in mistakes]
+    note = "" if mistakes else "There are none."
+    return Table(
+        "Labels that look wrong: the most confident mistakes", rows, note, [m["picture"] for m in mistakes]
+    )
+
+
+def _auroc_table(advice: Fields) -> Table:
+    methods = advice["error_auroc"]
+    scores = dict.fromkeys(score for found in methods.values() for score in found)
+    rows = [[score, *(shown(found.get(score), ".3f") for found in methods.values())] for score in scores]
+    note = (
+        "Each score is a way to rank the answers by doubt. 1 puts every error first, and 0.5 is chance.\n"
+        "logit_margin and normalised_logit measure the label's lead before the softmax. "
+        "ap1 is one plain pass with a temperature."
+    )
+    return Table("How well each score finds errors (AUROC)", [["score", *methods], *rows], note)

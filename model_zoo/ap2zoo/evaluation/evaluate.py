@@ -92,7 +92,7 @@ def evaluate(
         return json_report({"model": name, **settings, **fields}, comparison)
     shown += tables(comparison, measuring.measures, coverage, request.reference_samples)
     if request.form == "html":
-        return html_report(f"{name} on {data}", comparison, shown)
+        return html_report(f"{name} on {data}", comparison, shown, fields["advice"])
     return "\n\n".join(map(str, shown))
 
 

@@ -12,8 +12,7 @@ from ap2serve.promises.scores import Scores
 from ap2serve.tasks.classification import Classification as Served
 from ap2zoo.data.images import Pixels
 from ap2zoo.evaluation import intervals, metrics
-from ap2zoo.evaluation.advice import advise
-from ap2zoo.evaluation.advice_tables import advice_tables
+from ap2zoo.evaluation.advice import advice_tables, advise
 from ap2zoo.evaluation.comparison import Variant
 from ap2zoo.evaluation.evaluate import Measuring
 from ap2zoo.evaluation.scoring import ImageRuntime, score

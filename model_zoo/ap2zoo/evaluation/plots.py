@@ -7,6 +7,7 @@ from matplotlib.ticker import PercentFormatter
 from ap2zoo.evaluation import curves
 from ap2zoo.evaluation.comparison import Comparison
 from ap2zoo.evaluation.corruptions import CORRUPTIONS
+from ap2zoo.evaluation.tables import Fields
 
 _WIDTH = 10
 _DIAGONAL = {"color": "0.5", "linestyle": "--", "linewidth": 0.8}
@@ -32,12 +33,15 @@ def reliability(comparison: Comparison) -> Figure:
     return figure
 
 
-def risk(comparison: Comparison) -> Figure:
+def acceptance(comparison: Comparison, certified: list[Fields]) -> Figure:
     figure = _figure(3.2)
     panel = figure.subplots()
     for name, curve in curves.risk(comparison).items():
-        panel.plot(curve["answered"], curve["errors"], _colours(comparison)[name], label=name, linewidth=1.2)
-    panel.set(xlabel="share of images answered, most confident first", ylabel="errors among them")
+        rates = np.minimum.accumulate(curve["errors"][::-1])[::-1]  # a rate takes the most that keeps it
+        panel.step(rates, curve["answered"], _colours(comparison)[name], label=name, where="post", lw=1.2)
+    if points := [(row["max_error"], row["accepted"]["value"]) for row in certified if row["accepted"]]:
+        panel.plot(*zip(*points, strict=True), "ko", label="certified")
+    panel.set(xlabel="error rate among the accepted images", ylabel="share accepted")
     for axis in (panel.xaxis, panel.yaxis):
         axis.set_major_formatter(PercentFormatter(1))
     panel.grid(alpha=0.3)

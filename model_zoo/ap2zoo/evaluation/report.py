@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from ap2zoo.evaluation import curves, plots
 from ap2zoo.evaluation.comparison import Comparison
-from ap2zoo.evaluation.tables import Table
+from ap2zoo.evaluation.tables import Fields, Table
 
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem; }
@@ -44,20 +44,15 @@ def json_report(heading: Mapping[str, Any], comparison: Comparison) -> str:
     return json.dumps(fields, indent=2)
 
 
-def html_report(title: str, comparison: Comparison, tables: Sequence[Table]) -> str:
-    sections = [
-        *map(html_table, tables),
-        _figure(
-            "Reliability",
-            "On the diagonal, a confidence of 0.8 is right 80% of the time. Larger dots hold more images.",
-            plots.reliability(comparison),
-        ),
-        _figure(
-            "Risk against coverage",
-            "The error rate that remains when the least confident images go to a person.",
-            plots.risk(comparison),
-        ),
-    ]
+def html_report(title: str, comparison: Comparison, tables: Sequence[Table], advice: Fields) -> str:
+    sections = list(map(html_table, tables))
+    text = (
+        "Lines are the best thresholds in hindsight. Dots are what a max_error accepts, with its guarantee."
+    )
+    figure = plots.acceptance(comparison, advice.get("acceptance", []))
+    sections.insert(1, _figure("Accepted share against rate", text, figure))
+    text = "On the diagonal, a confidence of 0.8 is right 80% of the time. Larger dots hold more images."
+    sections.append(_figure("Reliability", text, plots.reliability(comparison)))
     if comparison.reference is not None:
         text = "Each dot is one class of one image. On the diagonal, one pass agrees with sampling."
         sections.append(_figure("Spread of the probabilities", text, plots.spread(comparison)))

@@ -9,6 +9,7 @@ from ap2serve.text import counted, printable
 from ap2zoo.evaluation.comparison import Comparison
 from ap2zoo.evaluation.intervals import span
 
+Fields = dict[str, Any]  # plain values, as JSON holds them
 Measures = Mapping[str, tuple[str, str]]  # key -> its heading and its format
 
 _FEW_IMAGES = 2000  # up to here, the table of quality shows its intervals

@@ -14,14 +14,20 @@ from numpy.typing import NDArray
 from ap2serve.backend.devices import choose_device
 from ap2serve.bundle.files import Bundle
 from ap2serve.inference.runtime import Runtime
+from ap2serve.inference.task import Task
 from ap2serve.methods import Method
 from ap2serve.promises.scores import Floats, Scores
+from ap2serve.tasks.classification import Classification
 from ap2serve.text import counted
 from ap2zoo.data.images import Pixels, presence
 from ap2zoo.evaluation import intervals
+from ap2zoo.evaluation.advice import mistakes_table, surest_mistakes
 from ap2zoo.evaluation.class_order import check_class_order, claims
+from ap2zoo.evaluation.comparison import Variant
 from ap2zoo.evaluation.fidelity import Yardstick
+from ap2zoo.evaluation.plan import plan, plan_tables
 from ap2zoo.evaluation.scoring import ImageRuntime, Quality, score
+from ap2zoo.evaluation.tables import Table
 
 log = logging.getLogger(__name__)
 
@@ -30,16 +36,15 @@ _WORK = 1.5e9  # multiply-adds of one sample of all the images
 _DEAREST_SAMPLE = 4e9
 _POOR_BELOW_SAMPLES = 10
 _IMAGES_FOR_FIDELITY = 50
-_IMAGES_FOR_ECE = 1000
-_IMAGES_FOR_RECALL = 10  # of a class
-_MOST_SPARE_IMAGES = 100
+_MOST_SPARE_IMAGES = 2000
 _CLASSES_SHOWN = 10
-_CHANCE_DRAWS = 10
+_SURE = 0.8  # a mistake at this confidence casts doubt on its label
 _TIMED_ROUNDS, _TURN_S = 3, 0.03
 
 
 def measure(
     runtime: ImageRuntime,
+    task: Task,
     scores_of: Callable[[Pixels, Sequence[Method]], dict[Method, Scores]],
     data: Pixels,
     kind: str,
@@ -49,23 +54,31 @@ def measure(
 ) -> dict[str, Any]:
     """`data` is from `one_of_each`, and is called `kind`. `cost` is that of one sample, divided by the effort.
 
-    `spare` images, which were not trained on either, add to the recall of classes that are scarce in `data`.
+    `spare` images, which no head that answers them was trained on, add to the recall and the doubtful labels.
     """
     found: dict[str, Any] = {"data": kind, "images": len(data)}
-    has_noise = runtime.manifest.capabilities.dropout
+    has_noise, classes = runtime.manifest.capabilities.dropout, runtime.manifest.classes
     if data.labels is not None:
-        for method, scores in scores_of(
-            data, [Method.AP1, Method.AP2] if has_noise else [Method.AP1]
-        ).items():
-            probabilities = scores.probabilities
-            found[method] = quality_of(probabilities, data.labels)
-        labels = data.labels
-        if extra := _of_scarce_classes(spare, presence(labels, probabilities.shape[1])):
-            probabilities = np.concatenate([probabilities, scores_of(extra, [method])[method].probabilities])
-            labels = np.concatenate([labels, np.asarray(extra.labels)])
-        check_class_order(probabilities, labels, runtime.manifest.classes)
-        _report_quality(found[method], probabilities[: len(data)], data.labels, kind, quality_of)
-        _report_recall(probabilities, labels, runtime.manifest.classes, len(labels) - len(data))
+        scores = scores_of(data, methods := [Method.AP1, Method.AP2] if has_noise else [Method.AP1])
+        found |= {method: quality_of(scores[method].probabilities, data.labels) for method in methods}
+        method, spare = methods[-1], spare.take(slice(0 if spare.labels is None else _MOST_SPARE_IMAGES))
+        seen = [(data, scores[method]), *([(spare, scores_of(spare, [method])[method])] if spare else [])]
+        probabilities = np.concatenate([own.probabilities for _, own in seen])
+        labels = np.concatenate([np.asarray(part.labels) for part, _ in seen])
+        check_class_order(probabilities, labels, classes)
+        if isinstance(task, Classification):
+            tables = plan_tables(plan(task, Variant(method), scores[method], data.labels))
+            mistakes = [
+                m for part in seen for m in surest_mistakes(*part, classes) if m["confidence"] > _SURE
+            ]
+            tables += [mistakes_table(sorted(mistakes, key=lambda m: -m["confidence"]))] if mistakes else []
+            log.info("\n%s\n", "\n\n".join(map(str, tables)))
+        accuracy = intervals.shown(intervals.wilson(found[method]["accuracy"], len(data)))
+        images = counted(len(data), f"{kind} image")
+        log.info(
+            "On %s, %s of the answers are right. The NLL is %.3f.", images, accuracy, found[method]["nll"]
+        )
+        _report_recall(probabilities, labels, classes)
     if has_noise and cost > _DEAREST_SAMPLE:
         log.info("Comparing one pass with sampling would take long here; ap2 evaluate does it.")
     elif has_noise:
@@ -75,64 +88,14 @@ def measure(
     return found
 
 
-def _report_quality(
-    quality: dict[str, float], probabilities: Floats, labels: NDArray[Any], kind: str, quality_of: Quality
-) -> None:
-    count, accuracy = len(labels), intervals.wilson(quality["accuracy"], len(labels))
-    log.info(
-        "On %s, %.1f%% of the answers are right (95%% interval: %.0f to %.0f%%). The NLL is %.3f.",
-        counted(count, f"{kind} image"),
-        *(100 * accuracy[key] for key in ("value", "low", "high")),
-        quality["nll"],
-    )
-    caveat = ""
-    if count < _IMAGES_FOR_ECE:
-        chance = _ece_by_chance(probabilities, labels.ndim == 2, quality_of)
-        caveat = f" That is rough: with only {counted(count, 'image')}, chance alone gives about {100 * chance:.1f}."
-    log.info("Its confidence is off by %.1f points on average (ECE).%s", 100 * quality["ece"], caveat)
-
-
-def _ece_by_chance(probabilities: Floats, several: bool, quality_of: Quality) -> float:
-    """What perfect probabilities would score on so many images: the labels are drawn from them."""
-    random = np.random.default_rng(0)
-
-    def drawn() -> NDArray[Any]:
-        if several:
-            return random.random(probabilities.shape) < probabilities
-        return np.asarray((probabilities / random.exponential(size=probabilities.shape)).argmax(1))
-
-    return float(np.mean([quality_of(probabilities, drawn())["ece"] for _ in range(_CHANCE_DRAWS)]))
-
-
-def _of_scarce_classes(spare: Pixels, present: NDArray[np.bool_]) -> Pixels:
-    """Those of the scarcest classes come first."""
-    counts = present.sum(0)
-    if spare.labels is None:
-        return spare.take(slice(0))
-    rarest = np.where(presence(spare.labels, len(counts)), counts, _IMAGES_FOR_RECALL).min(1)
-    order = np.argsort(rarest, kind="stable")
-    return spare.take(order[rarest[order] < _IMAGES_FOR_RECALL][:_MOST_SPARE_IMAGES])
-
-
-def _report_recall(probabilities: Floats, labels: NDArray[Any], classes: Sequence[str], added: int) -> None:
+def _report_recall(probabilities: Floats, labels: NDArray[Any], classes: Sequence[str]) -> None:
     present = presence(labels, len(classes))
     hits, counts = (present & claims(probabilities, labels.ndim == 2)).sum(0), present.sum(0)
     recalls = {k: intervals.wilson(hits[k] / counts[k], counts[k]) for k in np.flatnonzero(counts).tolist()}
     # Among many classes, those that are surely weak matter, and not those whose one image was wrong.
     shown = sorted(recalls, key=lambda k: recalls[k]["high"])[:_CLASSES_SHOWN]
-    which = "each class" if len(shown) == len(recalls) else f"the {len(shown)} weakest classes"
-    topped_up = (
-        f", adding {counted(added, 'fitting image')} to classes that had under {_IMAGES_FOR_RECALL} images"
-    )
-    lines = [f"Share recognised in {which} (recall){topped_up if added else ''}:"]
-    width = max((len(classes[k]) for k in shown), default=0)
-    for k in sorted(shown, key=lambda k: recalls[k]["value"]):
-        recall = recalls[k]
-        lines.append(
-            f"  {classes[k]:{width}}  {recall['value']:4.0%}  "
-            f"({hits[k]} of {counts[k]}; interval {100 * recall['low']:.0f} to {recall['high']:.0%})"
-        )
-    log.info("%s", "\n".join(lines))
+    rows = [[classes[k], intervals.shown(recalls[k], ".0%"), f"{hits[k]} of {counts[k]}"] for k in shown]
+    log.info("%s", Table("The weakest classes", [["class", "recognised (recall)", "images"], *rows]))
 
 
 def _fidelity(runtime: ImageRuntime, data: Pixels) -> dict[str, Any]:

@@ -144,9 +144,10 @@ def _certified(model: Classifier, out: Path, parts: Parts, effort: float, test: 
     cost = anatomy.cost(model.network, anatomy.noisy_nodes(model.network)) / min(effort, 1)
     data, kind = (parts.held_out, parts.guarantee) if test is None else (trials(test), "test")
     spare = parts.fitting.take(slice(0 if data is parts.fitting else None))
-    scores = partial(scores_of, runtime, model)
-    quality = findings.measure(runtime, scores, data, kind, cost, model.task.measuring.quality, spare)
-    return bundle.amended(calibration=calibration, quality=quality)
+    bundle, scores = bundle.amended(calibration=calibration), partial(scores_of, runtime, model)
+    task = type(runtime.task)(bundle.manifest)  # with the promises, which the runtime's own does not have
+    quality = findings.measure(runtime, task, scores, data, kind, cost, model.task.measuring.quality, spare)
+    return bundle.amended(quality=quality)
 
 
 def reopened(bundle: Bundle[ImageManifest], task: Task, *, keep_match: bool = False) -> Classifier:

@@ -17,7 +17,7 @@ from ap2serve.records import Record
 ACCEPT, REVIEW = "accept", "review"
 MOST_CALIBRATION_IMAGES = 20_000
 
-MAX_ERRORS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2)  # the rates that people usually ask for
+USUAL_RATES = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2)
 
 _GROWTHS = 1.05 ** np.arange(1, 300)
 

@@ -12,7 +12,9 @@ from scipy.stats import binomtest
 from sklearn.metrics import confusion_matrix, roc_auc_score
 
 from ap2serve import Predictor
+from ap2serve.errors import OptionError
 from ap2serve.promises.doubts import all_doubts
+from ap2serve.promises.misses import items_for
 from ap2serve.promises.scores import Scores
 from ap2serve.tasks import open_bundle
 from ap2serve.tasks.classification import Classification
@@ -21,8 +23,7 @@ from ap2zoo.calibration.parts import divide
 from ap2zoo.data.images import Pixels
 from ap2zoo.data.sources import open_data
 from ap2zoo.evaluation import intervals
-from ap2zoo.evaluation.advice import advise
-from ap2zoo.evaluation.advice_tables import advice_tables
+from ap2zoo.evaluation.advice import advice_tables, advise
 from ap2zoo.evaluation.comparison import Variant
 from tests.serve.decisive import RELEASED
 from tests.zoo.shapes import bars, class_folders
@@ -44,11 +45,13 @@ def calibrated(ap2, trained, tmp_path_factory):
     """The bundle, its held-out images, and the scores that calibration certified on them."""
     folder, seen = tmp_path_factory.mktemp("advice"), []
     data, certify = noisy_folder(folder / "data", 900, seed=5), decisions.certify
+    sorted(data.glob("0/*"))[1].rename(data / "1/misfiled.png")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("ap2zoo.calibration.parts._PLENTY", 500)
         patch.setattr(decisions, "certify", lambda *parts: seen.append(parts[1]) or certify(*parts))
         result = ap2("calibrate", "--model", trained, "--data", data, "--out", folder / "m", "--effort", 0.02)
     assert result.exit_code == 0, result.output
+    (folder / "printed").write_text(result.stderr, "utf-8")
     manifest = open_bundle(folder / "m/1").manifest
     held_out = divide(open_data(data).main.load(manifest.preprocessing, manifest.classes)).held_out
     return folder / "m/1", held_out, dict(zip(("ap1", "ap2"), seen, strict=True))
@@ -79,6 +82,43 @@ def test_the_server_applies_the_very_rule_that_was_certified(calibrated, method)
     for k in range(3):
         covered = [str(k) in p.prediction_set for p, y in zip(found, held_out.labels, strict=True) if y == k]
         assert np.mean(covered) >= 0.95
+
+
+def test_the_summary_is_a_plan(calibrated):
+    path, held_out, _ = calibrated
+    printed, predictor = (path.parents[1] / "printed").read_text("utf-8"), Predictor.load(path, threads=1)
+    parts = [
+        "can accept without review",
+        "a missed image",
+        "for the next rate",
+        "look wrong",
+        "answers are right",
+    ]
+    assert sorted(parts, key=printed.index) == parts
+    assert re.search(r"file\n1 +0 .*misfiled\.png", printed)
+    assert not any(b"misfiled" in file.read_bytes() for file in path.iterdir())
+    rate, shown = re.search(r"\n1:([\d.]+) .*?\) +([\d.]+)%", printed).groups()
+    found = predictor.predict(list(held_out.values[:, 0]), max_miss={"1": rate}).predictions
+    assert f"{100 * np.mean([p.decision == 'accept' and p.label != '1' for p in found]):.1f}" == shown
+    rate, more = re.search(r"max_miss=1:([\d.]+) +about (\d+)", printed).groups()
+    with pytest.raises(OptionError, match=f"It would take {items_for(float(rate))},"):
+        predictor.predict(held_out.values[0, 0], max_miss={"1": rate})
+    assert int(more) == pytest.approx((items_for(float(rate)) - sum(held_out.labels == 1)) / 0.4, abs=2)
+
+
+def test_the_server_applies_the_combined_rule_that_was_certified(calibrated):
+    path, held_out, _ = calibrated
+    predictor, images = Predictor.load(path, threads=1), list(held_out.values[:, 0])
+    found = predictor.predict(images, max_error=0.1, max_miss={"0": 0.06, "1": 0.1}).predictions
+    predicted, accepted = np.array([[p.class_index, p.decision == "accept"] for p in found]).T
+    wrong = (predicted != held_out.labels) & (accepted == 1)
+    counts = [
+        (wrong, accepted == 1, 0.1),
+        (wrong, held_out.labels == 0, 0.06),
+        (wrong, held_out.labels == 1, 0.1),
+    ]
+    for events, among, rate in counts:
+        assert binomtest(int(events[among].sum()), int(among.sum()), rate, "less").pvalue <= 0.05 / 3
 
 
 def test_calibration_names_a_class_with_too_few_images(ap2, trained, tmp_path):

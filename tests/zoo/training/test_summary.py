@@ -12,7 +12,7 @@ from ap2serve.inference.runtime import Runtime
 from ap2serve.tasks import open_bundle
 from ap2zoo.calibration.parts import divide
 from ap2zoo.commands import train
-from ap2zoo.evaluation import label_metrics, metrics
+from ap2zoo.evaluation import metrics
 from ap2zoo.publish import findings
 from ap2zoo.training.learner import Learner
 from tests.zoo.shapes import class_folders
@@ -79,8 +79,7 @@ def test_the_rare_class_s_recall_uses_all_its_validation_images(trained):
     hits = sum(
         answer.label == "rare" for answer in Predictor.load(folder / "model").predict(rare).predictions
     )
-    assert re.search(rf"rare +\d+% +\({hits} of {len(rare)};", printed)
-    assert f"rough: with only {len(files['held_out'])} images" in printed
+    assert re.search(rf"rare +\d+% \(\d+-\d+\) +{hits} of {len(rare)}\n", printed)
 
 
 def test_the_bundle_holds_no_names_or_paths(trained):
@@ -98,13 +97,6 @@ def test_a_later_evaluation_leaves_out_the_training_images(ap2, trained):
 
 def test_odds_of_four_to_one_bring_the_advice_to_balance(trained):
     assert re.search(r"has 100 images, and 'rare' only 25\. .*--balance", trained[1])
-
-
-@pytest.mark.parametrize(("several", "quality"), [(False, metrics.quality), (True, label_metrics.quality)])
-def test_the_ece_that_chance_gives_is_a_binomial_s_mean_deviation(several, quality):
-    probabilities = np.full((100, 1), 0.7) if several else np.tile([0.7, 0.2, 0.1], (100, 1))
-    expected = np.sqrt(2 / np.pi * 0.7 * 0.3 / 100)
-    assert findings._ece_by_chance(probabilities, several, quality) == pytest.approx(expected, rel=0.5)
 
 
 def test_time_spent_waiting_for_a_busy_machine_is_no_cost(trained, monkeypatch):

@@ -14,6 +14,7 @@ try:
     import alembic.command
     import alembic.config
     import alembic.script
+    import psycopg  # noqa: F401  (SQLAlchemy would miss it only later)
     import sqlalchemy
     from alembic.migration import MigrationContext
 except ModuleNotFoundError as error:

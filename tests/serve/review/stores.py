@@ -1,8 +1,8 @@
 """Stores with chosen contents, and a real PostgreSQL server."""
 
-import getpass
 import itertools
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -56,12 +56,18 @@ class Postgresql:
         self._folder, self._names = Path(folder), itertools.count()
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
-        self._user = "nobody" if getpass.getuser() == "root" else None  # it refuses to run as root
+        self._user = "nobody" if os.geteuid() == 0 else None  # it refuses to run as root
         (self._folder / "password").write_text(PASSWORD.replace("%40", "@"))
         if self._user:
             shutil.chown(folder, self._user)
         self._run(
-            "initdb", "--username=ap2", "--pwfile=password", "--auth=md5", "--no-sync", "--encoding=UTF8"
+            "initdb",
+            "--username=ap2",
+            "--pwfile=password",
+            "--auth=md5",
+            "--no-sync",
+            "--no-locale",
+            "-EUTF8",
         )
         self.start()
 
@@ -89,7 +95,7 @@ class Postgresql:
 
 @contextmanager
 def running_postgresql():
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # which any user can enter
         server = Postgresql(folder)
         try:
             yield server

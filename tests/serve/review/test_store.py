@@ -43,7 +43,7 @@ def test_an_image_goes_through_the_queue_once(store):
     name = "'; DROP TABLE ap2_images; -- :id %s <b>é"
     first, audit, other = review(1, name=name), entry(b"\0\xff"), review(3, model="other")
     store.add([first, first, audit, other], *NO_LIMITS)
-    store.add([entry(1, version=2)], *NO_LIMITS)
+    store.add([review(1, version=2)], *NO_LIMITS)
     assert ids(store.queue(9)) == ids([audit, first, other])
     assert [(item.name, item.version, item.reason) for item in store.queue(9, "m")[1:]] == [
         (name, "1", "review")
@@ -63,6 +63,8 @@ def test_an_image_goes_through_the_queue_once(store):
         ("error", 1, 1),
     ]
     assert counts(store) == (0, 0, 2)
+    store.add([first._replace(fair=True)], *NO_LIMITS)
+    assert store.labelled()[0].fair
 
     store.unlabel(audit.id)
     store.delete(first.id)

@@ -79,7 +79,7 @@ def http_facts():
             route = f"route {verb.upper()} {path}"
             yield route
             yield from (f"{route} takes {given['name']}" for given in operation.get("parameters", ()))
-            reply = operation["responses"]["200"].get("content", {}).get("application/json", {})
+            reply = operation["responses"].get("200", {}).get("content", {}).get("application/json", {})
             yield from (f"{route} gives {field}" for field in fields(reply.get("schema", {}), document))
     for tensor in (*tensors["inputs"], *tensors["outputs"]):
         yield f"tensor {tensor['name']} {tensor['datatype']}"

@@ -47,7 +47,7 @@ class Pixels:
 
     def take(self, indices: NDArray[np.int64] | slice) -> "Pixels":
         columns = self.labels, self.files, self.groups, self.items, self.picked, self.folds
-        others = [None if column is None else column[indices] for column in columns]
+        others: list[Any] = [None if column is None else column[indices] for column in columns]
         if isinstance(indices, slice) or not isinstance(self.values, np.memmap):
             return Pixels(self.values[indices], *others)
         values = _allocate((len(indices), *self.values.shape[1:]))  # a large part must stay on disk too

@@ -44,7 +44,7 @@ def paired(old: Version, new: Version, images: Images) -> tuple[int, dict[str, D
         raise DataError("Each version has classes that the other lacks, so their answers cannot be compared.")
     labels = images.encoded(classes)
     (before, _), (after, pixels) = (_answers(one, images, classes) for one in (old, new))
-    known = np.isfinite(before + after).all(1)[np.asarray(pixels.files)]
+    known = np.isfinite((before + after).sum(1)[np.asarray(pixels.files)])
     rows = np.asarray(one_of_each(pixels.take(np.flatnonzero(known))).files)
     if len(rows) < 2:
         return len(rows), {}

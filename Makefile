@@ -41,6 +41,7 @@ check-ort-api: ; $(CXX) -std=c++17 -fsyntax-only -I "$(ORT_INCLUDE)" service/ker
 
 # The benchmarks, a line each. docs/measurements/ has their figures.
 check-promises: env-timm ; $(BENCHMARKS).promises $(ARGS)
+check-few-labels: env-dev ; $(BENCHMARKS).few_labels $(ARGS)
 check-uncertainty check-decisions: check-%: env-dev ; $(BENCHMARKS).$* $(ARGS)
 check-review-loop: env-dev ; $(BENCHMARKS).review_loop $(ARGS)
 check-coverage-alert: env-dev ; $(BENCHMARKS).coverage_alert

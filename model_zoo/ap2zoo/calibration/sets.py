@@ -8,7 +8,6 @@ import numpy as np
 
 from ap2serve.promises.conformal import DEFAULT_COVERAGE, class_scores
 from ap2zoo.calibration.evidence import Evidence
-from ap2zoo.calibration.parts import ITEMS_FOR_SETS
 from ap2zoo.data.class_matching import listed
 
 log = logging.getLogger(__name__)
@@ -30,8 +29,8 @@ def conformal_scores(evidence: Evidence) -> dict[str, Any]:
     counts = np.bincount(labels, minlength=len(evidence.classes))
     if scarce := [name for name, count in zip(evidence.classes, counts, strict=True) if count < _NEEDED]:
         log.info(
-            "Only if you will use coverage_per_class: at %s it needs about %d calibration images of each "
-            "class. With so few, every prediction set will hold %s: they have under %d held-out images each.",
-            *(DEFAULT_COVERAGE, ITEMS_FOR_SETS, listed(scarce), _NEEDED),
+            "Only if you will use coverage_per_class: at %s it needs %d items of each class among those that "
+            "certify. With fewer, every prediction set will hold %s: add photos of them.",
+            *(DEFAULT_COVERAGE, _NEEDED, listed(scarce)),
         )
     return {"conformal_scores": fitted, "conformal_classes": classes}

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from ap2serve.backend.device_option import device_option
 from ap2serve.bundle.manifest import Precision
-from ap2serve.errors import OptionError, first_problem
+from ap2serve.errors import DataError, OptionError, first_problem
 from ap2zoo.architectures import ARCHITECTURES
 from ap2zoo.calibration.parts import divide
 from ap2zoo.calibration.pipeline import CalibrationOptions
@@ -27,6 +27,7 @@ from ap2zoo.commands.common import (
 from ap2zoo.commands.reading import data_options, pixel_options
 from ap2zoo.data.data_set import DataSet
 from ap2zoo.data.fingerprints import fingerprints
+from ap2zoo.data.images import Images
 from ap2zoo.data.items import described
 from ap2zoo.data.options import DataOptions
 from ap2zoo.data.sources import only_table, open_data
@@ -41,6 +42,7 @@ from ap2zoo.tables.train import table_options, train_table
 from ap2zoo.tasks.choice import TaskName, image_task
 from ap2zoo.training import backbones, loop
 from ap2zoo.training.cross_fitting import train_head
+from ap2zoo.training.distillation import with_teacher
 from ap2zoo.training.linear_head import has_linear_head
 from ap2zoo.training.preparation import Prepared, Trained, backbone_for, prepare
 from ap2zoo.training.recipe import (
@@ -66,28 +68,12 @@ _DEPENDENT_DEFAULTS = {
     "tune": "last-stage, or all for a convolutional one on small photos",
     "dropout_in": "last-stage, unless --tune all is given",
 }
+_SHARE_WITH_A_TEACHER = 0.5  # a head needs few labels, and a promise many
 # The options that only training in epochs takes.
 _FOR_EPOCHS = {
-    *(
-        "epochs",
-        "warm_start_epochs",
-        "batch_size",
-        "optimiser",
-        "learning_rate",
-        "search_epochs",
-        "weight_decay",
-    ),
-    *(
-        "flip",
-        "shift",
-        "validation_share",
-        "keep",
-        "compiled",
-        "dropout_mode",
-        "channel_dropout",
-        "dropout_in",
-    ),
-    *("width", "normalisation", "blocks"),
+    *("epochs", "warm_start_epochs", "batch_size", "optimiser", "learning_rate", "search_epochs", "keep"),
+    *("weight_decay", "flip", "shift", "validation_share", "compiled", "unlabelled", "dropout_mode"),
+    *("channel_dropout", "dropout_in", "width", "normalisation", "blocks"),
 }
 
 
@@ -173,10 +159,14 @@ def _recipe_option(flag: str, text: str, **details: Any) -> Callable[[Command], 
 @_recipe_option("--shift", "Move images at random by up to this many pixels.")
 @_recipe_option("--validation-share", "Share of the items that is kept for validation and calibration.")
 @click.option(
+    "--unlabelled",
+    metavar="FOLDER",
+    help="Further photos. The default model labels them for --arch, and then half of the labelled items certify.",
+)
+@click.option(
     "--keep",
     type=click.Choice(["best", "last"]),
-    default="best",
-    help="The epoch with the lowest validation loss, or the last.",
+    help="The epoch with the lowest validation loss, or the last.  [default: best; with --unlabelled, last]",
 )
 @click.option(
     "--samples", type=click.IntRange(0), default=0, help="Validation images to ship for the web page."
@@ -194,7 +184,8 @@ def train(
     reading: DataOptions,
     out: Path,
     task: str,
-    keep: str,
+    unlabelled: str | None,
+    keep: str | None,
     samples: int,
     input_noise: bool,
     device: str,
@@ -224,15 +215,25 @@ def train(
     data_set = open_data(data, reading, multilabel=kind.several_labels)
     if choices["arch"] is None:
         choices |= _default_architecture(data_set)
+    further = _unlabelled_images(unlabelled, reading) if unlabelled else None
+    if further and choices["validation_share"] is None:
+        choices["validation_share"] = _SHARE_WITH_A_TEACHER
     recipe = _recipe(choices, len(data_set.main))
     check_writable(out)
     if trained := _trained_head(data_set, recipe, kind.likelihood):
         settings = recipe.model_dump(exclude=_FOR_EPOCHS)
     else:
         prepared = prepare(data_set, recipe)
+        if further:
+            shared = {
+                name: choices[name] for name in ("framing", "antialias", "white_level", "balance", "seed")
+            }
+            teacher = _recipe({"arch": DEFAULT_BACKBONE, "tune": "head", **shared}, 0)
+            prepared = with_teacher(prepared, data_set, further, teacher, kind.likelihood)
         if recipe.pretrained:
             tuned = backbones.tuned_layers(prepared.network, recipe, data_set.main)
-            recipe = _recipe(choices, len(data_set.main), tuned)
+            recipe = _recipe(choices, len(data_set.main) + len(further or ()), tuned)
+        keep = keep or ("last" if further else "best")
         trained = _trained_in_epochs(prepared, recipe, kind.likelihood, out, device, compiled, keep)
         settings = recipe.model_dump()
     network, preprocessing, training, parts, folds = trained
@@ -264,6 +265,15 @@ def _default_architecture(data: DataSet) -> dict[str, str]:
     return {"arch": DEFAULT_BACKBONE, "tune": "head"}
 
 
+def _unlabelled_images(source: str, reading: DataOptions) -> Images:
+    """Any labels that they have are ignored."""
+    if images := open_data(source, DataOptions(group_pattern=reading.group_pattern)).main:
+        return images
+    raise DataError(
+        f"{source} holds only validation or test images. Give --unlabelled the folder of one split."
+    )
+
+
 def _trained_head(data: DataSet, recipe: Recipe, likelihood: Likelihood) -> Trained | None:
     """None unless a linear head is all that trains, and nothing asks for epochs."""
     if not recipe.pretrained or recipe.tune != "head" or given_flags().keys() & _FOR_EPOCHS:
@@ -284,12 +294,9 @@ def _trained_in_epochs(
     keep: str,
 ) -> Trained:
     _, preprocessing, training, validation = prepared
-    parts = divide(validation, recipe.seed)
+    parts = divide(validation, recipe.seed, may_cross_fit=keep == "last")
     log.info("Training on %s, on %s", described(training), device)
-    log.info(
-        "Of the other items, %d fitting ones judge the epochs and calibrate, and %d are held out.",
-        *(len(parts.fitting), len(parts.held_out)),
-    )
+    log.info("%d other items judge the epochs.", len(parts.fitting))
     # Choosing an epoch promises nothing, so it may use every photo of an item, but none of the held-out part.
     judges = np.flatnonzero(np.isin(np.asarray(validation.items), np.asarray(parts.fitting.items)))
     network = loop.train(

@@ -22,7 +22,7 @@ _TINY = 1e-12
 
 
 class Softmax(Likelihood):
-    """Labels are class indices."""
+    """Labels are class indices. `loss` also takes a teacher's probabilities."""
 
     name = "softmax"
 
@@ -36,7 +36,7 @@ class Softmax(Likelihood):
         return log_softmax(logits, paper=paper)
 
     def loss(self, logits: Moments, labels: Tensor, weights: Tensor | None) -> Tensor:
-        return F.nll_loss(log_softmax(logits), labels, weights, reduction="sum") / len(labels)
+        return F.cross_entropy(log_softmax(logits), labels, weights, reduction="sum") / len(labels)
 
     def balancing(self, labels: NDArray[Any], classes: int) -> NDArray[np.float32]:
         """Weights that average 1 over the images, and give each class the same total."""

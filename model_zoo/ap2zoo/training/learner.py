@@ -61,9 +61,8 @@ class Learner:
         )
         self._labels, self._validation_labels = np.asarray(training.labels), np.asarray(validation.labels)
         classes = network.output.shape[0]
-        self._class_weights = (
-            placed(likelihood.balancing(self._labels, classes), device) if recipe.balance else None
-        )
+        balance = recipe.balance and self._labels.dtype != np.float32  # a teacher's are balanced already
+        self._class_weights = placed(likelihood.balancing(self._labels, classes), device) if balance else None
         self._batch_size = min(recipe.batch_size, len(training))
         self.steps_per_epoch = len(training) // self._batch_size
         self._bfloat16 = compiled and device == "cuda"

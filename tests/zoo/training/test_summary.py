@@ -46,7 +46,9 @@ def trained(ap2, tmp_path_factory):
     ]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Learner, "__init__", watched)
-        patch.setattr(train, "divide", lambda *given: divided.append(divide(*given)) or divided[0])
+        patch.setattr(
+            train, "divide", lambda *given, **kind: divided.append(divide(*given, **kind)) or divided[0]
+        )
         result = ap2("train", "--data", photos, "--out", folder / "model", "--no-input-noise", *options)
     assert result.exit_code == 0, result.output
     files = {

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from ap2serve.inference.options import Options
 from ap2serve.inference.runtime import Batch, Runtime
 from ap2serve.inference.task import Columns, joined
 
+_BYTES = attrgetter("nbytes")
+
 
 @dataclass(frozen=True, slots=True)
 class Answers:
@@ -23,7 +26,7 @@ class Answers:
 
     @property
     def size_bytes(self) -> int:
-        return sum(values.nbytes for columns in self.columns.values() for values in columns.values())
+        return sum(sum(map(_BYTES, columns.values())) for columns in self.columns.values())
 
     def rows(self, start: int, stop: int) -> "Answers":
         columns = {m: {f: rows[start:stop] for f, rows in c.items()} for m, c in self.columns.items()}

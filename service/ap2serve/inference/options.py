@@ -6,7 +6,7 @@ A field here is an option's only declaration. Its flag, its keyword, its schema 
 import difflib
 import re
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from functools import cached_property
 from operator import attrgetter
 from typing import Annotated, Any, Literal, Self
@@ -158,9 +158,9 @@ class Options(UsedOptions):
         return self.max_error is not None or self.max_miss is not None
 
     @property
-    def batch_key(self) -> str:
+    def batch_key(self) -> Hashable:
         """Requests to one model may share a batch if theirs are equal. The seed matters only to sampling."""
-        return repr((_shaping(self), self.seed if self.samples else None))
+        return _shaping(self), self.max_miss and str(self.max_miss), self.seed if self.samples else None
 
     @cached_property
     def methods(self) -> tuple[Method, ...]:
@@ -185,7 +185,7 @@ class Options(UsedOptions):
 # In the order in which help and schemas show them.
 OPTIONS = dict(sorted(Options.model_fields.items(), key=lambda item: item[0] in UsedOptions.model_fields))
 _USED = tuple(UsedOptions.model_fields)
-_used, _shaping = attrgetter(*_USED), attrgetter(*OPTIONS.keys() - {*NAMING_A_MODEL, "seed"})
+_used, _shaping = attrgetter(*_USED), attrgetter(*OPTIONS.keys() - {*NAMING_A_MODEL, "max_miss", "seed"})
 
 
 def parse_options(given: Iterable[tuple[str, object]]) -> Options:

@@ -77,7 +77,7 @@ class Service:
         options = with_default_promises(request.options.seeded(), model, self.settings.promises)
         with self.admission.inference(len(request.inputs), options, request.deadline) as forecast:
             model.task.check_options(options)
-            request = replace(request, options=options)
+            request = request if options is request.options else replace(request, options=options)
             answers = await self._pipeline.answer(request, forecast)
             if self.reviews and "label" in model.task.gives:
                 answers = await self.reviews.take(request, answers, self.decoder)

@@ -27,7 +27,8 @@ from ap2serve.promises.decisions import ACCEPT, REVIEW
 JOB, _WORKING_FOLDER = "_job.json", "_working-folder"
 # Unreadable files have parts of their own, so that trying them again rewrites little.
 SCORED, UNREADABLE = "part-", "unreadable-"
-_PART = re.compile(rf"({SCORED}|{UNREADABLE})[0-9a-f_-]+\.parquet")
+STAMPS = "_stamps-"  # the files' sizes and times, with no ending, so that `*.parquet` gives rows alone
+_PART = re.compile(rf"({SCORED}|{UNREADABLE})[0-9a-f_-]+\.parquet|{STAMPS}\d+")
 _ROWS_AT_ONCE = 1024
 
 
@@ -54,6 +55,9 @@ class Output:
         for kind, chosen in ((SCORED, rows.filter(scored)), (UNREADABLE, rows.filter(pc.invert(scored)))):
             if len(chosen):
                 _write(chosen, self.folder / f"{kind}{label}.parquet")
+
+    def add_stamps(self, stamps: pa.Table) -> None:
+        _write(stamps, self.folder / f"{STAMPS}{time.time_ns()}")
 
     def collect(self, *, finished: bool = False) -> None:
         """Makes parts of what Ray has written, once it has `finished`. After a kill, the next call goes on."""
@@ -98,8 +102,8 @@ class Output:
             if not names.issuperset(empty.column_names):
                 _write(pa.concat_tables([empty, read_part(part)], promote_options="permissive"), part)
 
-    def forget_unreadable(self, is_retried: Callable[[str], bool]) -> None:
-        for part in self.parts(UNREADABLE):
+    def forget(self, kind: str, is_retried: Callable[[str], bool]) -> None:
+        for part in self.parts(kind):
             rows = read_part(part)
             kept = rows.filter([not is_retried(name) for name in rows["name"].to_pylist()])
             if not len(kept):

@@ -35,7 +35,7 @@ def test_rows_are_the_predictors_and_the_summary_counts_them(ap2):
     wanted = Predictor.load(model, threads=1).predict(NAMES, max_error=0.01, compare="ap1").predictions
     rows = scores().to_dict("records")
     assert [row["name"] for row in rows] == [*NAMES, "photos/broken.jpg"]
-    assert set(rows[0]) == {*wanted[0].model_dump(), "error", "code"}
+    assert set(rows[0]) == {*wanted[0].model_dump(exclude={"id", "audit"}), "error", "code"}
     for row, prediction in zip(rows, wanted, strict=False):
         assert (row["label"], row["decision"]) == (prediction.label, prediction.decision)
         assert list(row["prediction_set"]) == prediction.prediction_set
@@ -316,3 +316,19 @@ def test_an_object_store_is_never_asked_to_rename(ap2, monkeypatch):
     Path("s.csv.parts/part-1.parquet").touch()  # as an upload that was killed leaves it
     ap2("predict", "photos", "--out", "abfs://box/s.csv")
     assert list(pd.read_csv("s.csv")["name"]) == list(scores("s.csv.parts")["name"]) == NAMES
+
+
+def test_a_picture_that_was_replaced_is_scored_again(ap2):
+    ap2(*SCORE)
+    before = scores().set_index("name")["label"]
+    assert before[NAMES[7]] != before[NAMES[8]]
+    Path(NAMES[7]).write_bytes(SAMPLES[8])
+    os.utime(NAMES[7], (0, 0))  # as when an older file is copied over it
+    ap2("predict", NAMES[0], "--out", "scores.parquet")
+    ap2(*SCORE)
+    after = scores().set_index("name")["label"]
+    assert list(after.index) == [*NAMES[:7], *NAMES[8:], NAMES[7]]
+    assert after[NAMES[7]] == before[NAMES[8]]
+    files = sorted(Path("scores.parquet").iterdir())
+    ap2(*SCORE)
+    assert sorted(Path("scores.parquet").iterdir()) == files

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import shlex
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -63,8 +64,9 @@ def write_bundle(bundle: Bundle, folder: Path) -> Path:
         shown = ", ".join(lost[:_LOSSES_SHOWN]) + (" and more" if lost[_LOSSES_SHOWN:] else "")
         raise BundleError(
             f"The new bundle lacks what the version before it offers: {shown}. So it lies in {path}, which a "
-            f"server of {folder} passes over. Make it again with what it needs, which for promises is more "
-            f"labelled images. If no client needs the above, rename it to {folder / str(first)}."
+            "server passes over. More labelled items may bring a promise back. But the earlier promises are false "
+            "if they rested on related photos, or if the traffic has changed. In that case, or if no client needs "
+            f"the above, serve the new bundle: mv {shlex.join([str(path), str(folder / str(first))])}"
         )
     return path
 

@@ -39,7 +39,7 @@ def test_a_version_that_can_do_less_is_kept_but_not_served(tmp_path, fits, field
     new = open_bundle(decisive_bundle(tmp_path / "new", **fits))
     new = replace(new, manifest=new.manifest.model_copy(update=fields))
     for number in (2, 3):
-        with pytest.raises(BundleError, match=f"{lost}.*withheld-{number}"):
+        with pytest.raises(BundleError, match=f"{lost}.*related photos.*mv .*withheld-{number} .*shop/2"):
             write_bundle(new, model)
     assert find_bundles(model) == [model / "1"]
     (model / "withheld-3").rename(model / "2")

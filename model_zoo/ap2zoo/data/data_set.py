@@ -32,7 +32,8 @@ class DataSet:
             raise DataError(
                 "The data has a training split and no validation split, and images that a model was trained on "
                 "would make it look better than it is. Put images that it never saw in val/, or give --data a "
-                "folder or a label file that holds only such images and names no split."
+                "folder or a label file that holds only such images and names no split. Of IDX files, that is "
+                "a folder with only the t10k pair."
             )
         return self.validation or self.main
 

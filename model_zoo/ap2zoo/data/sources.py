@@ -121,9 +121,11 @@ def _open(path: Path, options: DataOptions, multilabel: bool) -> DataSet:
         training, testing = cifar.read_cifar(path)
         return DataSet(training, cifar.CLASSES, test=testing, main_is_training=True)
     classes = PUBLISHED[path.name].classes if path.name in PUBLISHED else None
-    if train := read_idx(path, "train", classes):
-        test = read_idx(path, "t10k", classes)
+    train, test = (read_idx(path, split, classes) for split in ("train", "t10k"))
+    if train:
         return DataSet(train, classes or _classes(train), test=test, main_is_training=True)
+    if test:  # named on its own, as a folder `test` can be
+        return DataSet(test, classes or _classes(test))
     reader = FolderReader(options, multilabel)
     labelled, unlabelled = reader.read(path)
     if options.label_column and not reader.used_label_file:

@@ -181,3 +181,12 @@ def test_a_split_keeps_the_shares_of_common_classes():
     rest, held_out = split_by_class(labels, 0.1, seed=0)
     assert sorted([*rest, *held_out]) == list(range(180))
     assert np.bincount(labels[held_out], minlength=3).tolist() == [10, 5, 3]
+
+
+def test_idx_files_calibrate_only_without_their_training_pair(tmp_path):
+    folder = idx_folder(tmp_path, train=9, test=6)
+    with pytest.raises(DataError, match="only the t10k pair"):
+        open_data(folder).for_calibration()
+    for file in folder.glob("train-*"):
+        file.unlink()
+    assert len(open_data(folder).for_calibration()) == 6

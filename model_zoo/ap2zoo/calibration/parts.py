@@ -16,7 +16,7 @@ from ap2zoo.data.class_matching import listed
 from ap2zoo.data.data_set import DataSet
 from ap2zoo.data.fingerprints import Fingerprints
 from ap2zoo.data.images import Pixels
-from ap2zoo.data.items import described, one_of_each, split_by_item, with_items
+from ap2zoo.data.items import described, item_marks, one_of_each, split_by_item, with_items
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,14 @@ def calibration_parts(
     seed: int,
     trained_on: Fingerprints | None = None,
 ) -> Parts:
-    images = data.load_unseen(data.for_calibration(), preprocessing, classes, trained_on)
+    chosen = data.for_calibration()
+    if trained_on is not None and len(item_marks(trained_on)) and not any(chosen.groups or ()):
+        raise DataError(
+            "The model was trained on declared items, such as patients, and these photos declare none, so an item "
+            "could both train and certify. Give --group-column or --group-pattern, as in training. If each "
+            "photo shows another new item, give --group-pattern '(.+)'."
+        )
+    images = data.load_unseen(chosen, preprocessing, classes, trained_on)
     parts = divide(images, seed, may_cross_fit=True)
     check_classes(images, classes)
     return parts

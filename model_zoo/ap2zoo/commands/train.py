@@ -28,7 +28,7 @@ from ap2zoo.commands.reading import data_options, pixel_options
 from ap2zoo.data.data_set import DataSet
 from ap2zoo.data.fingerprints import fingerprints
 from ap2zoo.data.images import Images
-from ap2zoo.data.items import described
+from ap2zoo.data.items import described, training_record
 from ap2zoo.data.options import DataOptions
 from ap2zoo.data.sources import only_table, open_data
 from ap2zoo.frontends.huggingface import DEFAULT_BACKBONE
@@ -237,15 +237,15 @@ def train(
         trained = _trained_in_epochs(prepared, recipe, kind.likelihood, out, device, compiled, keep)
         settings = recipe.model_dump()
     network, preprocessing, training, parts, folds = trained
-    trained_on = fingerprints(training.values)
-    test = data_set.test and data_set.load_unseen(data_set.test, preprocessing, data_set.classes, trained_on)
+    seen = fingerprints(training.values)
+    test = data_set.test and data_set.load_unseen(data_set.test, preprocessing, data_set.classes, seen)
     model = Classifier(
         network,
         kind,
         preprocessing,
         data_set.classes,
         input_noise and suits_input_noise(network),
-        trained_on=trained_on,
+        trained_on=training_record(training),
         folds=folds,
         samples=sample_pictures(parts.fitting, samples),
         provenance={"recipe": settings, "training_images": len(training)},

@@ -14,10 +14,12 @@ from PIL import Image
 from usearch.compiled import MetricKind
 from usearch.index import Index, search
 
-Fingerprints = NDArray[np.uint8]  # a row for each picture: the hash, then a digest of its exact pixels
+# A row for each picture: the hash, a digest of its exact pixels, and in a training record its item's mark.
+Fingerprints = NDArray[np.uint8]
 
 _SIDE, _GRID = 48, 16
 _HASH_BYTES = _GRID**2 // 8
+PICTURE_BYTES = _HASH_BYTES + 8
 _SPAN = 0.86  # of each side; the margin is what a crop may take
 _FINE, _COARSE = 1.2, 2.1  # standard deviations of two blurs, in pixels
 _FLAT = 0.1  # grey levels; below this, rounding would decide a bit
@@ -40,7 +42,7 @@ def fingerprints(pictures: NDArray[np.uint8]) -> Fingerprints:
 
 def relatives(pictures: NDArray[np.uint8], known: Fingerprints) -> NDArray[np.int64]:
     """Pairs of a row of `pictures` and a related row of `known`, where the first of exact copies stands for all."""
-    digests, firsts = np.unique(known[:, _HASH_BYTES:].copy().view("<u8"), return_index=True)
+    digests, firsts = np.unique(known[:, _HASH_BYTES:PICTURE_BYTES].copy().view("<u8"), return_index=True)
     hashes = known[firsts, :_HASH_BYTES]  # in the digests' order, which is random
     index = None
     if len(pictures) * len(hashes) > _MOST_EXACT_PAIRS:

@@ -1,20 +1,27 @@
 """Related photos are one item, which lies on one side of every split and is one trial in every bound and interval."""
 
+import hashlib
 import logging
+import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ap2serve.errors import DataError
 from ap2serve.text import counted
-from ap2zoo.data.fingerprints import Fingerprints, fingerprints, relatives
+from ap2zoo.data.class_matching import spelling_key
+from ap2zoo.data.fingerprints import PICTURE_BYTES, Fingerprints, fingerprints, relatives
 from ap2zoo.data.images import Pixels
 from ap2zoo.data.splits import split_by_class
 
 log = logging.getLogger(__name__)
+
+# One other name in so many shares a trained item's mark. So trying all names does not single out the patients.
+_NAMES_PER_MATCH = 100
 
 
 def with_items(data: Pixels) -> Pixels:
@@ -69,12 +76,36 @@ def first_photos(data: Pixels) -> NDArray[np.int64]:
     return np.sort(np.unique(np.asarray(with_items(data).items), return_index=True)[1])
 
 
+def training_record(training: Pixels) -> Fingerprints:
+    """What a bundle keeps of its training images: their fingerprints, and a short mark of each declared item."""
+    if training.groups is None:
+        return fingerprints(training.values)
+    marks = _marks(training.groups, (_NAMES_PER_MATCH * len(set(training.groups))).bit_length())
+    return np.hstack([fingerprints(training.values), marks[:, None].view(np.uint8)])
+
+
+def item_marks(trained_on: Fingerprints) -> NDArray[np.uint32]:
+    marks = trained_on[:, PICTURE_BYTES:].copy().reshape(-1).view("<u4")
+    return marks[marks > 0]
+
+
+def _marks(groups: NDArray[Any], bits: int) -> NDArray[np.uint32]:
+    """So many bits of each name's hash, behind a 1 that shows their number. 0 stands for no declared item."""
+
+    def mark(name: str) -> int:
+        digest = hashlib.sha256(os.fsencode(spelling_key(name))).digest()
+        return (1 << bits) + int.from_bytes(digest) % (1 << bits)
+
+    return np.array([mark(name) if name else 0 for name in groups], "<u4")
+
+
 def unseen(data: Pixels, trained_on: Fingerprints | None, groups: Sequence[str | None] = ()) -> Pixels:
     """Without the items that a model was trained on."""
     seen = trained_rows(data := with_items(data), trained_on, groups)
     if seen.all():
         raise DataError(
-            f"All {len(data)} images were trained on, or are related to such images. Give photos of other items."
+            f"All {len(data)} images were trained on, or are related to such images. "
+            "Give photos of other items. Where items are declared, a new one needs a new name."
         )
     if not seen.any():
         return data
@@ -91,6 +122,8 @@ def trained_rows(
         seen[:] = [group in trained_groups for group in data.groups]
     if trained_on is not None:
         seen[relatives(data.values, trained_on)[:, 0]] = True
+        if data.groups is not None and len(marks := item_marks(trained_on)):
+            seen |= np.isin(_marks(data.groups, int(marks[0]).bit_length() - 1), marks)
     return np.isin(items, items[seen])
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ap2serve.bundle.files import Bundle
 from ap2serve.promises.scores import Floats
-from ap2zoo.data.fingerprints import Fingerprints
+from ap2zoo.data.fingerprints import PICTURE_BYTES, Fingerprints
 
 TRAINED_ON, OUT_OF_FOLD = "trained-on.npy", "out-of-fold.npy"
 _PUBLIC_NAME = re.compile(r"(timm|hf)(/\w[\w.-]*){1,2}")
@@ -44,7 +44,8 @@ def read_out_of_fold(bundle: Bundle) -> tuple[Fingerprints, Floats] | None:
     """Each training photo, and the probabilities that ap2 gave it with a head that had not seen its item."""
     if OUT_OF_FOLD not in bundle.files:
         return None
-    return np.load(io.BytesIO(bundle.file(TRAINED_ON))), np.load(io.BytesIO(bundle.file(OUT_OF_FOLD)))
+    trained_on, answers = (np.load(io.BytesIO(bundle.file(name))) for name in (TRAINED_ON, OUT_OF_FOLD))
+    return trained_on[:, :PICTURE_BYTES], answers
 
 
 def without_paths(provenance: Mapping[str, Any]) -> dict[str, Any]:

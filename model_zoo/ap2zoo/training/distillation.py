@@ -3,7 +3,6 @@
 import logging
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +15,7 @@ from ap2zoo.calibration.folds import features_of, unseen_logits, with_folds
 from ap2zoo.calibration.temperature import fit_temperature
 from ap2zoo.data.data_set import DataSet
 from ap2zoo.data.fingerprints import fingerprints
-from ap2zoo.data.images import Images, Pixels, presence
+from ap2zoo.data.images import Images, Pixels, joined, presence
 from ap2zoo.data.items import trained_rows, unseen, with_items
 from ap2zoo.ir.network import Network
 from ap2zoo.likelihood import Likelihood
@@ -54,7 +53,7 @@ def with_teacher(
         "A head on %s labels %s. %d are left out, as relatives of those that certify or test.",
         *(teacher.arch, counted(int((~leaks).sum()), "further photo"), leaks.sum()),
     )
-    images = Images(_sources(labelled) + _sources(extra.take(np.flatnonzero(~leaks))), None)
+    images = joined([_unlabelled(labelled), _unlabelled(extra.take(np.flatnonzero(~leaks)))])
     network, own_preprocessing = backbone_for(data, teacher)
     network = simplify(network)
     features = features_of(network, Stem(network), own_preprocessing, images.load(own_preprocessing, ()))
@@ -81,8 +80,9 @@ def _relatives(data: Pixels, of: Pixels) -> NDArray[np.bool_]:
     return trained_rows(data, fingerprints(of.values), [] if of.groups is None else list(of.groups))
 
 
-def _sources(data: Pixels) -> list[Any]:
+def _unlabelled(data: Pixels) -> Images:
     """The teacher reads each file at its own size."""
+    groups = None if data.groups is None else list(data.groups)
     if data.files is None:
-        return [np.moveaxis(picture, 0, -1).squeeze() for picture in data.values]
-    return [Path(file) for file in data.files]
+        return Images([np.moveaxis(picture, 0, -1).squeeze() for picture in data.values], None, groups)
+    return Images([Path(file) for file in data.files], None, groups)

@@ -12,7 +12,7 @@ from ap2zoo.calibration.parts import calibration_parts, divide
 from ap2zoo.data import fingerprints as search
 from ap2zoo.data.data_set import DataSet
 from ap2zoo.data.images import Images, Pixels
-from ap2zoo.data.items import one_of_each, split_by_item, unseen, with_items
+from ap2zoo.data.items import one_of_each, split_by_item, trained_rows, training_record, unseen, with_items
 from ap2zoo.evaluation.class_order import check_class_order
 from ap2zoo.publish.origins import without_paths
 from ap2zoo.training.preparation import prepare
@@ -92,6 +92,28 @@ def test_the_users_own_splits_lose_the_relatives_of_training_images():
     assert len(prepare(data, Recipe(size=48, width=0.1)).validation) == 44
     with pytest.raises(DataError, match="All 10 images were trained on"):
         unseen(pixels(copies(old[:10], 1)), search.fingerprints(pixels(old).values))
+
+
+def test_a_later_calibration_leaves_out_other_photos_of_a_trained_on_patient():
+    names = np.array([f"P{k:03}" for k in range(20)] + [None], object)
+    record = training_record(pixels(scenes(21), groups=names))
+    later = Images([np.asarray(one) for one in scenes(70, seed=1)], ["a", "b"] * 35)
+    with pytest.raises(DataError, match="these photos declare none"):
+        calibration_parts(DataSet(later, "ab"), GREY, "ab", 0, record)
+    later = replace(later, groups=[f"p{k}" for k in range(69)] + [None])
+    kept = set(calibration_parts(DataSet(later, "ab"), GREY, "ab", 0, record).held_out.groups)
+    assert len(kept) >= 48
+    assert None in kept
+    assert kept <= set(later.groups[20:])
+
+
+def test_trying_every_name_does_not_single_out_the_trained_on_patients(monkeypatch):
+    monkeypatch.setattr("ap2zoo.data.items.relatives", lambda *_: np.empty((0, 2), int))
+    names = np.array([str(k) for k in range(10_000)], object)
+    record = training_record(pixels(scenes(20), groups=names[:20]))
+    found = trained_rows(Pixels(names, None, groups=names, items=np.arange(len(names))), record)
+    assert found[:20].all()
+    assert 0.003 < found[20:].mean() < 0.013
 
 
 def test_copies_do_not_count_as_trials():

@@ -53,6 +53,7 @@ bench-posterior bench-resnets: bench-%: env-timm ; $(BENCHMARKS).own_model.$* $(
 bench-footprint: env-dev ; $(BENCHMARKS).own_model.footprint $(ARGS)
 bench-transformer: env-dev ; $(BENCHMARKS).transformer $(ARGS)
 bench-frontier bench-precision: bench-%: env-dev ; $(BENCHMARKS).speed.$* $(ARGS)
+bench-int8: env-timm ; $(BENCHMARKS).speed.int8 $(ARGS)
 bench-passes bench-scaling: bench-%: env-speed ; $(BENCHMARKS).speed.$* $(ARGS)
 bench-sampling: env-speed env-peers ; $(BENCHMARKS).speed.sampling $(ARGS)
 bench-throughput bench-photo-throughput: bench-%: env-dev env-peers ; $(BENCHMARKS).speed.$(subst -,_,$*) $(ARGS)

@@ -1,6 +1,7 @@
 """Files written by earlier releases still open. The fixtures are never regenerated: a new format adds one.
 
 Bundle format 1 and checkpoint format 1 were released at eb588c6, and bundle format 2 at 44b868b.
+`python -m tests.zoo.new_fixture` makes the bundle of the current format.
 """
 
 import json
@@ -25,7 +26,7 @@ def assert_includes(found, stored):
             assert found[name] == pytest.approx(value, abs=2e-4), name
 
 
-@pytest.mark.parametrize("name", ["bundle-v1", "bundle-v2"])
+@pytest.mark.parametrize("name", ["bundle-v1", "bundle-v2", "bundle-v3"])
 def test_a_bundle_gives_its_old_answers(name):
     folder = FIXTURES / name
     predictor = Predictor.load(folder)

@@ -45,7 +45,7 @@ class _Answers(NamedTuple):
     right: NDArray[Any]
 
 
-class Trial(NamedTuple):
+class DamageTrial(NamedTuple):
     """What one kind and level of damage did to one method's answers."""
 
     kind: str
@@ -78,7 +78,7 @@ def accuracy_estimate(evidence: Evidence) -> dict[str, Any]:
             # Against the same images undamaged, so that their own difficulty cancels.
             before = _Answers(*(part[rows] for part in clean[method]))
             change = _measured(fit, method, damaged) - _measured(fit, method, before)
-            trials.append(Trial(kind.__name__, change, before.right.astype(int) - damaged.right))
+            trials.append(DamageTrial(kind.__name__, change, before.right.astype(int) - damaged.right))
     fit = with_slopes(fit, np.reshape([trial.change for trial in trials], (-1, 3)))
     if unnoticed := unnoticed_damage(fit, trials):
         log.info("The model gets no estimate of its accuracy without labels. %s", why_no_estimate(unnoticed))
@@ -86,7 +86,7 @@ def accuracy_estimate(evidence: Evidence) -> dict[str, Any]:
     return {"accuracy_estimate": fit}
 
 
-def unnoticed_damage(fit: AccuracyFit, trials: list[Trial]) -> list[str]:
+def unnoticed_damage(fit: AccuracyFit, trials: list[DamageTrial]) -> list[str]:
     """The kinds of damage that clearly cost accuracy and raised no alert, if they add up to more than a fluke."""
     clear = [
         trial

@@ -17,7 +17,7 @@ from ap2zoo.ir import anatomy
 from ap2zoo.ir.network import Network
 from ap2zoo.ir.run import run_plain
 from ap2zoo.likelihood import Likelihood
-from ap2zoo.lowering.precision import extents, in_float16, in_int8
+from ap2zoo.lowering.precision import in_float16, in_int8, value_ranges
 from ap2zoo.lowering.stem import Stem
 from ap2zoo.moments.base import Moments
 
@@ -57,7 +57,7 @@ def served_stem(
 
     before, seen = (
         logits(exact),
-        extents(exact.graph, data.take(slice(_RANGED_IMAGES)).inputs(preprocessing, 1)),
+        value_ranges(exact.graph, data.take(slice(_RANGED_IMAGES)).inputs(preprocessing, 1)),
     )
     for graph in (in_int8 if precision == "int8" else in_float16)(exact.graph, seen):
         after = logits(stem := Stem(network, precision, graph))

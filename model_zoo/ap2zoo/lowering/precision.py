@@ -24,7 +24,7 @@ _BETWEEN_CONVOLUTIONS = ["Conv", "Add", "Relu", "Clip", "MaxPool"]
 _CONTRIBUTED = helper.make_opsetid("com.microsoft", 1)  # onnxruntime's own ops
 
 
-class Extent(NamedTuple):
+class ValueRange(NamedTuple):
     """Of one value of a graph, for each photo."""
 
     low: NDArray[np.float32]
@@ -33,26 +33,27 @@ class Extent(NamedTuple):
     coarseness: NDArray[np.float32]  # its range, in standard deviations of a usual channel
 
 
-def extents(model: ModelProto, images: Iterable[NDArray[np.float32]]) -> dict[str, Extent]:
+def value_ranges(model: ModelProto, images: Iterable[NDArray[np.float32]]) -> dict[str, ValueRange]:
     probe = shape_inference.infer_shapes(model)
     probe.graph.output.extend(
         v for v in probe.graph.value_info if v.type.tensor_type.elem_type == TensorProto.FLOAT
     )
     session = cpu_session(probe)
-    rows = [[_extent(x) for x in (image, *session.run({INPUT: image}))] for image in images]
+    rows = [[_value_range(x) for x in (image, *session.run({INPUT: image}))] for image in images]
     columns = np.array(rows, np.float32).transpose(1, 2, 0)
     return {
-        name: Extent(*column) for name, column in zip([INPUT, *session.output_names], columns, strict=True)
+        name: ValueRange(*column)
+        for name, column in zip([INPUT, *session.output_names], columns, strict=True)
     }
 
 
-def _extent(x: NDArray[Any]) -> tuple[float, ...]:
+def _value_range(x: NDArray[Any]) -> tuple[float, ...]:
     by_channel = x.reshape(x.shape[1], -1).T if x.ndim == 4 and len(x) == 1 else x.reshape(-1, *x.shape[-1:])
     low, high = x.min(initial=0), x.max(initial=0)
     return low, high, x.size, (high - low) / (np.median(by_channel.std(0)) + 1e-3 * (high - low) + 1e-30)
 
 
-def in_float16(model: ModelProto, seen: dict[str, Extent]) -> Iterator[ModelProto]:
+def in_float16(model: ModelProto, seen: dict[str, ValueRange]) -> Iterator[ModelProto]:
     import_onnxruntime()
     from onnxruntime.transformers.float16 import DEFAULT_OP_BLOCK_LIST, convert_float_to_float16
 
@@ -73,7 +74,7 @@ def in_float16(model: ModelProto, seen: dict[str, Extent]) -> Iterator[ModelProt
     yield _in_order(half)
 
 
-def in_int8(model: ModelProto, seen: dict[str, Extent]) -> Iterator[ModelProto]:
+def in_int8(model: ModelProto, seen: dict[str, ValueRange]) -> Iterator[ModelProto]:
     """Fastest first: each spares more of the layers whose inputs 8 bits would hold most coarsely.
 
     Weights keep to 7 bits, since without VNNI larger products saturate.
@@ -107,7 +108,9 @@ def _attributes(node: NodeProto) -> dict[str, Any]:
     return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
-def _with_int8_convolutions(model: ModelProto, names: Collection[str], seen: dict[str, Extent]) -> ModelProto:
+def _with_int8_convolutions(
+    model: ModelProto, names: Collection[str], seen: dict[str, ValueRange]
+) -> ModelProto:
     """Each value has one fixed range. What follows a convolution stays in integers as far as it can."""
     from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType
     from onnxruntime.quantization.calibrate import TensorsData

@@ -1,5 +1,8 @@
 """The stem is shared by the methods of a request. The released fixture stands in for a backbone."""
 
+import hashlib
+import json
+import shutil
 import time
 
 import numpy as np
@@ -8,9 +11,11 @@ import pytest
 from ap2serve.backend import branches
 from ap2serve.backend.devices import choose_device
 from ap2serve.backend.sessions import Session
+from ap2serve.bulk.job import Job
 from ap2serve.bundle import stem
-from ap2serve.bundle.files import resolve
+from ap2serve.bundle.files import read_bundle, resolve
 from ap2serve.bundle.graphs import MC, STEM
+from ap2serve.bundle.image_manifest import ImageManifest
 from ap2serve.inference import runtime
 from ap2serve.inference.model import Model
 from ap2serve.inference.options import parse_options
@@ -33,7 +38,9 @@ def joined(bundle, monkeypatch):
 
 
 @pytest.mark.parametrize("rewritten", [shared, joined])
-@pytest.mark.parametrize("source", [FIXTURES / "bundle-v1", FIXTURES / "regression-v1", "cifar10"])
+@pytest.mark.parametrize(
+    "source", [*(FIXTURES / name for name in ("bundle-v1", "bundle-v3", "regression-v1")), "cifar10"]
+)
 def test_sharing_changes_no_answer(source, rewritten, monkeypatch, caplog):
     bundle = open_bundle(resolve(source))
     whole, cut = Model(bundle, CPU), rewritten(bundle, monkeypatch)
@@ -89,3 +96,17 @@ def test_only_large_matrices_with_no_convolution_are_joined(monkeypatch):
     monkeypatch.setattr(branches, "MIN_JOINED_WEIGHTS", 1)
     assert branches.is_worth_joining(perceptron)
     assert not branches.is_worth_joining(convolutional)
+
+
+def test_migration_leaves_a_stored_job_its_fingerprint_and_says_where_the_noise_is(tmp_path):
+    folder = shutil.copytree(FIXTURES / "bundle-v1/1", tmp_path / "1")
+    fields = json.loads((folder / "manifest.json").read_text())
+    fields["capabilities"]["dropout"] = False
+    (folder / "manifest.json").write_text(json.dumps(fields))
+    stored, opened = (
+        read_bundle(folder, {"classification": ImageManifest}).manifest,
+        open_bundle(folder).manifest,
+    )
+    assert (stored.noise, opened.noise) == ("dropout", "input") and opened.factorised
+    text = stored.model_dump_json(exclude_defaults=True)
+    assert Job.of(opened, parse_options([])).fingerprint == hashlib.sha256(text.encode()).hexdigest()

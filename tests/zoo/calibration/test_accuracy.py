@@ -11,7 +11,7 @@ from ap2serve.inference.runtime import Runtime
 from ap2serve.promises.accuracy import AccuracyFit
 from ap2serve.tasks import open_bundle
 from ap2zoo.calibration.accuracy import (
-    Trial,
+    DamageTrial,
     by_predicted_class,
     damaged_copies,
     unnoticed_damage,
@@ -54,7 +54,7 @@ def test_every_kind_of_damage_is_tried_however_dear_the_network():
 
 def test_damage_goes_unnoticed_only_if_its_drop_is_clear_and_no_fluke_among_many():
     def trial(kind, shortfall, lost, regained=0):
-        return Trial(
+        return DamageTrial(
             kind, np.array([shortfall, 0, 0]), np.repeat([1, -1, 0], [lost, regained, 32 - lost - regained])
         )
 

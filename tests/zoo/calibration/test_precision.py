@@ -1,5 +1,6 @@
 """`--precision`, on small models whose stems hold convolutions or matrices."""
 
+from collections import Counter
 from contextlib import nullcontext
 
 import numpy as np
@@ -22,6 +23,7 @@ from ap2zoo.calibration.parts import calibration_parts
 from ap2zoo.data.images import Pixels
 from ap2zoo.data.sources import open_data
 from ap2zoo.errors import ModelError
+from ap2zoo.publish.assembly import VERIFIED_INPUTS
 from ap2zoo.tasks.classification import SOFTMAX
 from tests.zoo.models import export
 from tests.zoo.shapes import CLASSES, class_folders
@@ -130,3 +132,20 @@ def test_only_a_clear_loss_is_refused(labelled, changed, refused):
     data = Pixels(np.zeros((200, 1, 1, 1), np.uint8), np.zeros(200, np.int64) if labelled else None)
     with pytest.raises(ModelError, match="Nothing was written") if refused else nullcontext():
         precision._judge("int8", before, after, data, SOFTMAX)
+
+
+def test_calibration_runs_each_photo_through_a_large_stem_once(photos, tmp_path, monkeypatch):
+    seen, run = Counter(), Session.run
+
+    def counted(session, feeds, *names):
+        if session.output_names[0] == "stem_0":
+            seen.update(image.tobytes() for image in feeds["input"])
+        return run(session, feeds, *names)
+
+    monkeypatch.setattr(stem, "MIN_SHARED_WEIGHTS", 0)
+    monkeypatch.setattr(Session, "run", counted)
+    path = export(convolutional(), tmp_path, calibration_data=photos, effort=0.002, input_noise=False)
+    manifest = open_bundle(path).manifest
+    fitting, held_out = calibration_parts(open_data(photos), manifest.preprocessing, manifest.classes, 0)
+    unverified = np.concatenate([fitting.values[VERIFIED_INPUTS:], held_out.values])
+    assert {seen[image.tobytes()] for image in manifest.preprocessing.normalise(unverified)} == {1}

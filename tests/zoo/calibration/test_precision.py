@@ -147,5 +147,6 @@ def test_calibration_runs_each_photo_through_a_large_stem_once(photos, tmp_path,
     path = export(convolutional(), tmp_path, calibration_data=photos, effort=0.002, input_noise=False)
     manifest = open_bundle(path).manifest
     fitting, held_out = calibration_parts(open_data(photos), manifest.preprocessing, manifest.classes, 0)
-    unverified = np.concatenate([fitting.values[VERIFIED_INPUTS:], held_out.values])
-    assert {seen[image.tobytes()] for image in manifest.preprocessing.normalise(unverified)} == {1}
+    images = [[x.tobytes() for x in manifest.preprocessing.normalise(p.values)] for p in (fitting, held_out)]
+    unverified = {*images[0], *images[1]}.difference(images[0][:VERIFIED_INPUTS])
+    assert {seen[image] for image in unverified} == {1}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper, shape_inference
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper, shape_inference
 
 from ap2serve.backend.devices import import_onnxruntime
 from ap2serve.bundle.stem import starting_from
@@ -19,6 +19,7 @@ from ap2zoo.lowering.stem import cpu_session
 _FLOAT16_PEAK = 65504 / 4  # leaves room for photos unlike those that were seen
 _LEAST_WORK = 0.002  # a matrix with a smaller share of the multiply-adds, such as the last layer, stays
 _LEAST_CONVOLVING = 0.2  # below this share convolutions stay too, as for a transformer's patches
+_LEVELS = 64  # of a weight on either side of 0: without VNNI, the sum of two larger products saturates
 _SPARED_SHARES = (0, 0.1, 0.25, 0.5)
 _BETWEEN_CONVOLUTIONS = ["Conv", "Add", "Relu", "Clip", "MaxPool"]
 _CONTRIBUTED = helper.make_opsetid("com.microsoft", 1)  # onnxruntime's own ops
@@ -31,6 +32,7 @@ class ValueRange(NamedTuple):
     high: NDArray[np.float32]
     size: NDArray[np.float32]
     coarseness: NDArray[np.float32]  # its range, in standard deviations of a usual channel
+    means: NDArray[np.float32]  # of each channel
 
 
 def value_ranges(model: ModelProto, images: Iterable[NDArray[np.float32]]) -> dict[str, ValueRange]:
@@ -39,18 +41,24 @@ def value_ranges(model: ModelProto, images: Iterable[NDArray[np.float32]]) -> di
         v for v in probe.graph.value_info if v.type.tensor_type.elem_type == TensorProto.FLOAT
     )
     session = cpu_session(probe)
-    rows = [[_value_range(x) for x in (image, *session.run({INPUT: image}))] for image in images]
-    columns = np.array(rows, np.float32).transpose(1, 2, 0)
+    maps, names = (
+        {node.input[0] for node in probe.graph.node if node.op_type == "Conv"},
+        [INPUT, *session.output_names],
+    )
+    values = (zip(names, (image, *session.run({INPUT: image})), strict=True) for image in images)
+    rows = [[_value_range(x, name in maps) for name, x in of_image] for of_image in values]
+    columns = zip(names, zip(*rows, strict=True), strict=True)
     return {
-        name: ValueRange(*column)
-        for name, column in zip([INPUT, *session.output_names], columns, strict=True)
+        name: ValueRange(*(np.array(field, np.float32) for field in zip(*found, strict=True)))
+        for name, found in columns
     }
 
 
-def _value_range(x: NDArray[Any]) -> tuple[float, ...]:
-    by_channel = x.reshape(x.shape[1], -1).T if x.ndim == 4 and len(x) == 1 else x.reshape(-1, *x.shape[-1:])
+def _value_range(x: NDArray[Any], is_map: bool) -> tuple[Any, ...]:
+    by_channel = x.reshape(x.shape[1], -1).T if is_map else x.reshape(-1, *x.shape[-1:])
     low, high = x.min(initial=0), x.max(initial=0)
-    return low, high, x.size, (high - low) / (np.median(by_channel.std(0)) + 1e-3 * (high - low) + 1e-30)
+    usual = np.median(by_channel.std(0)) + 1e-3 * (high - low) + 1e-30
+    return low, high, x.size, (high - low) / usual, by_channel.mean(0)
 
 
 def in_float16(model: ModelProto, seen: dict[str, ValueRange]) -> Iterator[ModelProto]:
@@ -75,17 +83,14 @@ def in_float16(model: ModelProto, seen: dict[str, ValueRange]) -> Iterator[Model
 
 
 def in_int8(model: ModelProto, seen: dict[str, ValueRange]) -> Iterator[ModelProto]:
-    """Fastest first: each spares more of the layers whose inputs 8 bits would hold most coarsely.
-
-    Weights keep to 7 bits, since without VNNI larger products saturate.
-    """
+    """Fastest first: each spares more of the layers whose inputs 8 bits would hold most coarsely."""
     import_onnxruntime()
     model = shape_inference.infer_shapes(model)
     shapes, work = {tensor.name: tensor.dims for tensor in model.graph.initializer}, {}
     for index, node in enumerate(model.graph.node):
         node.name = f"stem/{index}"
         if _is_layer(node) and len(shape := shapes.get(node.input[1], ())) in (2, 4):
-            outputs = shape[0 if node.op_type == "Conv" or _attributes(node).get("transB") else 1]
+            outputs = shape[0 if _has_outputs_first(node) else 1]
             work[node.name] = seen[node.output[0]].size[0] * np.prod(shape) / outputs
     layers, total = [node for node in model.graph.node if node.name in work], sum(work.values())
     convolutions = [node for node in layers if node.op_type == "Conv"]
@@ -94,8 +99,13 @@ def in_int8(model: ModelProto, seen: dict[str, ValueRange]) -> Iterator[ModelPro
         chosen += convolutions
     ranked = [node.name for node in sorted(chosen, key=lambda node: -seen[node.input[0]].coarseness.mean())]
     for spared in sorted({round(share * len(ranked)) for share in _SPARED_SHARES}):
-        convolved = _with_int8_convolutions(copy.deepcopy(model), ranked[spared:], seen)
-        yield _in_order(_with_int8_matrices(convolved, ranked[spared:]))
+        lowered = copy.deepcopy(model)
+        for node in (node for node in lowered.graph.node if node.name in ranked[spared:]):
+            _correct_bias(lowered.graph, node, seen[node.input[0]].means.mean(0))
+        lowered = _with_int8_convolutions(lowered, ranked[spared:], seen)
+        for node in [n for n in lowered.graph.node if n.name in ranked[spared:] and n.op_type != "Conv"]:
+            _multiply_by_rows(lowered, node)
+        yield _in_order(lowered)
 
 
 def _is_layer(node: NodeProto) -> bool:
@@ -106,6 +116,35 @@ def _is_layer(node: NodeProto) -> bool:
 
 def _attributes(node: NodeProto) -> dict[str, Any]:
     return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
+def _has_outputs_first(node: NodeProto) -> bool:
+    return bool(node.op_type == "Conv" or _attributes(node).get("transB"))
+
+
+def _constant(graph: GraphProto, name: str) -> NDArray[np.float32] | None:
+    return next((numpy_helper.to_array(tensor) for tensor in graph.initializer if tensor.name == name), None)
+
+
+def _levels(graph: GraphProto, node: NodeProto) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    """A layer's weights as (outputs, inputs, places), in steps of their output's own size, and those steps."""
+    weight = np.asarray(_constant(graph, node.input[1]))
+    weight = weight if _has_outputs_first(node) else weight.T
+    weight = weight.reshape(*weight.shape[:2], -1)
+    steps = np.abs(weight).max((1, 2), keepdims=True).clip(1e-30) / _LEVELS
+    return weight / steps, steps
+
+
+def _correct_bias(graph: GraphProto, node: NodeProto, means: NDArray[np.float32]) -> None:
+    """Takes back the shift that rounding the weights gives the mean of each output. It is most of their error."""
+    levels, steps = _levels(graph, node)
+    errors = ((levels.round() - levels) * steps).sum(2)
+    by_group = means.reshape(-1, errors.shape[1])
+    shifts = (errors * by_group.repeat(len(errors) // len(by_group), 0)).sum(1)
+    bias = _constant(graph, node.input[2]) if any(node.input[2:]) else np.zeros_like(shifts)
+    if bias is not None:
+        node.input[2:] = [f"{node.name}/bias"]
+        graph.initializer.append(numpy_helper.from_array(bias - shifts, node.input[2]))
 
 
 def _with_int8_convolutions(
@@ -133,33 +172,25 @@ def _with_int8_convolutions(
     return quantizer.quantize_model()  # type: ignore[no-any-return]
 
 
-def _with_int8_matrices(model: ModelProto, names: Collection[str]) -> ModelProto:
+def _multiply_by_rows(model: ModelProto, node: NodeProto) -> None:
     """Each row, such as a token, is scaled to its own largest value.
 
     A transformer's outliers rule out fixed ranges, and onnxruntime's dynamic ones span the whole batch.
     """
-    graph = model.graph
-    weights = {tensor.name: tensor for tensor in graph.initializer}
-    for node in [node for node in graph.node if node.name in names and node.op_type != "Conv"]:
-        matrix = numpy_helper.to_array(weights[node.input[1]])
-        matrix = torch.tensor(matrix.T if _attributes(node).get("transB") else matrix)
-        steps, x = matrix.abs().amax(0).clamp_min(1e-30) / 63, node.input[0]
-        integers, zero = (matrix / steps).round().to(torch.int8), torch.tensor(128, dtype=torch.uint8)
-        new = Recorder(f"{node.name}/")
-        unit = new.op("Add", new.op("ReduceMax", new.op("Abs", x), [-1]), 1e-20)
-        rows = new.op("QuantizeLinear", new.op("Div", x, unit), 1 / 127, zero)
-        product = new.op("MatMulIntegerToFloat", rows, integers, 1 / 127, steps, zero)
-        new.nodes[-1].domain = _CONTRIBUTED.domain
-        product = new.op("Mul", product, unit)
-        for bias in filter(None, node.input[2:]):
-            new.op("Add", product, bias)
-        new.nodes[-1].output[0] = node.output[0]
-        graph.node.remove(node)
-        graph.node.extend(new.nodes)
-        graph.initializer.extend(new.constants.values())
+    (levels, steps), x, new = _levels(model.graph, node), node.input[0], Recorder(f"{node.name}/")
+    matrix, zero = (
+        torch.tensor(levels[..., 0].T.round(), dtype=torch.int8),
+        torch.tensor(128, dtype=torch.uint8),
+    )
+    unit = new.op("Add", new.op("ReduceMax", new.op("Abs", x), [-1]), 1e-20)
+    rows = new.op("QuantizeLinear", new.op("Div", x, unit), 1 / 127, zero)
+    product = new.op("MatMulIntegerToFloat", rows, matrix, 1 / 127, torch.tensor(steps.ravel()), zero)
+    new.nodes[-1].domain = _CONTRIBUTED.domain
+    node.CopyFrom(helper.make_node("Add", [new.op("Mul", product, unit), node.input[2]], node.output))
+    model.graph.node.extend(new.nodes)
+    model.graph.initializer.extend(new.constants.values())
     if _CONTRIBUTED not in model.opset_import:
         model.opset_import.append(_CONTRIBUTED)
-    return model
 
 
 def _in_order(model: ModelProto) -> ModelProto:

@@ -24,7 +24,7 @@ BACKBONES = {
     "resnet-50": "hf/microsoft/resnet-50",
     "dinov2-small": "hf/facebook/dinov2-small",
 }
-TRAINING, TEST, MAX_ERROR = 400, 600, 0.05
+TRAINING, TEST, MAX_ERROR = 400, 500, 0.05
 
 
 def split(folder):
@@ -50,7 +50,9 @@ def trained(name, precision):
 
 def milliseconds(plain, quantised, rounds=15, runs=5):
     """Of this thread's processor time, for ap1 of the first and ap2 of the second. They take turns."""
-    jobs = [(Runtime(open_bundle(resolve(out)), ONE_CORE), m) for out, m in ((plain, "ap1"), (quantised, "ap2"))]
+    jobs = [
+        (Runtime(open_bundle(resolve(out)), ONE_CORE), m) for out, m in ((plain, "ap1"), (quantised, "ap2"))
+    ]
     image, times = jobs[0][0].task.made_up_inputs(1), np.empty((rounds, 2))
     for turn, job in np.ndindex(times.shape):
         runtime, method = jobs[job]

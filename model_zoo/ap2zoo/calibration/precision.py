@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 _RANGED_IMAGES, _JUDGED_IMAGES = 32, 256
 _HARMLESS_NATS = 0.02  # the divergence from float32, above which more layers are spared
+_WORTH_SPARING = 1.25  # a faster graph must diverge this many times as far to be passed over
 _MOST_LOST, _MOST_CHANGED = 0.01, 0.05  # shares of the answers: with labels, and without
 
 
@@ -55,14 +56,16 @@ def served_stem(
         known, noisy = (stem.values(stem.feeds(inputs)) for inputs in batches), anatomy.noisy_nodes(network)
         return torch.cat([run_plain(network, values, only=noisy)[network.output.name] for values in known])
 
-    before, seen = (
-        logits(exact),
-        value_ranges(exact.graph, data.take(slice(_RANGED_IMAGES)).inputs(preprocessing, 1)),
-    )
+    seen = value_ranges(exact.graph, data.take(slice(_RANGED_IMAGES)).inputs(preprocessing, 1))
+    before, tried = logits(exact), []
     for graph in (in_int8 if precision == "int8" else in_float16)(exact.graph, seen):
         after = logits(stem := Stem(network, precision, graph))
-        if likelihood.divergence(*map(likelihood.probabilities, (before, after))).mean() <= _HARMLESS_NATS:
+        nats = float(likelihood.divergence(*map(likelihood.probabilities, (before, after))).mean())
+        tried.append((nats, stem, after))
+        if nats <= _HARMLESS_NATS:
             break
+    least = min(nats for nats, _, _ in tried)
+    _, stem, after = next(one for one in tried if not one[0] > _WORTH_SPARING * least)
     _judge(precision, before, after, data, likelihood)
     return stem
 

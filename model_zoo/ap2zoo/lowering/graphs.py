@@ -134,23 +134,23 @@ class Graphs:
         name = graph_for(Method.MC, input_noise=input_precision is not None).name
         return self._finish(scope, name, {"logits": logits}, "samples")
 
-    def whole(self, model: onnx.ModelProto) -> onnx.ModelProto:
-        """Changes the model in place, so that it begins with the stem and runs alone."""
-        graph, stem = model.graph, self._stem.graph
-        if not any(value.name in self._stem.output_names for value in graph.input):
-            return model
-        inputs = [*stem.graph.input, *(v for v in graph.input if v.name not in self._stem.output_names)]
-        weights = list(
-            {tensor.name: tensor for tensor in (*stem.graph.initializer, *graph.initializer)}.values()
-        )
-        graph.CopyFrom(make_graph([*stem.graph.node, *graph.node], graph.name, inputs, graph.output, weights))
-        model.functions.extend([function for function in stem.functions if function not in model.functions])
-        model.opset_import.extend([opset for opset in stem.opset_import if opset not in model.opset_import])
-        return starting_from([], model)
-
     def _finish(
         self, scope: _RecordedScope, name: str, outputs: dict[str, Tensor], batch: str = "images"
     ) -> onnx.ModelProto:
         model = scope.recorder.finish(name, outputs, batch)
         self.stored |= scope.recorder.stored
         return starting_from([], model)
+
+
+def join(stem: onnx.ModelProto, model: onnx.ModelProto) -> None:
+    """Makes the model begin with the stem, so that it runs alone."""
+    graph, handed = model.graph, {value.name for value in stem.graph.output}
+    inputs = [*stem.graph.input, *(value for value in graph.input if value.name not in handed)]
+    if not handed.isdisjoint(value.name for value in graph.input):
+        weights = {tensor.name: tensor for tensor in (*stem.graph.initializer, *graph.initializer)}.values()
+        graph.CopyFrom(
+            make_graph([*stem.graph.node, *graph.node], graph.name, inputs, graph.output, list(weights))
+        )
+        model.functions.extend([function for function in stem.functions if function not in model.functions])
+        model.opset_import.extend([opset for opset in stem.opset_import if opset not in model.opset_import])
+        starting_from([], model)

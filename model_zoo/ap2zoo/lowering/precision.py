@@ -41,10 +41,8 @@ def value_ranges(model: ModelProto, images: Iterable[NDArray[np.float32]]) -> di
         v for v in probe.graph.value_info if v.type.tensor_type.elem_type == TensorProto.FLOAT
     )
     session = cpu_session(probe)
-    maps, names = (
-        {node.input[0] for node in probe.graph.node if node.op_type == "Conv"},
-        [INPUT, *session.output_names],
-    )
+    maps = {node.input[0] for node in probe.graph.node if node.op_type == "Conv"}
+    names = [INPUT, *session.output_names]
     values = (zip(names, (image, *session.run({INPUT: image})), strict=True) for image in images)
     rows = [[_value_range(x, name in maps) for name, x in of_image] for of_image in values]
     columns = zip(names, zip(*rows, strict=True), strict=True)
@@ -89,7 +87,8 @@ def in_int8(model: ModelProto, seen: dict[str, ValueRange]) -> Iterator[ModelPro
     shapes, work = {tensor.name: tensor.dims for tensor in model.graph.initializer}, {}
     for index, node in enumerate(model.graph.node):
         node.name = f"stem/{index}"
-        if _is_layer(node) and len(shape := shapes.get(node.input[1], ())) in (2, 4):
+        if _is_layer(node, shapes) and {node.input[0], node.output[0]} <= seen.keys():
+            shape = shapes[node.input[1]]
             outputs = shape[0 if _has_outputs_first(node) else 1]
             work[node.name] = seen[node.output[0]].size[0] * np.prod(shape) / outputs
     layers, total = [node for node in model.graph.node if node.name in work], sum(work.values())
@@ -97,6 +96,8 @@ def in_int8(model: ModelProto, seen: dict[str, ValueRange]) -> Iterator[ModelPro
     chosen = [node for node in layers if node.op_type != "Conv" and work[node.name] > _LEAST_WORK * total]
     if sum(work[node.name] for node in convolutions) > _LEAST_CONVOLVING * total:
         chosen += convolutions
+    if not chosen:
+        raise ModelError("No layer before this model's first noise can run in int8. Leave --precision out.")
     ranked = [node.name for node in sorted(chosen, key=lambda node: -seen[node.input[0]].coarseness.mean())]
     for spared in sorted({round(share * len(ranked)) for share in _SPARED_SHARES}):
         lowered = copy.deepcopy(model)
@@ -108,10 +109,11 @@ def in_int8(model: ModelProto, seen: dict[str, ValueRange]) -> Iterator[ModelPro
         yield _in_order(lowered)
 
 
-def _is_layer(node: NodeProto) -> bool:
+def _is_layer(node: NodeProto, shapes: dict[str, Any]) -> bool:
     given = _attributes(node) if node.op_type == "Gemm" else {}
     is_plain = (given.get("alpha", 1), given.get("beta", 1), given.get("transA", 0)) == (1, 1, 0)
-    return node.op_type in ("Conv", "Gemm", "MatMul") and is_plain
+    rank = {"Conv": 4, "Gemm": 2, "MatMul": 2}.get(node.op_type)
+    return bool(rank and is_plain and len(shapes.get(node.input[1], ())) == rank)
 
 
 def _attributes(node: NodeProto) -> dict[str, Any]:

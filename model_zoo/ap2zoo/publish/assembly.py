@@ -14,13 +14,14 @@ from numpy.typing import NDArray
 from safetensors.torch import save
 
 from ap2serve.bundle.files import CHECKS, WEIGHTS, Bundle
+from ap2serve.bundle.graphs import MC, STEM
 from ap2serve.inference.runtime import Runtime
 from ap2serve.inference.task import TASKS
 from ap2serve.methods import Method
 from ap2zoo.errors import ModelError
 from ap2zoo.ir import anatomy
 from ap2zoo.ir.storage import NETWORK, WEIGHT_PREFIX, network_json
-from ap2zoo.lowering.graphs import Graphs
+from ap2zoo.lowering.graphs import Graphs, join
 from ap2zoo.publish.draft import Draft
 from ap2zoo.publish.reference import expected_outputs, verify
 
@@ -64,23 +65,25 @@ def assemble(draft: Draft, out: Path, seed: int = 0) -> Bundle:
 
 def _graph_files(draft: Draft) -> dict[str, bytes]:
     """The graphs, and the weights that they share."""
-    graphs, models = Graphs(draft.network, stem := draft.stem), []
+    graphs, models = Graphs(draft.network, draft.stem), {STEM: copy.deepcopy(draft.stem.graph)}
     for graph in draft.graphs:
         if graph.family != Method.MC:
-            models.append(graphs.whole(graphs.one_pass(graph.name, partial(draft.outputs, graph))))
-        elif graph.input_noise:
-            models.append(graphs.sampling(draft.input_precision))
+            models[graph.name] = graphs.one_pass(graph.name, partial(draft.outputs, graph))
         else:
-            models += [copy.deepcopy(stem.graph), graphs.sampling()]
+            models[graph.name] = graphs.sampling(draft.input_precision if graph.input_noise else None)
     tensors = graphs.stored | {WEIGHT_PREFIX + key: value for key, value in draft.network.weights.items()}
-    files = {WEIGHTS: save({key: value.detach().contiguous().clone() for key, value in tensors.items()})}
-    for model in models:
+    weights = save({key: value.detach().contiguous().clone() for key, value in tensors.items()})
+    for name, model in models.items():
         onnx.checker.check_model(model, full_check=True)
-        files[f"{model.graph.name}.onnx"] = _with_external_weights(model, files[WEIGHTS])
-    return files
+        _point_to_weights(model, weights)
+        if name not in (STEM, MC.name):
+            join(models[STEM], model)
+    if MC.name not in models:
+        del models[STEM]
+    return {WEIGHTS: weights} | {f"{name}.onnx": model.SerializeToString() for name, model in models.items()}
 
 
-def _with_external_weights(model: onnx.ModelProto, weights: bytes) -> bytes:
+def _point_to_weights(model: onnx.ModelProto, weights: bytes) -> None:
     """Points the graph at the tensors inside the safetensors file: a length, a JSON index, then raw data."""
     data_start = 8 + int.from_bytes(weights[:8], "little")
     index = json.loads(weights[8:data_start])
@@ -89,4 +92,3 @@ def _with_external_weights(model: onnx.ModelProto, weights: bytes) -> bytes:
             start, end = index[tensor.name]["data_offsets"]
             onnx.external_data_helper.set_external_data(tensor, WEIGHTS, data_start + start, end - start)
             tensor.ClearField("raw_data")
-    return bytes(model.SerializeToString())

@@ -4,6 +4,7 @@ from collections import Counter
 from contextlib import nullcontext
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from onnx import TensorProto, numpy_helper
@@ -23,6 +24,7 @@ from ap2zoo.calibration.parts import calibration_parts
 from ap2zoo.data.images import Pixels
 from ap2zoo.data.sources import open_data
 from ap2zoo.errors import ModelError
+from ap2zoo.lowering.precision import in_int8, value_ranges
 from ap2zoo.publish.assembly import VERIFIED_INPUTS
 from ap2zoo.tasks.classification import SOFTMAX
 from tests.zoo.models import export
@@ -150,3 +152,25 @@ def test_calibration_runs_each_photo_through_a_large_stem_once(photos, tmp_path,
     images = [[x.tobytes() for x in manifest.preprocessing.normalise(p.values)] for p in (fitting, held_out)]
     unverified = {*images[0], *images[1]}.difference(images[0][:VERIFIED_INPUTS])
     assert {seen[image] for image in unverified} == {1}
+
+
+def test_an_imported_graph_of_convolutions_and_matrix_products_keeps_its_means():
+    model = onnx.parser.parse_model(
+        """<ir_version: 10, opset_import: ["" : 20]>
+        stem (float[images, 4, 6, 6] input) => (float[images, 8, 4, 5] out) {
+            maps = Conv <group = 2> (input, kernel)
+            product = MatMul (maps, matrix)
+            out = Identity (product)
+        }"""
+    )
+    random = np.random.default_rng(0)
+    for name, shape in {"kernel": (8, 2, 3, 3), "matrix": (4, 5)}.items():
+        model.graph.initializer.append(numpy_helper.from_array(random.standard_normal(shape, "f"), name))
+    images = 1 + random.standard_normal((64, 4, 6, 6), "f") / 4
+    seen = value_ranges(model, images[:, None])
+    blind = {name: found._replace(means=0 * found.means) for name, found in seen.items()}
+    graphs = [next(in_int8(model, ranges)) for ranges in (seen, blind)]
+    assert {"DequantizeLinear", "MatMulIntegerToFloat"} <= {node.op_type for node in graphs[0].graph.node}
+    exact, found, uncorrected = (Session(g, ONE_CORE).run({"input": images})[0] for g in (model, *graphs))
+    assert np.abs(found - exact).max() < 0.03 * np.abs(exact).max()
+    assert (found - exact).mean((0, 1, 2)).std() < (uncorrected - exact).mean((0, 1, 2)).std() / 3

@@ -52,7 +52,8 @@ def calibrate(
         refuse_classifier_options("calibrate")
         click.echo(regression.recalibrate(bundle, only_table(data), reading, out, options["seed"]))
         return
-    chosen = CalibrationOptions(**options | {"precision": options["precision"] or manifest.precision})
+    options["precision"] = options["precision"] or manifest.precision
+    chosen = CalibrationOptions(**options)
     if chosen.keep_match and chosen.exact:
         raise OptionError("--exact changes the match to sampling, which --keep-match keeps. Leave one out.")
     classifier = reopened(bundle, TASKS[manifest.task], keep_match=chosen.keep_match)

@@ -32,11 +32,11 @@ def plan(task: Classification, variant: Variant, scores: Scores, labels: NDArray
 
     for rate in _RATES:
         best = wilson((int(np.flatnonzero(risks <= rate).max(initial=-1)) + 1) / len(labels), len(labels))
-        row = {"max_error": rate, "accepted": None, "errors": None, "in_hindsight": best, "refusal": None}
+        row: Fields = {"max_error": rate, "in_hindsight": best, "accepted": None, "errors": None}
         found["acceptance"].append(row)
         try:
             kept = accepted(max_error=rate)
-            row |= {"accepted": share(kept), "errors": share((predicted != labels)[kept])}
+            row |= {"accepted": share(kept), "errors": share((predicted != labels)[kept]), "refusal": None}
         except OptionError as error:
             row["refusal"] = str(error)
         if rate >= 0.05 and row["accepted"]:

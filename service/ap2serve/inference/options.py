@@ -35,7 +35,7 @@ PROMISES = ("max_error", "max_miss")  # either of them gives a decision
 LISTS = ("compare", "max_miss")  # these may be given several times
 _MAX_TEXT = 1000
 # A class's name may itself hold commas and colons.
-_CLASS_RATE = re.compile(r"\s*(.+?)\s*:\s*([\d.]+(?:[eE]-?\d+)?)\s*(?:,[,\s]*|$)")
+_CLASS_RATE = re.compile(r"\s*+(.+?)\s*+:\s*+([\d.]+(?:[eE]-?\d+)?)\s*(?:,[,\s]*|$)")
 
 Rate = Annotated[float, Field(gt=0, lt=1)]
 
@@ -160,7 +160,7 @@ class Options(UsedOptions):
     @property
     def batch_key(self) -> Hashable:
         """Requests to one model may share a batch if theirs are equal. The seed matters only to sampling."""
-        return _shaping(self), self.max_miss and str(self.max_miss), self.seed if self.samples else None
+        return _shaping(self), str(self.max_miss), self.seed if self.samples else None
 
     @cached_property
     def methods(self) -> tuple[Method, ...]:

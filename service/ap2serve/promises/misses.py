@@ -55,7 +55,7 @@ def items_for(rate: float, risk: float = RISK) -> int:
 
 
 def lowest_max_miss(items: int, risk: float = RISK) -> float:
-    return math.ceil(1e5 * (1 - risk ** (1 / items))) / 1e5
+    return math.ceil(1e5 * (1 - math.pow(risk, 1 / items))) / 1e5
 
 
 def with_max_error(

@@ -100,8 +100,8 @@ def judge(feedback: Feedback, model: Model) -> Verdict:
         )
     tolerated, max_miss = _tolerated_rates(model, options), options.max_miss or {}
     promised = {"decision": options.max_error or max_miss, "prediction_set": options.coverage}
-    for name in max_miss.keys() - series.keys():
-        raise FeedbackError(f"{model.name} has no class {quoted(name)} for max_miss.")
+    for unknown in max_miss.keys() - series.keys():
+        raise FeedbackError(f"{model.name} has no class {quoted(unknown)} for max_miss.")
     for index, (prediction, truth) in enumerate(zip(feedback.predictions, feedback.labels, strict=True)):
         members = prediction.prediction_set
         for name in (prediction.label, truth, *(members or ())):

@@ -101,7 +101,9 @@ def _own_thresholds(doubts: Floats) -> Floats:
     thresholds = np.unique((doubts - _MARGIN).round(4))
     accepted = np.searchsorted(doubts, thresholds, "right")
     expected = np.append(0, np.exp(doubts).cumsum())[accepted]
-    worth = accepted * sum(chances_to_pass(expected, accepted, rate) / rate**2 for rate in USUAL_RATES)
+    worth = np.sqrt(accepted) * sum(
+        chances_to_pass(expected, accepted, rate) / rate**2 for rate in USUAL_RATES
+    )
     first = np.argmax(worth) if worth.any() else len(worth) - 1
     step = 1 if len(doubts) <= _FEW_TRIALS else len(doubts) // _STEPS
     return np.union1d(thresholds[first::step], thresholds[-1:])

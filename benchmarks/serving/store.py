@@ -62,13 +62,13 @@ def cost(new_stores, postgresql, model, photos, max_error, rounds=9, requests=40
 
     def one_round(server):
         def used():
-            return processor_s(server.process.pid) + (server is servers[-1]) * processor_s(postgresql.pid())
+            return np.array([processor_s(server.process.pid), processor_s(postgresql.pid())])
 
         before, start = used(), time.perf_counter()
         list(pool.map(functools.partial(send, server.port), (mix[i::8] for i in range(8))))
         seconds = time.perf_counter() - start
         time.sleep(0.3)  # for the last write
-        return requests / seconds, (used() - before) / requests * 1000
+        return requests / seconds, *(used() - before) / requests * 1000
 
     stores, flags = new_stores(), ("--models", model, "--max-error", max_error)
     with ExitStack() as stack, ThreadPoolExecutor(8) as pool:
@@ -76,19 +76,19 @@ def cost(new_stores, postgresql, model, photos, max_error, rounds=9, requests=40
         servers = [stack.enter_context(serving(*flags, threads=None, **one)) for one in variables]
         figures = np.array([[one_round(server) for server in servers] for _ in range(rounds + 1)])[1:]
         kept = [one.metric("ap2_store_images") / one.metric("ap2_images_total") for one in servers[1:]]
-    rate, ms = np.median(figures[:, 0], 0)
+    rate, ms, _ = np.median(figures[:, 0], 0)
     size = np.mean([len(image) for image in mix]) / 1e3
     yield (
         f"No store, photos of {size:.0f} KB",
-        f"{rate:.0f} requests/s, {ms:.1f} ms of processor each",
+        f"{rate:.0f} requests/s, each {ms:.1f} ms of processor",
         "",
         None,
     )
-    for name, share, (rate, ms) in zip(
-        stores, kept, np.median(figures[:, 1:] / figures[:, :1], 0), strict=True
-    ):
-        measured = f"{rate - 1:+.1%} requests/s, {ms - 1:+.1%} processor time"
+    ratios = np.median(figures[:, 1:, :2] / figures[:, :1, :2], 0)
+    for name, share, (rate, ms) in zip(stores, kept, ratios, strict=True):
+        measured = f"{rate - 1:+.1%} requests/s, {ms - 1:+.1%} of the server's processor time"
         yield f"{name}, which kept {share:.0%}", measured, "-10%", rate >= 0.9
+    yield "PostgreSQL's own processor time", f"{np.median(figures[:, -1, 2]):.2f} ms a request", "", None
 
 
 def fill(location, rows):
@@ -125,7 +125,7 @@ def queue(new_stores):
         with Store(small) as first, Store(large) as second:
             for what, step in steps.items():
                 times = [[milliseconds(step, store) for store in (first, second)] for _ in range(101)]
-                few, many = np.median(times, 0)
+                few, many = np.quantile(times, 0.1, 0)  # other programs only ever add time
                 measured = f"{few:.2f} and {many:.2f} ms"
                 yield f"{name}, {what}: 100,000 and 1,000,000 rows", measured, "alike", many <= 1.25 * few
 

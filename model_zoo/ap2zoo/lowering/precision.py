@@ -1,6 +1,7 @@
 """A stem's graph in float16 or int8. Its input and its outputs stay in float32."""
 
 import copy
+import logging
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -170,8 +171,13 @@ def _with_int8_convolutions(
         CalibrationMethod.MinMax, {name: (e.low.min(), e.high.max()) for name, e in seen.items()}
     )
     kinds = QuantType.QInt8, QuantType.QUInt8  # of the weights, and of the values
-    quantizer = QDQQuantizer(model, True, True, *kinds, ranges, nodes, [], _BETWEEN_CONVOLUTIONS, {})
-    return quantizer.quantize_model()  # type: ignore[no-any-return]
+    # It logs to the root logger, which would otherwise get a handler and repeat all of our lines.
+    logging.root.addHandler(silent := logging.NullHandler())
+    try:
+        quantizer = QDQQuantizer(model, True, True, *kinds, ranges, nodes, [], _BETWEEN_CONVOLUTIONS, {})
+        return quantizer.quantize_model()  # type: ignore[no-any-return]
+    finally:
+        logging.root.removeHandler(silent)
 
 
 def _multiply_by_rows(model: ModelProto, node: NodeProto) -> None:

@@ -1,7 +1,6 @@
 """The stem, all that comes before a network's first noise: what it hands on, and a session that runs it."""
 
 import hashlib
-import math
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -26,7 +25,7 @@ from ap2zoo.ir.storage import WEIGHT_PREFIX
 from ap2zoo.ir.symbols import Recorder
 
 _REMEMBERED_BYTES = 1e9
-_STORED_FROM_VALUES = 256
+_STORED_FROM_BYTES = 2048
 
 
 def cpu_session(graph: onnx.ModelProto, rounding: float = 1.0) -> Session:
@@ -69,7 +68,7 @@ class Stem:
         self.precision, self.graph = precision, graph or recorder.finish(STEM, outputs)
         self.stored = recorder.stored  # its tensors that belong in the shared weights file
         if graph:
-            large = (t for t in graph.graph.initializer if math.prod(t.dims) >= _STORED_FROM_VALUES)
+            large = (t for t in graph.graph.initializer if len(t.raw_data) >= _STORED_FROM_BYTES)
             self.stored = {tensor.name: torch.tensor(onnx.numpy_helper.to_array(tensor)) for tensor in large}
         self._known: dict[bytes, list[NDArray[Any]]] = {}
 

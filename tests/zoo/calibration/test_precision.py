@@ -33,8 +33,8 @@ from tests.zoo.tiny_vit import Block, Transformer
 
 
 def convolutional(*noise):
-    first = nn.Conv2d(1, 8, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 8, 3), nn.ReLU()
-    return nn.Sequential(*first, nn.AdaptiveAvgPool2d(1), nn.Flatten(), *noise, nn.Linear(8, len(CLASSES)))
+    first = nn.Conv2d(1, 8, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 300, 3), nn.ReLU()
+    return nn.Sequential(*first, nn.AdaptiveAvgPool2d(1), nn.Flatten(), *noise, nn.Linear(300, len(CLASSES)))
 
 
 CASES = {

@@ -65,7 +65,7 @@ def served_stem(
         if nats <= _HARMLESS_NATS:
             break
     least = min(nats for nats, _, _ in tried)
-    _, stem, after = next(one for one in tried if not one[0] > _WORTH_SPARING * least)
+    _, stem, after = next(one for one in tried if not one[0] > max(_WORTH_SPARING * least, _HARMLESS_NATS))
     _judge(precision, before, after, data, likelihood)
     return stem
 

@@ -61,7 +61,7 @@ def prepare(data: DataSet, recipe: Recipe) -> Prepared:
     shape = _input_shape(data.main, recipe.size)
     torch.manual_seed(recipe.seed)
     network = untrained(recipe, shape, len(data.classes))
-    pixel_settings = _pixel_settings(recipe) | {
+    pixel_settings: dict[str, Any] = _pixel_settings(recipe) | {
         "pad": recipe.framing == "pad",
         "resize": max(shape[1:]) if recipe.framing == "crop" else None,
     }

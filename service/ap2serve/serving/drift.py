@@ -66,7 +66,7 @@ def summarise(rows: list[Row]) -> Accuracy | None:
     if len(rows) < LEAST_ESTIMATED_IMAGES:
         return None
     total = np.zeros(2)
-    for version, fit in dict(row[:2] for row in rows).items():
+    for version, fit in {row[0]: row[1] for row in rows}.items():
         own = [row[2:] for row in rows if row[0] == version]
         total += len(own) * np.array(estimate_accuracy(fit, Traffic(*map(np.array, zip(*own, strict=True)))))
     return Accuracy(*(total / len(rows)).tolist())

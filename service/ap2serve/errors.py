@@ -8,6 +8,11 @@ if TYPE_CHECKING:
     from pydantic import ValidationError
 
 
+def install_command(extras: str) -> str:
+    """It names a folder, because ap2serve is on no package index."""
+    return f"`pip install '.[{extras}]'` in a clone of ap2serve's repository"
+
+
 class Ap2Error(Exception):
     """The message names the thing, the cause and the way out."""
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from ap2serve.errors import Ap2Error
+from ap2serve.errors import Ap2Error, install_command
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.pytorch.capture import first_line
 from ap2zoo.frontends.pytorch.trace import Traced, trace_with_ending
@@ -63,7 +63,7 @@ def explained(failure: str, advice: str = "") -> Iterator[None]:
 
 
 def needs_extra(name: str, extra: str) -> ModelError:
-    return ModelError(f"{name} needs the {extra} extra. Run: pip install 'ap2serve[zoo,{extra}]'")
+    return ModelError(f"{name} needs the {extra} extra. Run {install_command(f'zoo,{extra}')}.")
 
 
 def has_an_adapter(name: str) -> ModelError:

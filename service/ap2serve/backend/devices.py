@@ -12,14 +12,14 @@ from types import ModuleType
 from typing import Literal
 
 from ap2serve.backend.gpu import CUDA_PROVIDER, start_gpu
-from ap2serve.errors import DeviceError
+from ap2serve.errors import DeviceError, install_command
 
 DEVICE_NAMES = ("auto", "cpu", "cuda", "cuda:N")
 CPU_PROVIDER = "CPUExecutionProvider"
 CPU_BATCH_SIZE = 32
 GPU_BATCH_SIZE = 128  # the eighth power of two, and cuDNN's plans are kept for eight shapes
 
-_INSTALL = "`pip install 'ap2serve[cpu]'`, or `pip install 'ap2serve[gpu]'` for an NVIDIA GPU"
+_INSTALL = f"{install_command('cpu')}, with gpu in place of cpu for an NVIDIA GPU"
 _NO_CODE_FOR_THIS_GPU = (
     "this build of onnxruntime-gpu has no code for this kind of GPU, as PyPI's has none for B200 and B300; "
     "build onnxruntime for it"
@@ -125,7 +125,7 @@ def _cuda_obstacle(onnxruntime: ModuleType, index: int, limit: int | None, proce
     if CUDA_PROVIDER not in onnxruntime.get_available_providers():
         return (
             "this onnxruntime has no CUDA provider (for a GPU, run `pip uninstall -y onnxruntime`, "
-            "then `pip install 'ap2serve[gpu]'`)"
+            f"then {install_command('gpu')})"
         )
     with redirect_stdout(sys.stderr):  # it prints its complaints, and a command's results go there
         onnxruntime.preload_dlls()

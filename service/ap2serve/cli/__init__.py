@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from ap2serve.errors import Ap2Error
+from ap2serve.errors import Ap2Error, install_command
 
 FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -44,7 +44,7 @@ def needing_extra(extra: str) -> Iterator[None]:
 def _missing_extra(error: ModuleNotFoundError, extra: str) -> click.ClickException:
     missing = (error.name or "").partition(".")[0]
     return click.ClickException(
-        f"This command needs {missing}, from the {extra} extra. Run: pip install 'ap2serve[{extra}]'"
+        f"This command needs {missing}, from the {extra} extra. Run {install_command(extra)}."
     )
 
 

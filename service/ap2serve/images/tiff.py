@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 from tifffile import COMPRESSION, PHOTOMETRIC, PLANARCONFIG, PREDICTOR, SAMPLEFORMAT, TiffFile, TiffPage
 
-from ap2serve.errors import ImageError, LimitError
+from ap2serve.errors import ImageError, LimitError, install_command
 from ap2serve.images.doubts import Decoding
 from ap2serve.images.tiff_colour import GREYS, check_colours, in_eight_bits, tag_name, unsupported
 
@@ -136,8 +136,8 @@ class Tiff:
         }
         if not _has_codecs() and (need := next((what for what, has in needs.items() if has), None)):
             raise ImageError(
-                f"{self._name} is a kind of TIFF that needs the tiff extra, for {need}. Install it with "
-                "pip install 'ap2serve[tiff]', or save the file with Deflate or no compression.",
+                f"{self._name} is a kind of TIFF that needs the tiff extra, for {need}. "
+                f"Run {install_command('tiff')}, or save the file with Deflate or no compression.",
                 code="unsupported_format",
             )
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ap2serve.errors import Ap2Error, OptionError
+from ap2serve.errors import Ap2Error, OptionError, install_command
 from ap2serve.review.location import is_postgresql, is_url, shown
 
 try:
@@ -18,7 +18,7 @@ try:
     import sqlalchemy
     from alembic.migration import MigrationContext
 except ModuleNotFoundError as error:
-    raise OptionError("A store needs the review extra. Run: pip install 'ap2serve[review]'") from error
+    raise OptionError(f"A store needs the review extra. Run {install_command('review')}.") from error
 
 Sql = Callable[
     ..., sqlalchemy.CursorResult[*tuple[Any, ...]]

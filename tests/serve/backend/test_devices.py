@@ -55,7 +55,7 @@ def test_a_memory_limit_must_be_a_number_of_megabytes(monkeypatch, given):
 
 def test_without_onnxruntime_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    with pytest.raises(DeviceError, match=r"pip install 'ap2serve\[cpu\]'"):
+    with pytest.raises(DeviceError, match=r"pip install '\.\[cpu\]'"):
         choose_device()
 
 

@@ -249,7 +249,7 @@ def test_it_needs_neither_torch_nor_ray_and_names_its_extra(ap2):
         )
         return subprocess.run([AP2[0], "-c", code, *SCORE], capture_output=True, text=True, timeout=120)
 
-    assert "pip install 'ap2serve[bulk]'" in without("pyarrow").stderr
+    assert "pip install '.[bulk]'" in without("pyarrow").stderr
     assert without("torch", "ray").returncode == 0
 
 

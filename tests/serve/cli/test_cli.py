@@ -121,6 +121,6 @@ def test_a_zoo_command_names_its_extra():
     )
     assert result.returncode == 1
     assert (
-        result.stderr
-        == "Error: This command needs torch, from the zoo extra. Run: pip install 'ap2serve[zoo]'\n"
+        result.stderr == "Error: This command needs torch, from the zoo extra. "
+        "Run `pip install '.[zoo]'` in a clone of ap2serve's repository.\n"
     )

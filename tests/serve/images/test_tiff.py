@@ -165,7 +165,7 @@ def test_without_the_extra_deflate_is_read_within_bounds_and_lzw_names_it(monkey
     data, zeros = written(COLOUR, photometric="rgb", compression="zlib"), zlib.compress(bytes(1_000_000))
     assert (seen(data) == CLEAN).all()
     assert (seen(written(CLEAN * np.uint16(257), compression="lzw")) == CLEAN).all()
-    with pytest.raises(ImageError, match=r"LZW.*ap2serve\[tiff\]"):
+    with pytest.raises(ImageError, match=r"LZW.*pip install '\.\[tiff\]"):
         seen(written(COLOUR, photometric="rgb", compression="lzw"))
     with pytest.raises(ImageError, match="holds more than its pixels"):
         seen(patched(data, StripOffsets=len(data), StripByteCounts=len(zeros)) + zeros)

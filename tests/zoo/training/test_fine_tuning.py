@@ -125,7 +125,7 @@ def test_a_small_unbalanced_set_leaves_enough_for_calibration(tmp_path, caplog):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [(["--arch", "timm/resnet18"], "ap2serve[zoo,timm]"), (["--tune", "head"], "not pretrained")],
+    [(["--arch", "timm/resnet18"], "'.[zoo,timm]'"), (["--tune", "head"], "not pretrained")],
 )
 def test_train_says_what_is_missing(ap2, bars_data, tmp_path, monkeypatch, options, message):
     monkeypatch.setitem(sys.modules, "timm", None)

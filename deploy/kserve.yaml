@@ -1,4 +1,4 @@
-# A KServe runtime for bundles, and a service that uses it. See docs/kubernetes.md.
+# A KServe runtime for bundles, and a service that uses it. See docs/deployment.md.
 apiVersion: serving.kserve.io/v1alpha1
 kind: ServingRuntime
 metadata:

@@ -1,7 +1,7 @@
 # From the repository's root:
 #   docker build -f docker/Dockerfile -t ap2serve:0.2.0 .
 #   docker build -f docker/Dockerfile -t ap2serve:0.2.0-gpu --target gpu .
-# The secret `pip.conf` and the secret `ca.crt` are optional: see docs/docker.md.
+# The secret `pip.conf` and the secret `ca.crt` are optional: see docs/deployment.md.
 ARG BASE=docker.io/library/debian:12.15-slim
 ARG LICENCES="MIT AND MIT-CMU AND Apache-2.0 AND BSD-3-Clause AND PSF-2.0 AND MPL-2.0 AND LGPL-3.0-only AND LGPL-3.0-or-later AND LicenseRef-Debian"
 
@@ -48,7 +48,7 @@ RUN pip wheel --no-deps --no-build-isolation . \
 
 
 FROM base AS server
-# docs/docker.md says which part is under which.
+# docs/deployment.md says which part is under which.
 ARG LICENCES
 LABEL org.opencontainers.image.title=ap2serve \
       org.opencontainers.image.description="An inference server for image classifiers that says how sure it is" \

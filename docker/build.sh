@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: docker/build.sh docker|buildah cpu|gpu NAME:TAG. docs/docker.md explains BASE, CA_FILE and PIP_CONF.
+# Usage: docker/build.sh docker|buildah cpu|gpu NAME:TAG. docs/deployment.md explains BASE, CA_FILE and PIP_CONF.
 set -euo pipefail
 
 command -v "$1" >/dev/null || { echo "Start Docker, or install buildah and bubblewrap." >&2; exit 1; }

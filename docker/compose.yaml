@@ -1,4 +1,4 @@
-# The server, Prometheus and Grafana. See docs/docker.md.
+# The server, Prometheus and Grafana. See docs/deployment.md.
 #   docker compose -f docker/compose.yaml up
 #   docker compose -f docker/compose.yaml --profile gpu up
 name: ap2serve

@@ -1,4 +1,4 @@
-# docs/kubernetes.md explains the chart, and docs/operations.md how to size it.
+# docs/deployment.md explains the chart, and docs/serving.md how to size it.
 
 image:
   # No image is published: build docker/Dockerfile, push it, and name it here.

@@ -1,4 +1,4 @@
-// The op library for the CUDA provider. It has run on stand-ins, but not yet on a GPU: see docs/gpu.md.
+// The op library for the CUDA provider. It has run on stand-ins, but not yet on a GPU: see docs/deployment.md.
 #include <cuda_runtime.h>
 
 #include "ops.h"

@@ -1,5 +1,5 @@
 # Compose uses these rules as they are. The chart narrows job="ap2serve" to its release, and can replace
-# the number that ends a rule. docs/operations.md says what to do about each alert.
+# the number that ends a rule. docs/serving.md says what to do about each alert.
 groups:
   - name: ap2serve
     rules:

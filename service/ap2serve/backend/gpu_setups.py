@@ -1,4 +1,4 @@
-"""The ways in which a GPU can run a graph: with each set of the steps that docs/gpu.md describes."""
+"""The ways in which a GPU can run a graph: with each set of the steps that docs/deployment.md describes."""
 
 import logging
 import os

@@ -73,11 +73,10 @@ def measure(
             ]
             tables += [mistakes_table(sorted(mistakes, key=lambda m: -m["confidence"]))] if mistakes else []
             log.info("\n%s\n", "\n\n".join(map(str, tables)))
-        accuracy = intervals.shown(intervals.wilson(found[method]["accuracy"], len(data)))
+        accuracy = intervals.wilson(found[method]["accuracy"], len(data))
+        right = "{value:.1%} of the answers are right (probably {low:.1%} to {high:.1%})".format(**accuracy)
         images = counted(len(data), f"{kind} image")
-        log.info(
-            "On %s, %s of the answers are right. The NLL is %.3f.", images, accuracy, found[method]["nll"]
-        )
+        log.info("On %s, %s. The NLL is %.3f.", images, right, found[method]["nll"])
         _report_recall(probabilities, labels, classes)
     if has_noise and cost > _DEAREST_SAMPLE:
         log.info("Comparing one pass with sampling would take long here; ap2 evaluate does it.")

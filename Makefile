@@ -12,7 +12,7 @@ export ORT_DISABLE_TELEMETRY := 1
 
 serve: env-$(RUNTIME)  ## Serve the built-in model on port 8000. RUNTIME=gpu uses a GPU.
 	.venv-$(RUNTIME)/bin/ap2 serve $(ARGS)
-help:  ## Show this list. ARGS="..." passes options on, and docs/contributing.md has the other commands.
+help:  ## Show this list. ARGS="..." passes options on, and docs/architecture.md has the other commands.
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-11s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 test: env-dev  ## Run the tests.
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)

@@ -1,4 +1,4 @@
-"""The error of each printed approximation beside that of our default: the last tables of docs/measurements/papers.md.
+"""The error of each printed approximation beside that of our default: the last table of docs/measurements/papers.md.
 
 The reference is integration over a fine grid, or 20,000 seeded samples of each of 200 random cases.
 """

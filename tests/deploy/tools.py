@@ -24,7 +24,7 @@ EVERYTHING = {
 
 def program(name):
     return shutil.which(name) or pytest.fail(
-        f"{name} is not on PATH. docs/contributing.md says where to get it.", pytrace=False
+        f"{name} is not on PATH. docs/architecture.md says where to get it.", pytrace=False
     )
 
 

@@ -1,4 +1,4 @@
-"""Runs the blocks that a page fences as `sh ci` or `python ci`. docs/contributing.md says what they can use."""
+"""Runs the blocks that a page fences as `sh ci` or `python ci`. docs/architecture.md says what they can use."""
 
 import json
 import os

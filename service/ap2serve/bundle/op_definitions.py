@@ -1,4 +1,4 @@
-"""The ops of the domain `ai.ap2`, defined as ONNX functions. docs/ops.md describes them.
+"""The ops of the domain `ai.ap2`, defined as ONNX functions. docs/bundles.md describes them.
 
 The bodies keep to operators that the CUDA provider implements. It has no shifts or XOR, so the hash
 is made of unsigned multiplication, addition and division.

@@ -90,7 +90,8 @@ def ours(world, links, given, fresh, untrained, seed, exported=False):
 
     If `exported`, `untrained` is a trained model, which the given items only calibrate.
     """
-    features, data = torch.from_numpy(world.features), with_folds(world.photos.take(given), seed)
+    features = torch.from_numpy(world.features)
+    data = with_folds(world.photos.take(given), features[given], seed)
     data = without_leaks(data, np.searchsorted(given, links[np.isin(links, given).all(1)]))
     trials = divide(data, seed, may_cross_fit=True).held_out
     if exported:

@@ -33,21 +33,23 @@ def train_head(
         log.info(
             "Only the validation split certifies. Without one, every label would both train and certify."
         )
-        training, parts = main, divide(validation, recipe.seed, may_cross_fit=True)
     else:
         check_items(main, data.classes)
-        training, parts = divide_for_head(main, recipe.seed)
-    log.info("Training a head on %s, with the frozen backbone %s", described(training), recipe.arch)
-    stem = Stem(network)
-    features = features_of(network, stem, preprocessing, training)
+    log.info("Running %s through the frozen backbone %s", described(main), recipe.arch)
+    features = features_of(network, stem := Stem(network), preprocessing, main)
+    if validation:
+        training, parts = main, divide(validation, recipe.seed, may_cross_fit=True)
+    else:
+        training, parts = divide_for_head(main, features, recipe.seed)
+        features = features[np.isin(np.asarray(main.items), np.asarray(training.items))]
     *heads, final = trained_heads(network, features, training, likelihood, recipe.balance)
     folds = FoldHeads(heads, stem, preprocessing, training) if heads else None
     return Trained(final, preprocessing, training, parts, folds)
 
 
-def divide_for_head(data: Pixels, seed: int) -> tuple[Pixels, Parts]:
+def divide_for_head(data: Pixels, features: Tensor, seed: int) -> tuple[Pixels, Parts]:
     """The photos to train on, with their folds. Only plenty of items give up a held-out part."""
-    data = without_leaks(with_folds(data, seed), relatives(data.values, fingerprints(data.values)))
+    data = without_leaks(with_folds(data, features, seed), relatives(data.values, fingerprints(data.values)))
     parts = divide(data, seed, may_cross_fit=True)
     if parts.guarantee == "cross-fitted":
         return data, parts
@@ -63,6 +65,14 @@ def trained_heads(
     labels, items, everything = np.asarray(data.labels), np.asarray(data.items), np.ones(len(data), bool)
     seen = [] if data.folds is None else [data.folds != fold for fold in range(FOLDS)]
     return [
-        with_trained_head(network, features[rows], labels[rows], items[rows], likelihood, balance=balance)
+        with_trained_head(
+            network,
+            features[rows],
+            labels[rows],
+            items[rows],
+            likelihood,
+            balance=balance,
+            portion=float(rows.mean()),
+        )
         for rows in tqdm([*seen, everything], "Training heads", leave=False, disable=None, delay=1)
     ]

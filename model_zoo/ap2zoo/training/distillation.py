@@ -66,8 +66,8 @@ def teacher_labels(
     network: Network, features: Tensor, labelled: Pixels, likelihood: Likelihood, recipe: Recipe
 ) -> NDArray[np.float32]:
     """The first rows are the labelled images, which keep their labels. The temperature is fitted out of fold."""
-    labelled, labels = with_folds(labelled, recipe.seed), np.asarray(labelled.labels)
-    own, others = features[: len(labels)], features[len(labels) :]
+    own, others = features[: len(labelled)], features[len(labelled) :]
+    labelled, labels = with_folds(labelled, own, recipe.seed), np.asarray(labelled.labels)
     *heads, final = trained_heads(network, own, labelled, likelihood, recipe.balance)
     answers = unseen_logits(heads, own, torch.from_numpy(np.asarray(labelled.folds))).mean
     temperature = fit_temperature([(answers[..., None], torch.from_numpy(labels))], likelihood)

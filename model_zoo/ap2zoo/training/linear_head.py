@@ -41,8 +41,12 @@ def with_trained_head(
     likelihood: Likelihood,
     *,
     balance: bool = False,
+    portion: float = 1.0,
 ) -> Network:
-    """`features` are what the dropout reads. The photos of an item share the weight of one."""
+    """`features` are what the dropout reads. The photos of an item share the weight of one.
+
+    A head on a `portion` of the data gets that much of the prior, so that it is as sure as the one that is served.
+    """
     noise, layer = network.node(network.output.inputs[0]), network.output
     classes, rate = layer.shape[0], noise.attributes["rate"]
     present = torch.from_numpy(presence(labels, classes))
@@ -74,7 +78,7 @@ def with_trained_head(
         optimiser.zero_grad()
         size = max(_LOGITS_AT_ONCE // classes, 1)
         batches = (part(nll(slice(start, start + size))) for start in range(0, len(features), size))
-        return sum(batches, part(_PRECISION / 2 * weight.square().sum()))
+        return sum(batches, part(portion * _PRECISION / 2 * weight.square().sum()))
 
     optimiser.step(loss)
     fitted = {"centre": centre, "weight": weight.detach() * scale, "bias": bias.detach()}

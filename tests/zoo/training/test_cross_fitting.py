@@ -87,7 +87,7 @@ def test_balancing_lifts_a_rare_class(several):
 
 def test_an_item_s_answer_owes_nothing_to_its_fold():
     features, labels = blobs(90)
-    data = with_folds(items(labels, np.arange(90) % 45), 0)
+    data = with_folds(items(labels, np.arange(90) % 45), features, 0)
     assert (data.folds[:45] == data.folds[45:]).all()
     assert all(set(labels[data.folds == fold]) == {0, 1, 2} for fold in range(FOLDS))
     own, answers = data.folds == 0, []
@@ -98,11 +98,19 @@ def test_an_item_s_answer_owes_nothing_to_its_fold():
     assert not torch.allclose(answers[0][~own], answers[1][~own], atol=0.01)
 
 
+def test_items_whose_features_are_nearly_alike_share_a_fold():
+    features, labels = blobs(90, 64)
+    features[30:] = features[:30].repeat(2, 1) + 0.1 * (features[30:] - 50)
+    folds = with_folds(items(labels), features, 0).folds.reshape(3, 30)
+    assert (folds == folds[0]).all()
+    assert np.bincount(folds[0]).tolist() == [3] * FOLDS
+
+
 def test_relatives_in_other_folds_and_picked_photos_train_but_never_certify():
-    data = with_folds(items(np.arange(60) % 2), 0)
+    data = with_folds(items(np.arange(60) % 2), features := blobs(60)[0], 0)
     other = np.flatnonzero(data.folds != data.folds[0])[-1]
     data.values[other] = data.values[0]
-    training, parts = divide_for_head(replace(data, picked=np.arange(60) == 1), 0)
+    training, parts = divide_for_head(replace(data, picked=np.arange(60) == 1), features, 0)
     assert (len(training), parts.guarantee) == (60, "cross-fitted")
     assert set(range(60)) - set(parts.held_out.items) == {0, 1, other}
 
@@ -110,7 +118,7 @@ def test_relatives_in_other_folds_and_picked_photos_train_but_never_certify():
 @pytest.mark.parametrize(("rare", "guarantee"), [(250, "held-out"), (249, "cross-fitted")])
 def test_plenty_of_every_class_gets_the_exact_guarantee(monkeypatch, rare, guarantee):
     monkeypatch.setattr("ap2zoo.calibration.parts._PLENTY", 500)
-    training, parts = divide_for_head(items((np.arange(500) < rare).astype(int)), 0)
+    training, parts = divide_for_head(items((np.arange(500) < rare).astype(int)), blobs(500)[0], 0)
     assert parts.guarantee == guarantee
     assert len(set(training.items) & set(parts.held_out.items)) == (0 if guarantee == "held-out" else 500)
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 @dataclass(frozen=True, kw_only=True)
 class DataOptions:
-    """How data is read. docs/data.md describes each option.
+    """How data is read. Each option is a flag too, which `ap2 export --help` describes.
 
     A column is named by its heading, or by its number from 1. Several label columns hold 0 or 1 for a class each.
     """

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 from tqdm import tqdm
@@ -14,6 +13,7 @@ from tqdm import tqdm
 from ap2serve.bundle.preprocessing import Preprocessing
 from ap2zoo.data.images import Pixels
 from ap2zoo.data.items import with_items
+from ap2zoo.data.lookalikes import lookalikes
 from ap2zoo.data.splits import one_label_each
 from ap2zoo.ir.anatomy import noisy_nodes, stem_outputs
 from ap2zoo.ir.network import Network
@@ -22,8 +22,7 @@ from ap2zoo.lowering.stem import Stem
 from ap2zoo.moments.base import Moments
 
 FOLDS = 10
-_ALIKE_ABOVE = 0.8  # the cosine of centred features
-_BATCH, _COMPARED_AT_ONCE = 8, 256
+_BATCH = 8
 
 
 class FoldHeads(NamedTuple):
@@ -42,30 +41,10 @@ class FoldHeads(NamedTuple):
 def with_folds(data: Pixels, features: Tensor, seed: int) -> Pixels:
     """Deals the items out class by class, so that every head learns every class. Lookalikes go together."""
     data = with_items(data)
-    item = np.unique(np.asarray(data.items), return_inverse=True)[1]
-    _, firsts, unit = np.unique(_lookalikes(features, item)[item], return_index=True, return_inverse=True)
+    _, firsts, unit = np.unique(lookalikes(data, features.numpy()), return_index=True, return_inverse=True)
     draws = np.random.default_rng([seed, FOLDS]).random(len(firsts))
     order = np.lexsort((draws, one_label_each(np.asarray(data.labels)[firsts])))
     return replace(data, folds=(np.argsort(order) % FOLDS)[unit])
-
-
-def _lookalikes(features: Tensor, item: NDArray[np.int64]) -> NDArray[np.int64]:
-    """A number that an item shares with its nearest one, if that is so near that it may be another view of it.
-
-    Only the nearest counts, so the groups stay small. A false match costs one item of a fold's training.
-    """
-    sums = features.new_zeros(int(item.max()) + 1, features.shape[1])
-    directions = F.normalize(sums.index_add_(0, torch.from_numpy(item), features - features.mean(0)))
-    own, nearest = torch.arange(len(sums)), []
-    for rows in own.split(_COMPARED_AT_ONCE):
-        cosines = directions[rows] @ directions.T
-        cosines[rows - rows[0], rows] = _ALIKE_ABOVE  # so an item with no lookalike points at itself
-        nearest.append(cosines.argmax(1))
-    leader = torch.cat(nearest)
-    leader = torch.where(leader[leader] == own, torch.minimum(leader, own), leader)
-    for _ in range(len(own).bit_length()):
-        leader = leader[leader]
-    return leader.numpy()
 
 
 def without_leaks(data: Pixels, links: NDArray[np.int64]) -> Pixels:

@@ -87,7 +87,8 @@ def test_balancing_lifts_a_rare_class(several):
 
 def test_an_item_s_answer_owes_nothing_to_its_fold():
     features, labels = blobs(90)
-    data = with_folds(items(labels, np.arange(90) % 45), features, 0)
+    declared = np.arange(90) % 45
+    data = with_folds(replace(items(labels, declared), groups=declared.astype(str)), features, 0)
     assert (data.folds[:45] == data.folds[45:]).all()
     assert all(set(labels[data.folds == fold]) == {0, 1, 2} for fold in range(FOLDS))
     own, answers = data.folds == 0, []

@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 
 import numpy as np
+import torch
 from torch import Tensor
 from tqdm import tqdm
 
@@ -41,7 +42,7 @@ def train_head(
         training, parts = main, divide(validation, recipe.seed, may_cross_fit=True)
     else:
         training, parts = divide_for_head(main, features, recipe.seed)
-        features = features[np.isin(np.asarray(main.items), np.asarray(training.items))]
+        features = features[torch.from_numpy(np.isin(np.asarray(main.items), np.asarray(training.items)))]
     *heads, final = trained_heads(network, features, training, likelihood, recipe.balance)
     folds = FoldHeads(heads, stem, preprocessing, training) if heads else None
     return Trained(final, preprocessing, training, parts, folds)

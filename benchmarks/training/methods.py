@@ -58,7 +58,7 @@ UNMONITORED = CLASSIFICATION._replace(
 
 
 def first_photos(data):
-    """The tutorial's photos, with one split for all runs."""
+    """The first of each class, with one split for all runs."""
     labels = np.array(data.main.labels)
     photos = data.main.take(
         np.concatenate([np.flatnonzero(labels == c)[:PHOTOS_A_CLASS] for c in data.classes])

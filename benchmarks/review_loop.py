@@ -17,7 +17,7 @@ from ap2serve import Client
 from benchmarks.speed.report import print_header, print_row, verdict
 from tests.serve.helpers import AP2, eventually, serving
 
-LABELS, ROUNDS, MAX_ERROR, TARGET = 100, 3, 0.02, 0.9
+LABELS, MAX_ERROR, TARGET = 100, 0.02, 0.9
 
 
 def ap2(*words, check=True):
@@ -48,8 +48,9 @@ def served(server):
 @click.argument("folder", type=Path)
 @click.option("--traffic", default=300, help="Photos a round, and more if too few of them need a person.")
 @click.option("--test", default=600, help="Photos that are set aside to measure the last version.")
+@click.option("--rounds", default=3)
 @click.option("--seed", default=0)
-def main(folder, traffic, test, seed):
+def main(folder, traffic, test, rounds, seed):
     photos = list(np.random.default_rng(seed).permutation(sorted(folder.glob("*/*.jpg"))))
     testing, first, stream = photos[:test], photos[test : test + LABELS], iter(photos[test + LABELS :])
     with tempfile.TemporaryDirectory() as temporary:
@@ -63,7 +64,7 @@ def main(folder, traffic, test, seed):
             print_header(
                 "round", "photos sent", "labels", "audits among them", "lowest max_error", "ap2 compare"
             )
-            for number in range(1, ROUNDS + 1):
+            for number in range(1, rounds + 1):
                 counts = review(server, stream, traffic)
                 old, new = (
                     model / served(server)["version"],

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +46,7 @@ class Database:
         self.name, self._create, self._is_current = shown(location), create, False
         self._is_sqlite = not is_url(location)
         self._engine = _sqlite(Path(location), create) if self._is_sqlite else _postgresql(location)
+        self._file = _inode(location) if self._is_sqlite else None
         try:
             self._migrate()
         except Ap2Error as error:
@@ -72,6 +73,11 @@ class Database:
 
     @contextmanager
     def _connected(self, writes: bool) -> Iterator[sqlalchemy.Connection]:
+        # SQLite would go on writing to the file that it has open, and nobody could read those labels.
+        if self._is_sqlite and _inode(str(self._engine.url.database)) != self._file:
+            raise StoreError(
+                f"The store {self.name} is gone or replaced. Put it back, or restart the server."
+            )
         try:
             with self._engine.begin() as connection:
                 if writes:
@@ -104,6 +110,12 @@ class Database:
 def _parsed(statement: str) -> sqlalchemy.TextClause:
     ids = [sqlalchemy.bindparam("ids", type_=sqlalchemy.Text, expanding=True)] if ":ids" in statement else []
     return sqlalchemy.text(statement).bindparams(*ids)
+
+
+def _inode(path: str) -> int | None:
+    with suppress(OSError):
+        return Path(path).stat().st_ino
+    return None
 
 
 def _sqlite(path: Path, create: bool) -> sqlalchemy.Engine:

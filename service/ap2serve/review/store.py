@@ -51,8 +51,11 @@ class Store:
             _insert(sql, "ap2_files", [{"id": id, "data": entry.data} for id, entry in new.items()])
             _count(sql, rows, +1)
             # Or, of images that come again while all are kept, only the easy ones would count as fair.
-            if again := [entry.id for entry in entries if entry.fair and new.get(entry.id) is not entry]:
-                sql("UPDATE ap2_images SET fair = TRUE WHERE id IN :ids AND NOT fair", ids=again)
+            if again := [e._asdict() for e in entries if e.fair and new.get(e.id) is not e]:
+                sql(
+                    "UPDATE ap2_images SET fair = TRUE, created = :created WHERE id = :id AND NOT fair",
+                    *again,
+                )
             return _drop(sql, max_bytes, time.time() - max_age_s, len(entries) + _DROPS_AT_ONCE)
 
     def queue(self, limit: int, model: str | None = None, reviewer: str | None = None) -> list[Item]:

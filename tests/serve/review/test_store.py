@@ -139,6 +139,20 @@ def test_a_deleted_image_is_in_none_of_the_files(tmp_path):
             assert file.stat().st_mode & 0o077 == 0
 
 
+def test_no_label_is_acknowledged_while_the_file_is_gone_or_replaced(tmp_path):
+    path, one = tmp_path / "review.db", entry(1)
+    with Store(str(path), create=True) as store:
+        store.add([one], *NO_LIMITS)
+        moved = path.rename(tmp_path / "moved.db")
+        for _ in ("gone", "replaced"):
+            with pytest.raises(Ap2Error, match="gone or replaced"):
+                store.label(one.id, "dog")
+            shutil.copy(moved, path)
+        moved.replace(path)
+        store.label(one.id, "dog")
+        assert counts(store) == (0, 0, 1)
+
+
 def test_format_1_opens_whole(tmp_path):
     with Store(str(shutil.copy(FORMAT_1, tmp_path))) as store:
         assert [(row.label, row.fair, store.image(row.id)) for row in store.labelled()] == [

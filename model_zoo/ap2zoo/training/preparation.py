@@ -16,7 +16,7 @@ from ap2zoo.data.class_matching import listed
 from ap2zoo.data.data_set import DataSet
 from ap2zoo.data.fingerprints import fingerprints
 from ap2zoo.data.images import Images, Pixels, presence
-from ap2zoo.data.items import described, first_photos, split_by_item, unseen, with_items
+from ap2zoo.data.items import described, first_photos, split_by_item, trained_rows, unseen, with_items
 from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.ir.network import Network
 from ap2zoo.passes.normalisation import normalised, with_gains
@@ -119,7 +119,13 @@ def loaded(data: DataSet, preprocessing: Preprocessing) -> tuple[Pixels, Pixels 
     main = with_items(data.main.load(preprocessing, data.classes))
     if not data.validation:
         return main, None
-    validation = data.load_unseen(data.validation, preprocessing, data.classes, fingerprints(main.values))
+    validation = data.validation.load(preprocessing, data.classes)
+    if len(main.fair_rows) < len(main):
+        # A doubtful photo gives way to its fair relative, or only the items that raised no doubt would certify.
+        related = trained_rows(main, fingerprints(validation.values), data.validation.groups or ())
+        main = main.take(np.flatnonzero(~(related & np.asarray(main.picked))))
+    groups = () if main.groups is None else list(main.groups)
+    validation = unseen(validation, fingerprints(main.values), groups)
     check_classes(validation, data.classes)
     return main, validation
 

@@ -2,6 +2,7 @@
 
 import json
 import socket
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from ap2serve.review.store import Store
 from ap2zoo.calibration.parts import calibration_parts
 from ap2zoo.data.options import DataOptions
 from ap2zoo.data.sources import open_data
+from ap2zoo.training.preparation import loaded
 from tests.serve.helpers import encoded
 from tests.serve.review.stores import NO_LIMITS, entry, filled_store
 from tests.zoo.shapes import SIDE, bars, class_folders
@@ -61,6 +63,35 @@ def test_after_a_broken_promise_only_later_images_certify(tmp_path):
         assert open_data([first, path]).main.picked == [True] * (6 + tripped) + [False]
         store.lift("m", 1)
         assert not any(open_data([first, path]).main.picked)
+
+
+def test_images_that_come_again_after_a_stop_certify_whether_or_not_they_were_doubtful(tmp_path):
+    with Store(path := str(tmp_path / "review.db"), create=True) as store:
+        before = [entry("doubtful", audit=False, fair=False), *map(entry, range(12))]
+        store.add(before, *NO_LIMITS)
+        for one in before:
+            store.label(one.id, "dog")
+        store.add(again := [entry(name, audit=False) for name in ("doubtful", "easy")], *NO_LIMITS)
+        store.label(again[1].id, "cat")
+    main = open_data(path).main
+    assert {one.id for one in again} <= {
+        file.name for file, p in zip(main.sources, main.picked, strict=True) if not p
+    }
+
+
+@pytest.mark.parametrize("declared", [False, True])
+def test_an_audit_with_a_doubtful_relative_stays_in_the_validation_split(tmp_path, declared):
+    for seed, split in enumerate(("train", "val")):
+        class_folders(tmp_path / "first" / split, 6, CLASSES, seed)
+    (audit, label, _), (other, *_) = rows(2, 7, True)
+    filled_store(path := tmp_path / "review.db", [(audit, label, True)])
+    relative = other if declared else audit + b"\0"
+    filled_store(path, [(relative, label, False)])
+    data = open_data([str(tmp_path / "first"), str(path)])
+    if declared:
+        main, validation = (replace(part, groups=[None] * 6 + ["1"]) for part in (data.main, data.validation))
+        data = replace(data, main=main, validation=validation)
+    assert [len(part) for part in loaded(data, GREY)] == [6, 6 + 1]
 
 
 def test_stored_names_give_the_items(tmp_path):

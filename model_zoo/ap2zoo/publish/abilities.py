@@ -10,8 +10,9 @@ from ap2serve.methods import Method
 from ap2serve.promises.conformal import DEFAULT_COVERAGE
 
 # The usual rates stand for all. The lowest one that can be certified moves a little with every calibration.
+_RATES = (0.01, 0.02, 0.05, 0.1)
 _REQUESTS = [
-    *(("max_error", rate) for rate in (0.01, 0.02, 0.05, 0.1)),
+    *(("max_error", rate) for rate in _RATES),
     ("coverage", DEFAULT_COVERAGE),
     ("coverage_per_class", "true"),
     ("embedding", "true"),
@@ -35,4 +36,6 @@ def abilities(manifest: Manifest) -> list[str]:
             found.append(f"{name}={value}")
     fits = getattr(manifest, "calibration", None)
     found += [words for field, words in _FITS.items() if getattr(fits, field, None)]
+    for name, lowest in task.info.get("lowest_max_miss", {}).items():
+        found += [f"max_miss={name}:{rate}" for rate in _RATES if rate >= lowest]
     return found + [f"the output {name!r}" for name in task.output_names]

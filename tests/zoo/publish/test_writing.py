@@ -47,6 +47,18 @@ def test_a_version_that_can_do_less_is_kept_but_not_served(tmp_path, fits, field
     assert write_bundle(new, model) == model / "3"
 
 
+def test_a_version_with_too_few_of_a_class_for_its_max_miss_is_not_served(tmp_path):
+    def bundle(name, shirts):
+        labels = [CLASSES.index("Shirt")] * shirts + [CLASSES.index("Bag")] * 60
+        fits = {"conformal_scores": [0.0] * len(labels), "conformal_classes": labels}
+        return decisive_bundle(tmp_path / name, **{k: {"ap1": v, "ap2": v} for k, v in fits.items()})
+
+    model = bundle("shop/1", 40).parent
+    with pytest.raises(BundleError, match=r"offers: max_miss=Shirt:0\.1\."):
+        write_bundle(open_bundle(bundle("fewer", 28)), model)
+    assert write_bundle(open_bundle(bundle("enough", 29)), model).name.isdigit()
+
+
 def test_only_a_file_that_we_wrote_is_replaced(tmp_path):
     report, notes = tmp_path / "report.html", tmp_path / ".writing-notes"
     notes.mkdir()

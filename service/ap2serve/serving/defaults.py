@@ -1,7 +1,8 @@
-"""The server's own `--max-error` and `--max-miss`, for requests that give none. They never make a request fail."""
+"""The server's own `--max-error` and `--max-miss`, for requests that give none."""
 
 import logging
 from collections.abc import Mapping
+from typing import Any
 
 from ap2serve.errors import OptionError
 from ap2serve.inference.model import Model
@@ -13,11 +14,22 @@ Promises = Mapping[str, object]  # by the option's name
 
 
 def with_default_promises(options: Options, model: Model, promises: Promises) -> Options:
-    """The options stay as they are where the model cannot keep all the promises with them."""
-    lacking = {name: value for name, value in promises.items() if getattr(options, name) is None}
-    if not lacking or _obstacle(options, model, lacking):
+    """Nothing is accepted without them. Where they cannot be kept, a request gets no decision, or is refused one."""
+    lacking: dict[str, Any] = {name: one for name, one in promises.items() if getattr(options, name) is None}
+    if options.decides and not lacking.get("max_miss", {}).keys() & model.task.output_names:
+        lacking.pop("max_miss", None)  # it is about another model's classes
+    if not lacking:
         return options
-    return options.model_copy(update=lacking)
+    if not (obstacle := _obstacle(options, model, lacking)):
+        return options.model_copy(update=lacking)
+    if not options.decides:
+        return options
+    model.task.check_options(options)  # its own fault comes first
+    (name,) = lacking
+    raise OptionError(
+        f"The server's --{name.replace('_', '-')} applies too, unless the request gives a {name}. {obstacle}",
+        code=f"{name}_unavailable",
+    )
 
 
 def announce_default_promises(model: Model, promises: Promises) -> None:

@@ -114,6 +114,18 @@ def test_a_model_that_cannot_certify_yet_keeps_a_fair_sample(start, tmp_path):
         assert [row.fair for row in store.labelled()] == [True, False]
 
 
+def test_a_request_s_own_promise_never_drops_the_server_s(start, tmp_path):
+    def asked(server, **own):
+        return start(tmp_path / "review.db", **server).post("/predict", params=own, content=distinct(1)[0])
+
+    unkept, elsewhere = ({"max_error": None, "max_miss": {name: 0.01}} for name in ("Bag", "defect"))
+    assert_error(asked(unkept, max_error=0.2), 400, "max_miss_unavailable", "server's --max-miss")
+    assert_error(
+        asked({"max_error": 0.001}, max_miss="Coat:0.5"), 400, "max_error_unavailable", "--max-error"
+    )
+    assert asked(elsewhere, max_error=0.2).json()["predictions"][0]["decision"] == "accept"
+
+
 def test_the_routes(start, tmp_path, predictor, monkeypatch):
     monkeypatch.setattr(reviews, "_SYNC_S", 0.01)
     client, (png,) = start(tmp_path / "review.db", api_keys=("key",)), distinct(1)

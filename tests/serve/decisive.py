@@ -37,9 +37,9 @@ def decisive_bundle(target, **changes):
 
 
 def copy_without_decisions(model, target):
-    """A calibration on few images may follow it, since it has no max_error to lose."""
+    """A calibration on few images may follow it, since it has no max_error or max_miss to lose."""
     path = shutil.copytree(model, target) / "1/manifest.json"
     manifest = json.loads(path.read_text("utf-8"))
-    manifest["calibration"]["decisions"] = {}
+    manifest["calibration"] |= {"decisions": {}, "conformal_classes": {}}
     path.write_text(json.dumps(manifest))
     return target

@@ -257,6 +257,10 @@ def train(
 def _default_architecture(data: DataSet) -> dict[str, str]:
     if data.main and isinstance(data.main.sources[0], np.ndarray):  # a built-in data set, or IDX files
         return {"arch": "convnet"}
+    if "unlabelled" in given_flags():
+        raise OptionError(
+            "--unlabelled teaches a small network. Name one, as in --arch timm/resnet18.a1_in1k."
+        )
     if refused := [flag for name, flag in given_flags().items() if name in {"tune", *_FOR_EPOCHS}]:
         raise OptionError(
             f"With no --arch, photos get a head on a frozen backbone, which takes no {refused[0]}. Leave that out, or "

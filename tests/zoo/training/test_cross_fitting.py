@@ -192,6 +192,7 @@ def test_labels_that_are_learned_by_heart_promise_nothing(ap2, default, tmp_path
         ((50, 0), [], "at least two classes"),
         ((50, 1), [], "only one item of 'b'"),
         ((2, 2), ["--epochs", 3], "takes no --epochs. Leave that out, or add --arch convnet"),
+        ((2, 2), ["--unlabelled", "."], "teaches a small network"),
     ],
 )
 def test_what_cannot_work_is_refused_with_what_would(ap2, default, tmp_path, counts, options, message):

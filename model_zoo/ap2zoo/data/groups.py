@@ -13,10 +13,11 @@ from ap2zoo.data.images import Images
 from ap2zoo.data.options import DataOptions
 
 
-def check_options(options: DataOptions) -> None:
+def check_options(options: DataOptions, has_store: bool) -> None:
+    """A store has no columns, so beside a --group-column the pattern is for the store alone."""
     if options.group_pattern is None:
         return
-    if options.group_column is not None:
+    if options.group_column is not None and not has_store:
         raise OptionError("Give either --group-column or --group-pattern.")
     try:
         captures = re.compile(options.group_pattern).groups
@@ -34,7 +35,7 @@ def check_options(options: DataOptions) -> None:
 def with_groups(data: DataSet, folder: Path, options: DataOptions) -> DataSet:
     """Applies the pattern to the paths below `folder`. An option that declares no item at all is an error."""
     parts = {name: images for name in ("main", "validation", "test") if (images := getattr(data, name))}
-    if options.group_pattern is not None:
+    if options.group_pattern is not None and options.group_column is None:
         paths = {name: _paths(images, folder) for name, images in parts.items()}
         for name, images in parts.items():
             parts[name] = replace(images, groups=captured(options.group_pattern, paths[name]))

@@ -38,12 +38,18 @@ def open_data(
 
     With `multilabel`, each image's label is a tuple of names. Without it, an image with several is an error.
     """
-    groups.check_options(options)
     sources = [str(sources)] if isinstance(sources, str | Path) else sources
+    groups.check_options(options, any(map(location.is_store, sources)))
     sets = [_open_files(source, options, multilabel) for source in sources if not location.is_store(source)]
+    declared = {any(part and part.groups for part in (one.main, one.validation, one.test)) for one in sets}
+    if len(declared) > 1:
+        raise DataError(
+            "One --data declares its items and another does not, so an item could both train and certify. "
+            "Give each a label file with a column `group`, or name the items in the paths and give --group-pattern."
+        )
     if multilabel and len(sets) < len(sources):
         raise DataError("A store has one label for each image, so it is no data for a multi-label model.")
-    stores = [read_store(source, options) for source in sources if location.is_store(source)]
+    stores = [read_store(source, options, any(declared)) for source in sources if location.is_store(source)]
     data = _with_vocabulary(_joined(sets, stores, options) if stores or sets[1:] else sets[0], multilabel)
     parts = {
         "train" if data.main_is_training else "all": data.main,

@@ -1,7 +1,5 @@
 """The labelled images of a review store, as a data set."""
 
-import logging
-
 from ap2serve.errors import DataError
 from ap2serve.review.location import shown
 from ap2zoo.data.class_matching import listed
@@ -10,10 +8,8 @@ from ap2zoo.data.images import Images
 from ap2zoo.data.options import DataOptions
 from ap2zoo.data.packed import temporary_folder
 
-log = logging.getLogger(__name__)
 
-
-def read_store(location: str, options: DataOptions) -> tuple[Images, bool]:
+def read_store(location: str, options: DataOptions, declares_items: bool) -> tuple[Images, bool]:
     """Also says whether a promise was broken. The traffic has then changed, so only later images are fair."""
     from ap2serve.review.store import Store  # only this needs the review extra
 
@@ -28,8 +24,11 @@ def read_store(location: str, options: DataOptions) -> tuple[Images, bool]:
         for row in rows:
             (folder / row.id).write_bytes(store.image(row.id))
     groups = captured(options.group_pattern, [row.name for row in rows]) if options.group_pattern else None
-    if (options.group_pattern or options.group_column) and not any(groups or ()):
-        log.warning("No --group-pattern matches a name in %s, so only near copies there are one item.", name)
+    if (declares_items or options.group_pattern or options.group_column) and not any(groups or ()):
+        raise DataError(
+            f"No image in {name} declares its item, so one item could both train and certify. Give a --group-pattern "
+            f"that finds it in names such as {rows[0].name!r}, and --group-column for a label file's items."
+        )
     picked = [not row.fair or row.created <= (broken_at or 0) for row in rows]
     images = Images([folder / row.id for row in rows], [row.label for row in rows], groups, picked=picked)
     return images, broken_at is not None

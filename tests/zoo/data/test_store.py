@@ -99,6 +99,18 @@ def test_stored_names_give_the_items(tmp_path):
     assert open_data(path, DataOptions(group_pattern=r"patient(\d+)")).main.groups == ["7", "7"]
 
 
+def test_where_one_source_declares_its_items_all_must(tmp_path):
+    store = str(filled_store(tmp_path / "review.db", rows(2, 0, True), name="patient7-a.png"))
+    listed, plain = (class_folders(tmp_path / name, 3, CLASSES) for name in ("listed", "plain"))
+    lines = [f"{file.relative_to(listed)},{file.parent.name},7" for file in listed.rglob("*.png")]
+    (listed / "labels.csv").write_text("\n".join(["path,label,group", *lines]))
+    for sources, pattern in ([listed, store], None), ([listed, plain], None), ([store], "(nothing)"):
+        with pytest.raises(Ap2Error, match="could both train and certify"):
+            open_data(list(map(str, sources)), DataOptions(group_pattern=pattern))
+    both = DataOptions(group_column="group", group_pattern=r"patient(\d+)")
+    assert open_data([str(listed), store], both).main.groups == ["7"] * 5
+
+
 def test_what_cannot_be_used_is_refused_with_the_way_out(store, tmp_path):
     mixed = filled_store(
         filled_store(tmp_path / "two.db", rows(3, 0, False)), rows(2, 1, True), model="other"

@@ -47,7 +47,7 @@ from benchmarks.promises import CACHE, COVERAGE, World, long_tail
 MAX_ERRORS, MAX_MISSES = (0.02, 0.05, 0.1, 0.2), (0.1, 0.2, 0.3)
 RULES = [("max_error", rate) for rate in MAX_ERRORS] + [("max_miss", rate) for rate in MAX_MISSES]
 POOLS = {"flowers": ("flowers", 1800), "cifar10": ("cifar10/test", 1400)}  # the folder, and how many of it
-ITEMS = {"flowers": (100, 300, 1000), "cifar10": (100, 300, 1000), "tiles": (55, 100, 182)}
+ITEMS = {"flowers": (100, 300, 1000), "cifar10": (100, 300, 1000), "tiles": (55, 120, 182)}
 
 
 def world_of(name, folder):
@@ -210,7 +210,12 @@ def main(folder, sets, draws, peer_draws):
         for items in ITEMS[name]:
             print(f"{name}: {items} of {len(set(world.truth))} items")
             measure(world, links, items, draws, peer_draws, limits)
-        if name != "tiles":
+        if name == "tiles":
+            print("tiles: 120 items, declared")
+            tiles = np.unique(world.truth, return_inverse=True)[1]
+            photos = replace(world.photos, groups=world.truth, items=tiles)
+            measure(world._replace(photos=photos), links[:0], 120, draws, 0, limits)
+        else:
             print(f"{name}: 300 items calibrate a model that 300 others trained")
             measure(world, links, 300, draws, 0, limits, exported=300)
     print("long tail: 600 items")

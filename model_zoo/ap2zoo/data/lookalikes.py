@@ -6,15 +6,13 @@ Joining strangers costs no trial, but it makes their answers worse than a new ph
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.cluster.hierarchy import DisjointSet
-from usearch.compiled import MetricKind
-from usearch.index import Index
 
 from ap2zoo.data.images import Pixels
 from ap2zoo.data.splits import one_label_each
 
 _ALIKE_WITHIN = 0.2  # one less the cosine of centred features
 _MOST_OF_A_CLASS = 0.2  # so that every fold's head still learns the class
+_BATCH = 256
 
 
 def lookalikes(data: Pixels, features: NDArray[np.float32]) -> NDArray[np.int64]:
@@ -27,20 +25,23 @@ def lookalikes(data: Pixels, features: NDArray[np.float32]) -> NDArray[np.int64]
     # Where the hashes found several photos of a thing, they have missed some too. Each such item earns a join.
     undeclared = item if data.groups is None else item[~data.groups.astype(bool)]
     joins = max((np.bincount(undeclared) > 1).sum(), (distances < _ALIKE_WITHIN).sum())
-    sets, most = DisjointSet(range(len(firsts))), np.ceil(_MOST_OF_A_CLASS * np.bincount(labels))
+    sets, most = [[one] for one in range(len(firsts))], np.ceil(_MOST_OF_A_CLASS * np.bincount(labels))
     for one in np.argsort(distances, kind="stable")[:joins]:
         other, label = nearest[one], labels[one]
-        if labels[other] == label and sets.subset_size(one) + sets.subset_size(other) <= most[label]:
-            sets.merge(one, other)
-    return np.array([sets[one] for one in item])
+        joined = sets[one] + sets[other]
+        if sets[one] is not sets[other] and labels[other] == label and len(joined) <= most[label]:
+            for member in joined:
+                sets[member] = joined
+    return np.array([sets[one][0] for one in item])
 
 
 def _nearest(directions: NDArray[np.float32]) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
-    rows, index = (
-        np.arange(len(directions)),
-        Index(ndim=directions.shape[1], metric=MetricKind.Cos, dtype="f32"),
-    )
-    index.add(rows, directions, threads=1)  # more threads would give another graph each time
-    matches = index.search(directions, 2, threads=1)
-    other = (matches.keys[:, 0] == rows).astype(int)
-    return matches.keys[rows, other].astype(np.int64), matches.distances[rows, other]
+    """Trying all pairs takes far less time than the backbone did, and less than building an index."""
+    directions = directions / np.linalg.norm(directions, axis=1, keepdims=True).clip(1e-12)
+    nearest, distances = [], []
+    for start in range(0, len(directions), _BATCH):
+        cosines = directions[start : start + _BATCH] @ directions.T
+        np.fill_diagonal(cosines[:, start:], -1)
+        nearest.append(cosines.argmax(1))
+        distances.append(1 - cosines.max(1))
+    return np.concatenate(nearest), np.concatenate(distances)

@@ -133,7 +133,7 @@ def test_keep_match_changes_the_fits_to_labels_and_not_the_match(ap2, trained, t
     photos = class_folders(tmp_path / "photos", 90, ["0", "1", "2"])
     result = ap2("calibrate", "--model", model, "--data", photos, "--effort", 0.005, "--keep-match")
     assert result.exit_code == 0, result.output
-    assert sum(open_bundle(model / "2").manifest.calibration.accuracy_estimate.counts) == 54
+    assert sum(open_bundle(model / "2").manifest.calibration.accuracy_estimate.counts) == 90
     for noise in (0, 0.01):
         old, new = (
             Predictor.load(model / version)

@@ -83,7 +83,7 @@ def test_calibrate_adds_a_version_and_leaves_the_old_one(ap2, trained, tmp_path)
     assert "broken.png" in result.stderr
     assert contents(model / "1") == before
     old, new = open_bundle(model / "1"), open_bundle(model / "2")
-    assert len(new.manifest.calibration.conformal_scores["ap2"]) == 36
+    assert len(new.manifest.calibration.conformal_scores["ap2"]) == 90
     assert new.samples() == old.samples() != {}
     torch.testing.assert_close(read_network(new).weights, read_network(old).weights, rtol=0, atol=0)
     assert Predictor.load(model).predict([bars(1, 0)[0][0]]).version == "2"

@@ -73,7 +73,7 @@ class Stem:
         self._known: dict[bytes, list[NDArray[Any]]] = {}
 
     def run(self, feeds: Feeds) -> list[NDArray[Any]]:
-        if not is_worth_sharing(self.graph):
+        if not is_worth_sharing(self.graph) and self.precision != "float16":
             return self._session.run(feeds)
         keys = [hashlib.sha256(image.tobytes()).digest() for image in feeds[INPUT]]
         rows = [self._known.get(key, []) for key in keys]

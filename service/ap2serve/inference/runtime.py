@@ -55,6 +55,9 @@ class Runtime(Generic[AnyManifest, AnyScores]):
         self._loaded: dict[Graph, Session | Branch] = {}
         self._loading = threading.Lock()
         self._pass_size = max(_PASS_VALUES[device.name] // self.manifest.largest_activation, 1)
+        if self.manifest.precision == "float16" and device.name == "cpu":
+            # As in calibration. Another batch size sums in another order, and the rounding magnifies that.
+            self._pass_size = 1
         self.stem: Runnable | None = None  # calibration puts one here that remembers each photo
         self._shared: Sequence[ValueInfoProto] = ()  # the stem's outputs, if the other graphs start from them
         self._branches: dict[str, Branch] = {}

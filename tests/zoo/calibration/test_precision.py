@@ -83,6 +83,14 @@ def test_a_graph_alone_answers_an_image_alike_in_any_batch(lowered):
     np.testing.assert_allclose(alone, among, atol=1e-6)
 
 
+@pytest.mark.parametrize("lowered", ["float16"], indirect=True)
+def test_a_cpu_runs_each_image_alone_in_float16_as_calibration_did(lowered, monkeypatch):
+    runtime, sizes, run = lowered[2], [], lowered[2].stem.run
+    monkeypatch.setattr(runtime.stem, "run", lambda feeds: sizes.append(len(feeds["input"])) or run(feeds))
+    runtime.run(runtime.task.made_up_inputs(3), "mc-2")
+    assert sizes == [1, 1, 1]
+
+
 def test_no_pair_of_products_can_saturate_16_bits_where_there_is_no_vnni(lowered):
     tensors = lowered[2].bundle.graph(STEM).graph.initializer
     weights = [numpy_helper.to_array(t).astype(int) for t in tensors if t.data_type == TensorProto.INT8]

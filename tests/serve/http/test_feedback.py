@@ -10,7 +10,7 @@ from ap2serve.serving.feedback import Feedback, judge
 from ap2serve.serving.metrics import Metrics
 from ap2serve.tasks import open_bundle
 from ap2serve.tasks.classification import Classification
-from tests.serve.decisive import CLASSES, RELEASED, decisive_bundle
+from tests.serve.decisive import CLASSES, RELEASED, RULE, decisive_bundle
 from tests.serve.helpers import SAMPLES, assert_error, b64, serving
 
 IMAGES = [b64(sample) for sample in SAMPLES]  # one of each class, in order
@@ -21,7 +21,10 @@ OPTIONS = {"max_error": 0.02, "coverage": 0.9}
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     models = tmp_path_factory.mktemp("models")
-    decisive_bundle(models / "shop/1")
+    sure = RULE | {"trials": [[0, False, 0, 1, 1, 1]] * 1000}  # so that a max_miss can join the max_error
+    decisive_bundle(
+        models / "shop/1", decisions={"ap2": sure, "ap1": RULE | {"max_errors": [0.03, 0.05, 0.2]}}
+    )
     shutil.copytree(RELEASED, models / "older/1")
     with serving("--models", models, "--default-model", "shop", "--max-error", 0.01) as running:
         yield running
@@ -68,6 +71,7 @@ def test_v2_gives_the_same_and_decisions_are_counted(server, parameters):
 def test_max_miss_comes_back_as_feedback_by_every_route(server):
     reply = predict(server, max_miss={"Shirt": 0.2, "Coat": 0.2})
     assert reply["options"]["max_miss"] == {"Shirt": 0.2, "Coat": 0.2}
+    assert reply["options"]["max_error"] == 0.01
     decisions = [p["decision"] for p in reply["predictions"]]
     tensor = {"name": "image", "datatype": "BYTES", "shape": [len(IMAGES)], "data": IMAGES}
     v2 = server.post(

@@ -19,11 +19,8 @@ _REQUESTS = [
     ("input_variance", 0.01),
     ("method", Method.AP2),
 ]
-_FITS = {
-    "decisions": "decisions",
-    "novelty_quantiles": "novelty",
-    "accuracy_estimate": "the estimate of accuracy",
-}
+# Not the estimate of accuracy: no request fails without it, and calibration says when it leaves it out.
+_FITS = {"decisions": "decisions", "novelty_quantiles": "novelty"}
 
 
 def abilities(manifest: Manifest) -> list[str]:

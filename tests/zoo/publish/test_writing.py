@@ -30,7 +30,6 @@ def test_only_a_models_folder_gets_a_version(tmp_path, out):
     [
         ({"decisions": {}, "conformal_scores": {}, "conformal_classes": {}}, {}, "coverage=0.95.*decisions"),
         ({"decisions": {"ap2": RULE | {"max_errors": [0.03, 0.05, 0.2]}}}, {}, "=0.01, max_error=0.02\\."),
-        ({"accuracy_estimate": None}, {}, "estimate of accuracy"),
         ({}, {"classes": ["Hat", *CLASSES[1:]]}, CLASSES[0]),
     ],
 )
@@ -57,6 +56,13 @@ def test_a_version_with_too_few_of_a_class_for_its_max_miss_is_not_served(tmp_pa
     with pytest.raises(BundleError, match=r"offers: max_miss=Shirt:0\.1\."):
         write_bundle(open_bundle(bundle("fewer", 28)), model)
     assert write_bundle(open_bundle(bundle("enough", 29)), model).name.isdigit()
+
+
+def test_a_version_with_no_estimate_of_accuracy_is_served(tmp_path):
+    old = decisive_bundle(tmp_path / "shop/1")
+    assert open_bundle(old).manifest.calibration.accuracy_estimate
+    new = open_bundle(decisive_bundle(tmp_path / "new", accuracy_estimate=None))
+    assert write_bundle(new, old.parent).name == "2"
 
 
 def test_only_a_file_that_we_wrote_is_replaced(tmp_path):

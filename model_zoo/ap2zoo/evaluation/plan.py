@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ap2serve.errors import OptionError
 from ap2serve.inference.options import as_text, parse_options
-from ap2serve.promises.decisions import USUAL_RATES
+from ap2serve.promises.decisions import MOST_CALIBRATION_IMAGES, USUAL_RATES
 from ap2serve.promises.misses import items_for
 from ap2serve.promises.scores import Scores
 from ap2serve.tasks.classification import Classification
@@ -57,7 +57,8 @@ def _more_labels(task: Classification, method: str, class_items: dict[str, int])
     rule = task.manifest.calibration.decisions[method]
     for rate in [rate for rate in _RATES if rate < rule.lowest_max_error][-1:]:
         needed = rule.images_for(rate, rule.errors[0])
-        yield {"promise": f"max_error={rate}", "class": None, "items": needed and needed - rule.images}
+        extra = needed - rule.images if needed and needed <= MOST_CALIBRATION_IMAGES else None
+        yield {"promise": f"max_error={rate}", "class": None, "items": extra}
     for name, items in class_items.items():
         for rate in [rate for rate in _RATES if items < items_for(rate)][-1:]:
             more = math.ceil((items_for(rate) - items) * task.items_per_trial)

@@ -1,7 +1,7 @@
 """Checks `max_error` and `coverage_per_class` of a zoo model over repeated splits. Exits with 1 if one fails.
 
 The model runs once over its calibration and test images. Each split then repeats calibration's own code on
-those outputs. The figures are in docs/measurements/decisions.md.
+those outputs. The figures are in docs/measurements/promises.md.
 """
 
 import click

@@ -3,7 +3,7 @@
 Each draw takes some of the true items, and gives their features to the product's own folds, heads, temperature and
 rules. The other items judge the promises. Answers are those of ap1, and every item counts as familiar.
 It exits with 1 if a promise fails.
-FOLDER holds flowers/, tiles/, tiles.csv and cifar10/test/. The figures are in docs/measurements/decisions.md.
+FOLDER holds flowers/, tiles/, tiles.csv and cifar10/test/. The figures are in docs/measurements/promises.md.
 """
 
 import csv

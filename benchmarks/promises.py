@@ -3,7 +3,7 @@
 Each draw takes some of the true items, and gives their photos to the product's own grouping, splitting and
 certifying. A logistic regression on frozen features stands in for training. The other items judge the promises.
 FOLDER holds flowers/, tiles/ and tiles.csv. It needs timm.
-The figures are in docs/measurements/decisions.md.
+The figures are in docs/measurements/promises.md.
 """
 
 import csv

@@ -1,6 +1,6 @@
 """Measures the built-in model's uncertainty, and exits with 1 if it has got worse.
 
-Run it whenever the model's weights or graphs change, and copy the figures to docs/measurements/uncertainty.md.
+Run it whenever the model's weights or graphs change, and copy the figures to docs/measurements/promises.md.
 """
 
 import subprocess

@@ -2,7 +2,7 @@
 
 A hash says, at 16×16 places, whether the picture is brighter there than just around. Two pictures are related if
 their hashes are much closer than those of the crowd around them, so that photos which all look alike, as from a
-fixed camera, stay apart. docs/measurements/decisions.md says how well that works.
+fixed camera, stay apart. docs/measurements/promises.md says how well that works.
 """
 
 import hashlib

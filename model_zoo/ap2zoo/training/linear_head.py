@@ -1,7 +1,7 @@
 """A classifier on frozen features, trained to convergence with analytic dropout.
 
 Nothing here is chosen from a user's labels, so nothing can flatter the promises that are cross-fitted on them.
-docs/measurements/training.md says how the constants were chosen.
+docs/measurements/models.md says on which data the constants were chosen.
 """
 
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Which images to label next. docs/measurements/archive.md compares the strategies."""
+"""Which images to label next. docs/measurements/speed.md compares the strategies."""
 
 from collections.abc import Callable
 

@@ -21,7 +21,8 @@ def photo(colour, random):
     """Each colour has its own stripes too, since an ImageNet backbone's last layers make little of colour."""
     rows, columns = np.indices((8, 8))
     stripes = (rows, columns, rows + columns)[np.argmax(colour)][..., None] % 2
-    coarse = (stripes * colour + random.normal(20, 15, (8, 8, 3))).clip(0, 255).astype(np.uint8)
+    blots = random.normal(40, 35, (8, 8, 1))  # or all would be copies of one item
+    coarse = (stripes * colour + blots).clip(0, 255).astype(np.uint8)
     return Image.fromarray(coarse).resize(tuple(random.integers(20, 150, 2)))
 
 
@@ -75,7 +76,9 @@ def test_a_transformer_trains_its_last_block(photos, tmp_path):
 
 @pytest.mark.parametrize("size", [None, 128])
 def test_preprocessing_is_timm_s_own(size):
-    _, preprocessing = backbones.pretrained(Recipe.chosen(f"timm/{RESNET}", 2000, size=size), 3)
+    _, preprocessing = backbones.pretrained(
+        Recipe.chosen(f"timm/{RESNET}", 2000, size=size, framing="crop"), 3
+    )
     config = timm.data.resolve_data_config({"img_size": size}, timm.get_pretrained_cfg(RESNET).to_dict())
     picture = Image.fromarray(np.random.default_rng(0).integers(256, size=(333, 500, 3), dtype=np.uint8))
     expected = timm.data.create_transform(**config)(picture)

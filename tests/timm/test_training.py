@@ -69,7 +69,7 @@ def test_photos_become_a_served_model(photos, tmp_path):
 
 def test_a_transformer_trains_its_last_block(photos, tmp_path):
     arch = saved_locally(tmp_path, "vit_tiny_patch16_224", depth=2)
-    result = train(photos, tmp_path / "out", "--arch", arch, "--blocks", 1)
+    result = train(photos, tmp_path / "out", "--arch", arch, "--blocks", 1, "--balance")
     assert result.exit_code == 0, result.output
     assert_tells_the_colours(tmp_path / "out")
 

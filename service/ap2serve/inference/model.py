@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from hashlib import sha256
 from operator import attrgetter
 from typing import Any
 
@@ -62,6 +63,8 @@ class Model:
         self.task, self.manifest = self.runtime.task, bundle.manifest
         self.name: str = bundle.manifest.name
         self.version: int = bundle.manifest.version
+        # Of the other files alone, so that it outlasts a release that reads more into a manifest.
+        self.digest = sha256(repr(sorted(self.manifest.checksums.items())).encode()).hexdigest()
         self.samples = bundle.samples()
 
     def answer(

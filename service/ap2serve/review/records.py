@@ -10,6 +10,7 @@ class Entry(NamedTuple):
     id: str
     model: str
     version: int
+    digest: str  # tells this bundle from an earlier one that had its number
     classes: list[str]
     name: str
     data: bytes

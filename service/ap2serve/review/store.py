@@ -40,9 +40,8 @@ class Store:
     def add(self, entries: Sequence[Entry], max_bytes: float, max_age_s: float) -> Counter[str]:
         """An image keeps its first answer. Gives how many unlabelled ones were dropped, by `size` and `age`."""
         with self._transaction(writes=True) as sql:
-            for (model, version), classes in {(e.model, e.version): e.classes for e in entries}.items():
-                values = {"model": model, "version": version, "classes": json.dumps(classes), "lifted_at": 0}
-                _insert(sql, "ap2_versions", [values], "(model, version) DO UPDATE SET classes = :classes")
+            for entry in {(entry.model, entry.version): entry for entry in entries}.values():
+                _register(sql, entry)
             new = {entry.id: entry for entry in reversed(entries)}
             for id in sql("SELECT id FROM ap2_images WHERE id IN :ids", ids=list(new)).scalars():
                 del new[id]
@@ -148,9 +147,19 @@ class Store:
         return statuses
 
 
+def _register(sql: Sql, entry: Entry) -> None:
+    """A deleted version's audits say nothing of the next one to get its number, so they move to a negative one."""
+    values = {"model": entry.model, "version": entry.version, "digest": entry.digest}
+    if sql(f"SELECT 1 FROM ap2_versions WHERE {_VERSION} AND digest <> :digest", **values).first():
+        lowest = sql("SELECT min(version) FROM ap2_versions").scalar_one()
+        for table in ("ap2_versions", "ap2_images", "ap2_checks", "ap2_rates"):
+            sql(f"UPDATE {table} SET version = :unused WHERE {_VERSION}", unused=min(lowest, 0) - 1, **values)
+    _insert(sql, "ap2_versions", [values | {"classes": json.dumps(entry.classes), "lifted_at": 0}])
+
+
 def _new_row(entry: Entry) -> dict[str, Any]:
     row = entry._asdict() | {"short_list": json.dumps(entry.short_list), "held_until": 0}
-    del row["classes"], row["data"]
+    del row["digest"], row["classes"], row["data"]
     return row | {"state": AUDIT if entry.audit else REVIEW, "size": len(entry.data) + _ROW_BYTES}
 
 

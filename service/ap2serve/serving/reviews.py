@@ -83,7 +83,9 @@ class Reviews:
                 answer = columns["label"][i], short_list, why, promises, bool(decisions[i] == ACCEPT)
                 name, data = await _file(request, i, decoder)
                 drawn = audit, audit or bool(reason), time.time()
-                self._keep(Entry(id, model.name, model.version, classes, name, data, *answer, *drawn))
+                self._keep(
+                    Entry(id, model.name, model.version, model.digest, classes, name, data, *answer, *drawn)
+                )
         added = {"id": np.array(ids, object), "audit": np.array(audits)}
         return Answers({method: one | added for method, one in answers.columns.items()}, answers.timings_ms)
 

@@ -28,7 +28,9 @@ def entry(data, promises=(("max_error", 0.02),), **changes):
     id, classes = sha256(data).hexdigest()[:32], ["cat", "dog"]
     answer = "cat", classes, None, json.dumps(dict(promises)), True
     now = time.time() + next(_TICKS) * 1e-6
-    return Entry(id, "m", 1, classes, f"{id[:8]}.png", data, *answer, True, True, now)._replace(**changes)
+    return Entry(id, "m", 1, "first", classes, f"{id[:8]}.png", data, *answer, True, True, now)._replace(
+        **changes
+    )
 
 
 def filled_store(location, rows, **changes):

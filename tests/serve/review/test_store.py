@@ -213,3 +213,15 @@ def test_a_bad_url_is_refused_without_its_password(url, postgresql):
         Store(url, create=True)
     assert is_store(url)
     assert "hunter2" not in "".join(traceback.format_exception(refusal.value)) + shown(url)
+
+
+def test_a_bundle_that_takes_a_deleted_versions_number_starts_afresh(store):
+    late = entry("late")
+    store.add([late], *NO_LIMITS)
+    label_all(store, [entry(i) for i in range(8)], "dog")
+    assert status(store).versions[0].stopped
+    store.add([entry("next", digest="second")], *NO_LIMITS)
+    store.label(late.id, "dog")
+    (version,) = status(store).versions
+    assert (version.stopped, version.unchecked, version.rates) == (None, True, [])
+    assert len(store.labelled()) == 9 and store.broken_at("m")

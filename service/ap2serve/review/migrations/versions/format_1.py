@@ -29,7 +29,7 @@ def upgrade() -> None:
     _table(
         "ap2_versions",
         {"model": Text, "version": BigInteger},
-        *_columns(Text, "classes stopped"),
+        *_columns(Text, "digest classes stopped"),
         *_columns(Double, "stopped_at lifted_at"),
     )
     # What each labelled audit says of each measure, and the totals of that.

@@ -19,7 +19,7 @@ from ap2zoo.data.splits import Split, split_named
 log = logging.getLogger(__name__)
 
 
-class Entry(NamedTuple):
+class LabelledFile(NamedTuple):
     file: Path
     labels: Names
     split: Split | None = None
@@ -28,7 +28,7 @@ class Entry(NamedTuple):
 
 def read_label_file(
     path: Path, options: DataOptions, *, multilabel: bool = False, guess: bool = True
-) -> list[Entry]:
+) -> list[LabelledFile]:
     """Each image once. Unless `multilabel`, each has exactly one label. The images are not opened here."""
     text, finder = read_text(path, options.encoding), ImageFinder(path, options.image_folder)
     if path.suffix.lower() in label_records.SUFFIXES:
@@ -108,13 +108,13 @@ class _RowReader:
             row = rows[labels.index(())]
             raise self._fault(row, f": {self._image(row)} has no label. Fill it in, or remove the row.")
 
-    def once_each(self, rows: list[Row], files: list[Path], labels: list[Names]) -> list[Entry]:
+    def once_each(self, rows: list[Row], files: list[Path], labels: list[Names]) -> list[LabelledFile]:
         """A file listed twice could end up both trained on and held out."""
-        entries: dict[Path, tuple[Row, Entry]] = {}
+        entries: dict[Path, tuple[Row, LabelledFile]] = {}
         for row, file, names in zip(rows, files, labels, strict=True):
             split = self._split(row)
             group = None if self._columns.group is None else row.cell(self._columns.group) or None
-            first, entry = entries.setdefault(file, (row, Entry(file, names, split, group)))
+            first, entry = entries.setdefault(file, (row, LabelledFile(file, names, split, group)))
             both = f"{self._path}, {self._unit}s {first.line} and {row.line}: {file.name}"
             if entry.split != split:
                 raise DataError(f"{both} is in both the {entry.split} and the {split} split. Keep one.")

@@ -11,14 +11,14 @@ from ap2serve.images.folders import image_files, is_stray
 from ap2serve.images.formats import EXTENSIONS
 from ap2zoo.data.class_matching import listed
 from ap2zoo.data.label_columns import NoLabels, UnclearLabels
-from ap2zoo.data.label_files import Entry, read_label_file
+from ap2zoo.data.label_files import LabelledFile, read_label_file
 from ap2zoo.data.label_names import Names
 from ap2zoo.data.options import DataOptions
 from ap2zoo.data.splits import Split, differ_in_split, split_mentioned, split_named
 
 log = logging.getLogger(__name__)
 
-Labelled = dict[Split | None, list[Entry]]  # under None where there are no splits
+Labelled = dict[Split | None, list[LabelledFile]]  # under None where there are no splits
 Unlabelled = dict[Split | None, list[Path]]
 
 _LABEL_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".xml")
@@ -37,7 +37,7 @@ _NO_CLASS = re.compile(rf"{_CONTAINERS}|masks|thumbnails|unlabell?ed|unsorted", 
 _MOST_BESIDE_SPLITS = 10  # among more folders, `train` and `test` may be two words of a vocabulary
 
 
-def by_split(entries: list[Entry], default: Split | None = None) -> Labelled:
+def by_split(entries: list[LabelledFile], default: Split | None = None) -> Labelled:
     parts: Labelled = defaultdict(list)
     for entry in entries:
         parts[entry.split or default].append(entry)
@@ -81,7 +81,7 @@ class FolderReader:
                 "if each folder is a class, or --folders batches if none is. Otherwise move those that are none."
             )
         self._folder_classes |= classes
-        return {None: [Entry(file, names) for file, names in classes.items()]}, {}
+        return {None: [LabelledFile(file, names) for file, names in classes.items()]}, {}
 
     def _read_splits(self, folder: Path, splits: dict[Path, Split]) -> tuple[Labelled, Unlabelled]:
         labelled: Labelled = {}
@@ -132,7 +132,7 @@ class FolderReader:
                 origins[split], self.used_label_file = path, True
         return labelled
 
-    def _entries(self, path: Path, guess: bool, *, optional: bool) -> list[Entry]:
+    def _entries(self, path: Path, guess: bool, *, optional: bool) -> list[LabelledFile]:
         try:
             return read_label_file(path, self._options, multilabel=self._multilabel, guess=guess)
         except UnclearLabels as error:

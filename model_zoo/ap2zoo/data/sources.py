@@ -17,7 +17,7 @@ from ap2zoo.data import cifar, groups
 from ap2zoo.data.data_set import DataSet
 from ap2zoo.data.idx import read_idx
 from ap2zoo.data.images import Images, joined
-from ap2zoo.data.label_files import Entry, read_label_file
+from ap2zoo.data.label_files import LabelledFile, read_label_file
 from ap2zoo.data.label_names import usual_spellings
 from ap2zoo.data.layouts import FolderReader, Labelled, Unlabelled, by_split
 from ap2zoo.data.options import DataOptions
@@ -163,7 +163,7 @@ def _assembled(labelled: Labelled, unlabelled: Unlabelled, options: DataOptions)
     return DataSet(main or Images([], None), classes, validation, test, main_is_training=set(parts) != {None})
 
 
-def _check_classes_have_files(entries: list[Entry]) -> None:
+def _check_classes_have_files(entries: list[LabelledFile]) -> None:
     """A spreadsheet's row of totals would otherwise add a class."""
     present: set[str] = set()
     for entry in entries:
@@ -176,7 +176,7 @@ def _check_classes_have_files(entries: list[Entry]) -> None:
         )
 
 
-def _images(entries: list[Entry], spelling: dict[str, str], items: dict[str, str]) -> Images:
+def _images(entries: list[LabelledFile], spelling: dict[str, str], items: dict[str, str]) -> Images:
     sets = [tuple(dict.fromkeys(spelling[name] for name in entry.labels)) for entry in entries]
     labels = [names[0] if len(names) == 1 else names for names in sets]
     declared = [items.get(entry.group or "") for entry in entries]

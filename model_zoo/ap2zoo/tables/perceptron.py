@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ap2serve.bundle.files import Bundle
 from ap2serve.tables.columns import Column
-from ap2serve.tables.regression import Noise, RegressionManifest
+from ap2serve.tables.regression import RegressionManifest, TargetNoise
 from ap2serve.text import counted
 from ap2zoo.data.class_matching import listed
 from ap2zoo.frontends.pytorch.trace import trace
@@ -43,7 +43,7 @@ class SearchTrial(NamedTuple):
     log_likelihood: float  # on the validation rows, in the network's units
     rate: float
     steps: int
-    noise: Noise
+    noise: TargetNoise
 
 
 def train_bundle(

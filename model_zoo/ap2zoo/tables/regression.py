@@ -25,7 +25,7 @@ from ap2serve.methods import Method
 from ap2serve.promises.conformal import DEFAULT_COVERAGE
 from ap2serve.promises.scores import Floats
 from ap2serve.tables.columns import made_up_codes
-from ap2serve.tables.regression import Gaussian, Noise, RegressionCalibration, RegressionManifest
+from ap2serve.tables.regression import Gaussian, RegressionCalibration, RegressionManifest, TargetNoise
 from ap2serve.text import counted, printable
 from ap2zoo.data.options import DataOptions
 from ap2zoo.errors import ModelError
@@ -75,7 +75,7 @@ class Regression(Draft):
 
     columns: Schema
     match: list[float]
-    noise: Noise
+    noise: TargetNoise
 
     @property
     def graphs(self) -> list[Graph]:
@@ -188,7 +188,9 @@ def match_sampling(network: Network, inputs: Tensor, seed: int) -> list[float]:
 
 
 @torch.no_grad()
-def fit_noise(network: Network, match: list[float], inputs: Tensor, targets: Tensor) -> tuple[Noise, float]:
+def fit_noise(
+    network: Network, match: list[float], inputs: Tensor, targets: Tensor
+) -> tuple[TargetNoise, float]:
     """The likeliest s and 1/τ in Var(y*) = s·Var(ŷ) + 1/τ, and the log-likelihood that they reach.
 
     Given dropout's share of the variance, the best overall size has a closed form. So only the share is searched.
@@ -204,7 +206,9 @@ def fit_noise(network: Network, match: list[float], inputs: Tensor, targets: Ten
         likelihoods.append(log_likelihood(errors, shape * sizes[-1]))
     best = np.argmax(likelihoods, 0)
     size, shares = np.choose(best, sizes), _SHARES[best]
-    noise = Noise(dropout_scale=(size * shares / usual).tolist(), inverse_tau=(size * (1 - shares)).tolist())
+    noise = TargetNoise(
+        dropout_scale=(size * shares / usual).tolist(), inverse_tau=(size * (1 - shares)).tolist()
+    )
     return noise, float(np.max(likelihoods, 0).sum())
 
 

@@ -24,7 +24,7 @@ from ap2serve.tables.columns import Column, made_up_codes, means_and_stds, stand
 _NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
-class Noise(Record):
+class TargetNoise(Record):
     """What labels say about the variance: a value for each target, in the network's units."""
 
     dropout_scale: list[_NonNegative]
@@ -37,7 +37,7 @@ class Noise(Record):
 
 class RegressionCalibration(Record):
     variance_match: list[Positive]  # for each target, sampling's variance over AP2's
-    noise: Noise
+    noise: TargetNoise
     conformal_scores: dict[Method, list[Ascending]]  # by method, then by target
 
 

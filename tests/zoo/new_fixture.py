@@ -36,7 +36,9 @@ if __name__ == "__main__":
     cases = [
         {
             "options": given,
-            "prediction": predictor.predict([picture], **given).predictions[0].model_dump(exclude_none=True),
+            "prediction": predictor.predict([picture], **given)
+            .predictions[0]
+            .model_dump(exclude={"name"}, exclude_none=True),
         }
         for given in REQUESTS
     ]

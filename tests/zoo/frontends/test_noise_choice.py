@@ -95,7 +95,7 @@ def test_most_classes_may_have_no_calibration_image(data, tmp_path):
     model = nn.Sequential(nn.Flatten(), nn.Linear(100, 200))
     names = [*CLASSES, *map(str, range(197))]
     version = export(model, tmp_path, classes=names, calibration_data=data, effort=0.01)
-    assert len(open_bundle(version).manifest.calibration.conformal_scores["ap2"]) == 36
+    assert len(open_bundle(version).manifest.calibration.conformal_scores["ap2"]) == 90
 
 
 @pytest.mark.parametrize(

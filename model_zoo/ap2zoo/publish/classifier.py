@@ -34,6 +34,8 @@ from ap2zoo.passes.noise import noise_kind
 from ap2zoo.publish.draft import Arrays, Draft
 from ap2zoo.publish.task import Task
 
+_LOGITS_AT_ONCE = 2048  # each has hundreds of points, which should stay in the cache
+
 
 @dataclass(frozen=True)
 class Classifier(Draft):
@@ -95,15 +97,22 @@ class Classifier(Draft):
         """What a request would get for the logits of a fold's head. Such a match reads no features."""
         temperature, head = torch.tensor(self.fits.calibration.temperatures[method]), self.fits.own_noise.head
         assert head, "the match is fitted"
-        batches = []
-        for mean, variance in zip(logits.mean.split(32), logits.variance_or_zero().split(32), strict=True):
+        # Filled in place: small results that are kept between large temporaries would pin those in the heap.
+        outputs: Arrays = {}
+        variances, size = logits.variance_or_zero(), max(_LOGITS_AT_ONCE // len(self.classes), 1)
+        for start in range(0, len(variances), size):
+            mean, variance = logits.mean[start : start + size], variances[start : start + size]
             inputs = HeadInputs(mean, variance, head.feature_centre.expand(len(mean), -1))
-            batches.append(
+            batch = (
                 self.task.ap1_outputs(mean / temperature)
                 if method == Method.AP1
                 else self.task.ap2_outputs(inputs, head, temperature)
             )
-        return {name: torch.cat([batch[name] for batch in batches]).numpy() for name in batches[0]}
+            for name, values in batch.items():
+                if not start:
+                    outputs[name] = np.empty((len(variances), *values.shape[1:]), np.float32)
+                outputs[name][start : start + size] = values.numpy()
+        return outputs
 
     def _distance(self, graph: Graph, values: Mapping[str, Tensor], scope: Scope) -> dict[str, Tensor]:
         """The output that novelty is read from, which only the graphs `ap1` and `ap2` have."""

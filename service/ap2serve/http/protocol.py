@@ -45,7 +45,7 @@ class HttpProtocol(HttpToolsProtocol):
     _active_at = 0.0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
+        super().connection_made(cast(asyncio.Transport, _JoiningTransport(transport, self.loop)))
         self._active_at = time.monotonic()
         self._await_head()
         if os.name == "posix" and len(self.connections) > os.sysconf("SC_OPEN_MAX") - _SPARE_FILES > 0:
@@ -151,3 +151,35 @@ class HttpProtocol(HttpToolsProtocol):
         if self._head_timer is not None:
             self._head_timer.cancel()
             self._head_timer = None
+
+
+class _JoiningTransport:
+    """Joins a reply's head and body. If the server died between the two, a proxy could not send the request again."""
+
+    def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
+        self._transport, self._loop = transport, loop
+        self._held: bytes | None = None
+        self.is_closing = transport.is_closing
+
+    def write(self, data: bytes) -> None:
+        if self._held is None:
+            self._held = data
+            self._loop.call_soon(self._flush)  # in case no second write comes
+        else:
+            self._flush(data)
+
+    def writelines(self, parts: tuple[bytes, ...]) -> None:
+        self._flush()
+        self._transport.writelines(parts)
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+    def _flush(self, more: bytes = b"") -> None:
+        held, self._held = self._held, None
+        if held is not None and not self._transport.is_closing():
+            self._transport.writelines((held, more))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)

@@ -50,10 +50,12 @@ entry("oldest", ".venv-oldest",
       r"""| sed -E 's/"|\[.*\]//g; s/>=/==/; /setuptools/d' > .venv-oldest/constraints.txt""",
       "AP2_BUILD_CUDA=0 pip install -c .venv-oldest/constraints.txt -e '.[cpu,zoo,timm,dev]'")
 entry("kserve", ".venv-client-kserve", "pip install --no-compile kserve==0.21.0", inputs="")
-entry("mlserver", ".venv-client-mlserver", "pip install --no-compile mlserver==1.7.1 uvloop==0.21.0", inputs="")
+# The pip that comes with Python 3.11 cannot resolve MLServer's dependencies.
+entry("mlserver", ".venv-client-mlserver",
+      "pip install --upgrade pip", "pip install --no-compile mlserver==1.7.1 uvloop==0.21.0", inputs="")
 entry("peers", ".venv-peers",
-      "pip install -r benchmarks/speed/peers/requirements.txt", "pip install --no-deps baal==2.1.0",
-      inputs="benchmarks/speed/peers/requirements.txt")
+      "pip install --upgrade pip", "pip install -r benchmarks/speed/peers/requirements.txt",
+      "pip install --no-deps baal==2.1.0", inputs="benchmarks/speed/peers/requirements.txt")
 
 # tests/timm/sitecustomize.py says why these stay out of .venv.
 entry("timm", "build/timm",

@@ -31,7 +31,7 @@ class Counted(BaseModel):
     accepted: Tally = Field(description="The same, of those that were accepted.")
     sets: Tally = Field(description="The prediction sets, and those without the true class.")
     missed: dict[str, Tally] | None = Field(
-        description="With `max_miss`, each class's images, and those accepted under another label."
+        None, description="With `max_miss`, each class's images, and those accepted under another label."
     )
 
 

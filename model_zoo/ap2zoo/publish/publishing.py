@@ -165,10 +165,9 @@ def reopened(bundle: Bundle[ImageManifest], task: Task, *, keep_match: bool = Fa
         out_of_fold=record[1] if (record := read_out_of_fold(bundle)) else None,
     )
     if ends_in_sigmoid(model.network):
-        log.warning(
-            "%s ends in a sigmoid whose outputs were taken for logits, so its probabilities are not the "
-            "model's, and calibration cannot mend that. Export the model again, with --task multilabel.",
-            manifest.name,
+        raise ModelError(
+            f"{manifest.name} ends in a sigmoid whose outputs were taken for logits, so its probabilities are not "
+            "the model's, and calibration cannot mend that. Export the model again, with --task multilabel."
         )
     if keep_match:
         model = replace(model, fits=read_matches(bundle, model.network))

@@ -170,6 +170,7 @@ def test_a_classification_that_took_sigmoids_for_logits_is_pointed_out(ap2, tmp_
     result = ap2("calibrate", "--model", tmp_path / "old", "--data", data, "--effort", 0.01)
     assert "ends in a sigmoid" in result.stderr
     assert "--task multilabel" in result.stderr
+    assert result.exit_code == 1 and not (tmp_path / "old/2").exists()
 
 
 def test_classification_puts_a_softmax_in_the_sigmoid_s_place(tmp_path):

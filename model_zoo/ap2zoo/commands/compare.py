@@ -48,7 +48,11 @@ def compare(old: str, new: str, data: tuple[str, ...], reading: DataOptions, for
     if images.labels is None:
         raise DataError("The images have no labels, and only labels can say which version is better.")
     chosen = choose_device(device, torch.get_num_threads())
-    before, after = (Version(Runtime(b, chosen), read_trained_on(b), read_out_of_fold(b)) for b in bundles)
+    versions = [Version(Runtime(b, chosen), read_trained_on(b), read_out_of_fold(b)) for b in bundles]
+    if any(version.trained_on is None for version in versions):
+        # It may have learned the other's training photos too, so they count for neither.
+        versions = [version._replace(out_of_fold=None) for version in versions]
+    before, after = versions
     items, found = paired(before, after, images)
     result = verdict(items, found)
     if form == "json":

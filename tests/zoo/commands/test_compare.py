@@ -7,8 +7,10 @@ import pytest
 from ap2serve.backend.ort import ONE_CORE
 from ap2serve.inference.runtime import Runtime
 from ap2serve.tasks import open_bundle
+from ap2zoo.commands import compare
 from ap2zoo.data.fingerprints import fingerprints
 from ap2zoo.data.images import Images
+from ap2zoo.data.sources import open_data
 from ap2zoo.evaluation.versions import Version, of_means, of_shares, paired, verdict
 from tests.zoo.shapes import CLASSES, bars, class_folders
 
@@ -55,3 +57,19 @@ def test_the_intervals_hold_the_true_difference(items):
         means = of_means(draws, draws + random.normal(0.1, 0.2, items))
         held.append([shares.low <= 0.03 <= shares.high, means.low <= 0.1 <= means.high])
     assert (np.mean(held, 0) > 0.92).all() and np.mean(held, 0)[1] < 0.98
+
+
+@pytest.mark.parametrize(("old_has_record", "expected"), [(True, "worse"), (False, "too few")])
+def test_a_version_with_no_record_is_not_judged_on_the_others_training_photos(
+    ap2, trained, tmp_path, monkeypatch, old_has_record, expected
+):
+    old, new = trained / "1", shutil.copytree(trained / "1", tmp_path / "2")
+    data = class_folders(tmp_path / "data", 45, NUMBERS)
+    pixels = open_data(data).main.load(open_bundle(old).manifest.preprocessing, NUMBERS)
+    seen, others = fingerprints(pixels.values), fingerprints(np.zeros_like(pixels.values[:1]))
+    records = {"1": others if old_has_record else None, "2": seen}
+    answers = {"1": None, "2": (seen, np.eye(3)[(pixels.labels + 1) % 3])}
+    monkeypatch.setattr(compare, "read_trained_on", lambda bundle: records[bundle.path.name])
+    monkeypatch.setattr(compare, "read_out_of_fold", lambda bundle: answers[bundle.path.name])
+    result = ap2("compare", old, new, "--data", data, "--format", "json")
+    assert json.loads(result.stdout)["verdict"] == expected

@@ -12,10 +12,9 @@ from torch import nn
 from ap2serve.bundle.manifest import Precision
 from ap2serve.bundle.preprocessing import Interpolation
 from ap2serve.errors import OptionError
-from ap2serve.text import counted
+from ap2serve.text import counted, listed
 from ap2zoo.calibration.parts import calibration_parts
 from ap2zoo.calibration.pipeline import CalibrationOptions
-from ap2zoo.data.class_matching import listed
 from ap2zoo.data.options import DataOptions
 from ap2zoo.data.sources import open_data
 from ap2zoo.errors import ModelError

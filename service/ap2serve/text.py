@@ -1,6 +1,7 @@
 """Text for replies, terminals and spreadsheets: counts, and users' names and values made safe to repeat."""
 
 import unicodedata
+from collections.abc import Sequence
 
 _MAX_QUOTED = 60
 
@@ -21,6 +22,11 @@ def quoted(value: object) -> str:
         return "a list" if isinstance(value, list) else "an object"
     text = repr(value[: _MAX_QUOTED + 1] if isinstance(value, str | bytes) else value)
     return text if len(text) <= _MAX_QUOTED else text[:_MAX_QUOTED] + "…"
+
+
+def listed(names: Sequence[str], most: int = 12) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more
 
 
 def printable(text: str) -> str:

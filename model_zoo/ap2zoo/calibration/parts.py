@@ -11,8 +11,7 @@ from ap2serve.bundle.image_manifest import Guarantee
 from ap2serve.bundle.preprocessing import Preprocessing
 from ap2serve.errors import DataError
 from ap2serve.promises.decisions import MOST_CALIBRATION_IMAGES
-from ap2serve.text import counted
-from ap2zoo.data.class_matching import listed
+from ap2serve.text import counted, listed
 from ap2zoo.data.data_set import DataSet
 from ap2zoo.data.fingerprints import Fingerprints
 from ap2zoo.data.images import Pixels

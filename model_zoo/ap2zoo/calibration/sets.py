@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ap2serve.promises.conformal import DEFAULT_COVERAGE, class_scores
+from ap2serve.text import listed
 from ap2zoo.calibration.evidence import Evidence
-from ap2zoo.data.class_matching import listed
 
 log = logging.getLogger(__name__)
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ap2serve.errors import DataError
+from ap2serve.text import listed
 
 _OTHER_CLASSES = (
     "\nGive the labels the model's names, or teach a model your classes with ap2 train. "
@@ -137,8 +138,3 @@ def _by_id(labels: Sequence[str], classes: Sequence[str]) -> dict[str, int]:
             "how the classes are numbered. Label the images with the classes' names."
         )
     return from_0 or other
-
-
-def listed(names: Sequence[str], most: int = 12) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + more

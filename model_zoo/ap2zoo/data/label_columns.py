@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ap2serve.errors import DataError
+from ap2serve.text import listed
 from ap2serve.text_files import Row
-from ap2zoo.data.class_matching import listed
 from ap2zoo.data.finding import ImageFinder
 from ap2zoo.data.options import DataOptions
 from ap2zoo.data.splits import split_named

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ap2serve.errors import DataError
-from ap2serve.text import quoted
+from ap2serve.text import listed, quoted
 from ap2serve.text_files import DELIMITERS, Row, csv_rows, read_text
 from ap2zoo.data import label_records
-from ap2zoo.data.class_matching import listed, spelling_key
+from ap2zoo.data.class_matching import spelling_key
 from ap2zoo.data.finding import ImageFinder
 from ap2zoo.data.label_columns import LabelColumns, NoLabels, find_columns, flag, names_image
 from ap2zoo.data.label_names import Names, names_in, refuse_joined, tidied

@@ -9,7 +9,7 @@ from pathlib import Path
 from ap2serve.errors import DataError
 from ap2serve.images.folders import image_files, is_stray
 from ap2serve.images.formats import EXTENSIONS
-from ap2zoo.data.class_matching import listed
+from ap2serve.text import listed
 from ap2zoo.data.label_columns import NoLabels, UnclearLabels
 from ap2zoo.data.label_files import LabelledFile, read_label_file
 from ap2zoo.data.label_names import Names

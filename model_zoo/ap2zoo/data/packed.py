@@ -15,9 +15,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from ap2serve.errors import DataError
-from ap2serve.text import quoted
+from ap2serve.text import listed, quoted
 from ap2serve.text_files import codec_name
-from ap2zoo.data.class_matching import listed
 from ap2zoo.data.options import DataOptions
 from ap2zoo.data.splits import split_mentioned
 

@@ -2,7 +2,7 @@
 
 from ap2serve.errors import DataError
 from ap2serve.review.location import shown
-from ap2zoo.data.class_matching import listed
+from ap2serve.text import listed
 from ap2zoo.data.groups import captured
 from ap2zoo.data.images import Images
 from ap2zoo.data.options import DataOptions

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from ap2serve.errors import DataError
-from ap2zoo.data.class_matching import listed
+from ap2serve.text import listed
 
 NAME_FIELDS = ("id2label", "names", "class_names", "classes", "labels")
 

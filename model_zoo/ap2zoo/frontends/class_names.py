@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ap2serve.errors import DataError, OptionError
-from ap2serve.text import printable
+from ap2serve.text import listed, printable
 from ap2serve.text_files import read_text
-from ap2zoo.data.class_matching import listed, name_key, spelling_key
+from ap2zoo.data.class_matching import name_key, spelling_key
 from ap2zoo.frontends.class_files import names_in
 from ap2zoo.frontends.source import Source
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from ap2zoo.data.class_matching import listed
+from ap2serve.text import listed
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.insertion import insert_dropout
 from ap2zoo.frontends.source import (

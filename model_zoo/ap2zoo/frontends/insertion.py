@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from ap2zoo.data.class_matching import listed
+from ap2serve.text import listed
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.pytorch.calls import ancestors
 from ap2zoo.frontends.pytorch.capture import class_scores, deep_copy

@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from ap2serve.errors import Ap2Error
-from ap2zoo.data.class_matching import listed
+from ap2serve.text import listed
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.huggingface import is_saved_folder, transformers_classifier
 from ap2zoo.frontends.onnx_files.reading import onnx_classifier

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from ap2zoo.data.class_matching import listed
+from ap2serve.text import listed
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.pytorch.capture import first_line
 

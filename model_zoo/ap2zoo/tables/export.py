@@ -17,8 +17,7 @@ from ap2serve.inference.runtime import relative_error
 from ap2serve.promises.scores import Floats
 from ap2serve.tables.cells import read_rows
 from ap2serve.tables.columns import Column
-from ap2serve.text import counted
-from ap2zoo.data.class_matching import listed
+from ap2serve.text import counted, listed
 from ap2zoo.data.options import DataOptions
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.pytorch.agreement import TOLERANCE

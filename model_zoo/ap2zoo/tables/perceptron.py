@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from ap2serve.bundle.files import Bundle
 from ap2serve.tables.columns import Column
 from ap2serve.tables.regression import RegressionManifest, TargetNoise
-from ap2serve.text import counted
-from ap2zoo.data.class_matching import listed
+from ap2serve.text import counted, listed
 from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.ir.network import INPUT, Network
 from ap2zoo.tables.regression import (

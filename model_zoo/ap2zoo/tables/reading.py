@@ -14,8 +14,8 @@ from ap2serve.tables.cells import TRUTHS, Fault, is_empty
 from ap2serve.tables.columns import Column, category_key
 from ap2serve.tables.numerals import is_number
 from ap2serve.tables.table import CsvTable, ParsedRows
-from ap2serve.text import counted, quoted
-from ap2zoo.data.class_matching import is_slip, listed
+from ap2serve.text import counted, listed, quoted
+from ap2zoo.data.class_matching import is_slip
 from ap2zoo.data.options import DataOptions
 from ap2zoo.tables.rows import Rows, Schema
 

@@ -9,10 +9,10 @@ import torch
 
 from ap2serve.bundle.preprocessing import Preprocessing
 from ap2serve.errors import DataError, OptionError
+from ap2serve.text import listed
 from ap2zoo import architectures
 from ap2zoo.calibration.folds import FoldHeads
 from ap2zoo.calibration.parts import ITEMS_FOR_SETS, LEAST_ITEMS, Parts, check_classes
-from ap2zoo.data.class_matching import listed
 from ap2zoo.data.data_set import DataSet
 from ap2zoo.data.fingerprints import fingerprints
 from ap2zoo.data.images import Images, Pixels, presence

@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 from ap2serve.errors import DataError
 from ap2serve.tables.columns import Column, category_key, heading_key
 from ap2serve.tables.numerals import PLAIN, Notation, is_number
-from ap2serve.text import counted, quoted
+from ap2serve.text import counted, listed, quoted
 
 TRUTHS = {"true": 1.0, "false": 0.0}
 
 _READ_AS_NAN = ("na", "n/a", "nan", "null", "none", "#n/a", "<na>")  # by pandas
 _EMPTY = {"", *_READ_AS_NAN, "?", "-", "–", "—"}
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
-_SHOWN = 10  # faults of one column, and categories
+_SHOWN = 10  # faults of one column
 
 
 class Fault(NamedTuple):
@@ -105,9 +105,8 @@ def _problem(column: Column, text: str | None, notation: Notation) -> str | None
         found = quoted(text) + " stands for no value" if text else "the cell is empty or NaN"
         return None if column.may_be_empty else f"{found}, and the model needs a value here"
     if column.categories:
-        known = ", ".join(map(quoted, column.categories[:_SHOWN]))
-        more = f" and {len(column.categories) - _SHOWN} more" if len(column.categories) > _SHOWN else ""
-        return f"the category {quoted(text)} was not seen in training. The model knows {known}{more}"
+        known = listed(column.categories)
+        return f"the category {quoted(text)} was not seen in training. The model knows {known}"
     if is_number(text):
         return f"{quoted(text)} {notation.doubt}"
     return f"{quoted(text)} is {'neither True nor False' if column.boolean else 'not a plain number'}"

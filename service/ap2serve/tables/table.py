@@ -13,7 +13,7 @@ from ap2serve.tables.cells import Fault, fault_lines, read_column
 from ap2serve.tables.columns import Column, heading_key
 from ap2serve.tables.numerals import Notation, notation_of
 from ap2serve.tables.totals import total_rows
-from ap2serve.text import quoted
+from ap2serve.text import listed, quoted
 from ap2serve.text_files import DELIMITERS, Row, csv_rows, read_text
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,6 @@ log = logging.getLogger(__name__)
 MAX_TABLE_BYTES = 100_000_000
 
 _HEAD_LINES = 50
-_NAMES_SHOWN = 12
 
 
 class ParsedRows(NamedTuple):
@@ -145,7 +144,5 @@ def _find_header(text: str, expected: Sequence[str], path: Path) -> tuple[str, R
 
 
 def _no_column(missing: Sequence[str], header: Row) -> str:
-    present = [quoted(cell) for cell in header.cells if cell]
-    more = f" and {len(present) - _NAMES_SHOWN} more" if len(present) > _NAMES_SHOWN else ""
-    found = f"Line {header.line}, taken as the header, has {', '.join(present[:_NAMES_SHOWN])}{more}"
+    found = f"Line {header.line}, taken as the header, has {listed([cell for cell in header.cells if cell])}"
     return f"there is no column {' or '.join(map(quoted, missing))}. {found}"

@@ -18,8 +18,7 @@ from torch import Tensor, nn
 from ap2serve.backend.devices import import_onnxruntime
 from ap2serve.bundle.op_definitions import OPSET
 from ap2serve.errors import DataError, OptionError
-from ap2serve.text import counted
-from ap2zoo.data.class_matching import listed
+from ap2serve.text import counted, listed
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.class_files import NAME_FIELDS, names_in
 from ap2zoo.frontends.onnx_files.last_layer import ENDINGS, LastLayer, last_layer, scores_behind

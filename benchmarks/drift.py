@@ -23,9 +23,9 @@ from ap2serve.tasks import open_bundle
 from ap2zoo.data import damage
 from ap2zoo.data.images import Images, Pixels
 from ap2zoo.data.sources import open_data
-from ap2zoo.evaluation.metrics import auroc
 from ap2zoo.evaluation.scoring import score
 from benchmarks.limits import Limits
+from benchmarks.ranking import auroc
 
 WINDOW, ALERT_ABOVE = 1000, 0.05
 MOST_MEAN_ERROR = {"fashion-mnist": 2, "cifar10": 5}

@@ -33,6 +33,7 @@ from ap2zoo.evaluation import metrics
 from ap2zoo.evaluation.fidelity import Yardstick
 from ap2zoo.evaluation.scoring import score
 from benchmarks.limits import Limits
+from benchmarks.ranking import auroc
 
 # The least AUROC of ap2's novelty. It is 0.697 and 0.936, and moves by about 0.01 with the model that is trained.
 LEFT_OUT = {"Shirt": 0.68, "Sandal": 0.92}
@@ -89,7 +90,7 @@ class Checks(Limits):
     def _error_aurocs(self, scores):
         wrong = scores.probabilities.argmax(1) != self.test.labels
         doubts = all_doubts(scores) | {"novelty": scores.novelty}
-        return ", ".join(f"{name} {metrics.auroc(d[~wrong], d[wrong]):.3f}" for name, d in doubts.items())
+        return ", ".join(f"{name} {auroc(d[~wrong], d[wrong]):.3f}" for name, d in doubts.items())
 
     def samples(self):
         """Quality of mc-100 on the 10,000 test images."""
@@ -101,7 +102,7 @@ class Checks(Limits):
         self.check(f"NLL within {NLL_MARGIN} of mc-100", nll <= least + NLL_MARGIN)
 
     def _quality(self, name, probabilities):
-        figures = metrics.quality(probabilities, self.test.labels)
+        figures = metrics.Answers(probabilities, self.test.labels).quality()
         print(f"  {name:13}", ", ".join(f"{key} {value:.4f}" for key, value in figures.items()))
         return figures
 
@@ -133,14 +134,14 @@ class Checks(Limits):
         scores, random = class_scores(probabilities)[rows, labels], np.random.default_rng(0)
         # Random splits would miss the request half of the time by chance, as the promise has almost no slack.
         groups = [np.sort(random.choice(scores, 2401, replace=False)) for _ in range(20)]
-        accuracy = metrics.accuracy(probabilities, labels)
+        accuracy = metrics.Answers(probabilities, labels).right.mean()
         for coverage in (0.8, 0.95, 0.99):
             found = np.mean(
                 [g[i] <= threshold(np.delete(g, i), coverage) for g in groups for i in range(len(g))]
             )
             met = coverage <= found <= max(coverage, accuracy) + 0.01
             self.check(f"coverage {coverage} over splits: {found:.3%}", met)
-        risks, confidences = metrics.risk_curve(probabilities, labels), probabilities.max(1)
+        risks, confidences = metrics.Answers(probabilities, labels).risks(), probabilities.max(1)
         for least in (0.5, 0.7, 0.9, 0.99):
             answered = int((confidences >= least).sum())
             print(
@@ -153,7 +154,7 @@ class Checks(Limits):
         share = np.mean(familiar > UNFAMILIAR_ABOVE)
         self.check(f"about 1% of test images flagged: {share:.2%}", 0.005 <= share <= 0.015)
         digits = self._novelty(self.runtime, open_data(self.mnist).test.sources)
-        area = metrics.auroc(familiar, digits)
+        area = auroc(familiar, digits)
         self.check(
             f"MNIST AUROC at least 0.98: {area:.4f}, {np.mean(digits > UNFAMILIAR_ABOVE):.1%} flagged",
             area >= 0.98,
@@ -184,7 +185,7 @@ class Checks(Limits):
             novelty = self._novelty(runtime, self.data.test.sources, method)
             for name, least in LEFT_OUT.items():
                 area, flagged = (
-                    metrics.auroc(novelty[known], novelty[names == name]),
+                    auroc(novelty[known], novelty[names == name]),
                     novelty > UNFAMILIAR_ABOVE,
                 )
                 text = f"{name} by {method}: AUROC {area:.3f}, {flagged[names == name].mean():.1%} flagged"

@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from ap2serve.bundle.files import resolve
 from ap2serve.tasks import open_bundle
 from ap2zoo.calibration.parts import divide
-from ap2zoo.calibration.pipeline import CalibrationOptions
 from ap2zoo.commands.common import zoo_command
 from ap2zoo.data.fingerprints import fingerprints
 from ap2zoo.data.images import Images
 from ap2zoo.data.items import unseen
 from ap2zoo.data.sources import open_data
+from ap2zoo.publish.calibrating import CalibrationOptions
 from ap2zoo.publish.publishing import publish, reopened
 from ap2zoo.tasks.classification import CLASSIFICATION
 from ap2zoo.training.recipe import Recipe
@@ -55,7 +55,7 @@ def main(model: Path, data: str) -> None:
     )
     trained_on = fingerprints(training.values)
     parts, test = divide(unseen(validation, trained_on), recipe.seed), unseen(test, trained_on)
-    classifier = replace(reopened(bundle, CLASSIFICATION, keep_match=True), trained_on=trained_on)
+    classifier = replace(reopened(bundle, CLASSIFICATION, keep_match=True), training=training)
     click.echo(publish(classifier, model, parts, CalibrationOptions(seed=recipe.seed, keep_match=True), test))
 
 

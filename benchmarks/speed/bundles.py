@@ -44,13 +44,12 @@ def untrained_module(architecture, shape, classes):
 def export(name):
     """A short calibration on noise, so that the graph has every part that a real one has."""
     from ap2zoo.calibration.parts import divide
-    from ap2zoo.calibration.pipeline import CalibrationOptions
     from ap2zoo.data.images import Pixels
     from ap2zoo.frontends.pytorch.trace import trace
     from ap2zoo.passes.simplify import simplify
     from ap2zoo.publish.assembly import assemble
+    from ap2zoo.publish.calibrating import CalibrationOptions, calibrate
     from ap2zoo.publish.classifier import Classifier
-    from ap2zoo.publish.publishing import fitted
     from ap2zoo.publish.writing import write_bundle
     from ap2zoo.tasks.classification import CLASSIFICATION
 
@@ -61,11 +60,11 @@ def export(name):
     noise = np.random.default_rng(0).integers(256, size=(_IMAGES, *shape), dtype=np.uint8)
     parts = divide(Pixels(noise, None))
     task = Classifier(network, CLASSIFICATION, preprocessing, classes, input_noise=False)
-    task = fitted(task, parts.fitting, CalibrationOptions(exact, effort=1e-3))
+    task = calibrate(task, parts.fitting, CalibrationOptions(exact, effort=1e-3))
     shutil.rmtree(FOLDER / name, ignore_errors=True)
     (FOLDER / name).mkdir(parents=True)
     bundle = assemble(task, FOLDER / name)
-    print(write_bundle(bundle, FOLDER / name), "factorised:", list(task.fits.own_noise.tuning.factorised))
+    print(write_bundle(bundle, FOLDER / name), "factorised:", list(task.matches[False].tuning.factorised))
 
 
 if __name__ == "__main__":

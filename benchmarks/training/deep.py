@@ -6,12 +6,12 @@ import click
 import torch
 
 from ap2serve.backend.devices import choose_device
+from ap2serve.inference.bench import measure
 from ap2serve.inference.runtime import Runtime
 from ap2zoo.commands.common import zoo_command
 from ap2zoo.data.sources import open_data
 from ap2zoo.evaluation.fidelity import Yardstick
 from ap2zoo.evaluation.scoring import score
-from ap2zoo.publish.findings import processor_seconds
 from benchmarks.training.methods import RECIPE, TEST_IMAGES, Run, figures, first_photos
 from benchmarks.training.results import RESULTS
 
@@ -37,8 +37,8 @@ def main(data, size, effort, images):
             f"{method}, calibration={calibration}:",
             *(f"{name} {found};" for name, found in distances.items()),
         )
-    plain, one_pass = processor_seconds(run.bundle, ["ap1", "ap2"]).values()
-    print(f"ap2 takes {one_pass / plain:.2f} plain passes")
+    _, one_pass = measure(Runtime(run.bundle, choose_device("cpu", 1)), ["ap2"], 1, 3)
+    print(f"ap2 takes {one_pass.times_ap1:.2f} plain passes")
 
 
 if __name__ == "__main__":

@@ -51,8 +51,8 @@ def report(name, networks, prepared, test):
     temperature = fit_temperature([(logits(validation), torch.from_numpy(validation.labels))], SOFTMAX)
     probabilities = (logits(test) / temperature).softmax(1).mean(2).numpy()
     risks, quality = (
-        metrics.risk_curve(probabilities, test.labels),
-        metrics.quality(probabilities, test.labels),
+        metrics.Answers(probabilities, test.labels).risks(),
+        metrics.Answers(probabilities, test.labels).quality(),
     )
     accepted = (np.flatnonzero(risks <= MAX_ERROR).max(initial=-1) + 1) / len(risks)
     print(

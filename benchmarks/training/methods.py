@@ -14,11 +14,11 @@ import torch
 
 from ap2serve.backend.devices import choose_device
 from ap2serve.bundle.files import resolve
+from ap2serve.inference.bench import measure
 from ap2serve.inference.runtime import Runtime
 from ap2serve.tasks import open_bundle
 from ap2zoo.calibration.accuracy import accuracy_estimate
 from ap2zoo.calibration.parts import divide
-from ap2zoo.calibration.pipeline import CalibrationOptions
 from ap2zoo.calibration.temperature import fit_temperature
 from ap2zoo.commands.common import zoo_command
 from ap2zoo.data.data_set import DataSet
@@ -32,8 +32,8 @@ from ap2zoo.ir import anatomy
 from ap2zoo.ir.network import INPUT
 from ap2zoo.ir.run import run_plain
 from ap2zoo.passes.simplify import simplify
+from ap2zoo.publish.calibrating import CalibrationOptions
 from ap2zoo.publish.classifier import Classifier
-from ap2zoo.publish.findings import processor_seconds
 from ap2zoo.publish.publishing import publish
 from ap2zoo.tasks.classification import CLASSIFICATION, SOFTMAX
 from ap2zoo.training import backbones, loop
@@ -163,10 +163,10 @@ def rows_of(run, seed):
     plain, dropped = run(False, seed=seed), run(True, seed=seed)
 
     def served(one, method):
-        seconds = saved(
-            one.folder / f"{method}-cost.pickle", lambda: processor_seconds(one.bundle, ["ap1", method])
-        )
-        return one.served(method), seconds[method] / seconds["ap1"]
+        def cost():
+            return measure(Runtime(one.bundle, choose_device("cpu", 1)), [method], 1, 3)[-1].times_ap1
+
+        return one.served(method), saved(one.folder / f"{method}-times-ap1.pickle", cost)
 
     return {
         "no dropout": ensemble([plain]),
@@ -178,14 +178,15 @@ def rows_of(run, seed):
 
 def figures(answers, cost):
     (clean, damaged), (labels, damaged_labels) = (np.split(part, [TEST_IMAGES]) for part in answers)
-    safe = np.flatnonzero(metrics.risk_curve(clean, labels) <= MAX_ERROR)
+    judged = metrics.Answers(clean, labels)
+    safe = np.flatnonzero(judged.risks() <= MAX_ERROR)
     return {
-        "accuracy": metrics.accuracy(clean, labels),
-        "nll": metrics.nll(clean, labels),
+        "accuracy": judged.right.mean(),
+        "nll": judged.log_losses.mean(),
         "accepted": (safe.max(initial=-1) + 1) / len(labels),
-        "damaged": metrics.ece(damaged, damaged_labels),
+        "damaged": metrics.Answers(damaged, damaged_labels).quality()["ece"],
         "cost": cost,
-        "losses": metrics.log_losses(clean, labels),
+        "losses": judged.log_losses,
     }
 
 

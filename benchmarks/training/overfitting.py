@@ -13,13 +13,13 @@ from ap2serve.backend.devices import choose_device
 from ap2serve.inference.runtime import Runtime
 from ap2serve.tasks import open_bundle
 from ap2zoo.calibration.parts import divide
-from ap2zoo.calibration.pipeline import CalibrationOptions
 from ap2zoo.commands.common import zoo_command
 from ap2zoo.data.data_set import DataSet
 from ap2zoo.data.sources import open_data
 from ap2zoo.evaluation import metrics
 from ap2zoo.evaluation.scoring import score
 from ap2zoo.passes.simplify import simplify
+from ap2zoo.publish.calibrating import CalibrationOptions
 from ap2zoo.publish.classifier import Classifier
 from ap2zoo.publish.publishing import publish
 from ap2zoo.tasks.classification import CLASSIFICATION, SOFTMAX
@@ -60,9 +60,9 @@ def run(data, images, recipe, folder):
     test = test.load(prepared.preprocessing, data.classes)
 
     def quality(pixels, method, calibration):
-        return metrics.quality(
+        return metrics.Answers(
             score(runtime, pixels, method, calibration=calibration).probabilities, pixels.labels
-        )
+        ).quality()
 
     found = {name: quality(test, *variant) for name, variant in VARIANTS.items()}
     return found | {"training": quality(prepared.training, "ap1", "none")}

@@ -14,7 +14,6 @@ from ap2serve.bundle.preprocessing import Interpolation
 from ap2serve.errors import OptionError
 from ap2serve.text import counted, listed
 from ap2zoo.calibration.parts import calibration_parts
-from ap2zoo.calibration.pipeline import CalibrationOptions
 from ap2zoo.data.options import DataOptions
 from ap2zoo.data.sources import open_data
 from ap2zoo.errors import ModelError
@@ -27,6 +26,7 @@ from ap2zoo.frontends.pytorch.agreement import check_agreement
 from ap2zoo.frontends.source import LoadOptions, Source
 from ap2zoo.ir.network import Network
 from ap2zoo.passes.noise import NoiseChoice
+from ap2zoo.publish.calibrating import CalibrationOptions
 from ap2zoo.publish.classifier import Classifier, made_up_pictures
 from ap2zoo.publish.publishing import publish
 from ap2zoo.publish.writing import check_writable

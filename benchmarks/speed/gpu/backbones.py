@@ -9,13 +9,12 @@ import torch.nn.functional as F
 from torch import nn
 
 from ap2serve.bundle.preprocessing import Preprocessing
-from ap2zoo.calibration.pipeline import CalibrationOptions
 from ap2zoo.data.images import Pixels
 from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.passes.simplify import simplify
 from ap2zoo.publish.assembly import assemble
+from ap2zoo.publish.calibrating import CalibrationOptions, calibrate
 from ap2zoo.publish.classifier import Classifier, made_up_pictures
-from ap2zoo.publish.publishing import fitted
 from ap2zoo.publish.writing import write_bundle
 from ap2zoo.tasks.classification import CLASSIFICATION
 
@@ -100,7 +99,9 @@ def export(make, side, folder):
         network, CLASSIFICATION, preprocessing, list(map(str, range(CLASSES))), input_noise=False
     )
     for precision in ("float32", "float16"):
-        ready = fitted(classifier, Pixels(pixels, None), CalibrationOptions(effort=1e-3, precision=precision))
+        ready = calibrate(
+            classifier, Pixels(pixels, None), CalibrationOptions(effort=1e-3, precision=precision)
+        )
         write_bundle(assemble(ready, folder / precision), folder / precision)
 
 

@@ -1,22 +1,26 @@
 """What a model's promises are certified on: its scores for labelled images, and nothing of the network itself."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ap2serve.bundle.image_manifest import Calibration
 from ap2serve.methods import Method
 from ap2serve.promises.scores import Scores
 from ap2zoo.data.damage import Damage
+from ap2zoo.data.images import Pixels
 
 ONE_PASS_METHODS = (Method.AP1, Method.AP2)
 
 
 class Scored(NamedTuple):
-    labels: NDArray[Any]
+    data: Pixels
     scores: Mapping[Method, Scores]  # what a request gets from each method of one pass
+
+    @property
+    def labels(self) -> NDArray[Any]:
+        return np.asarray(self.data.labels)
 
 
 class Evidence(NamedTuple):
@@ -33,9 +37,3 @@ class Evidence(NamedTuple):
 
 
 Promise = Callable[[Evidence], Mapping[str, Any]]  # gives fields of `Calibration`
-
-
-def certified(calibration: Calibration, evidence: Evidence, promises: Iterable[Promise]) -> Calibration:
-    """`calibration` has the temperatures and the quantiles of novelty with which the scores were made."""
-    fields = {name: value for promise in promises for name, value in promise(evidence).items()}
-    return Calibration.model_validate(dict(calibration) | fields)

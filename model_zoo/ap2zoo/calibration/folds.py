@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from tqdm import tqdm
 
 from ap2serve.bundle.preprocessing import Preprocessing
+from ap2zoo.calibration.batches import in_batches
 from ap2zoo.data.images import Pixels
 from ap2zoo.data.items import with_items
 from ap2zoo.data.lookalikes import lookalikes
@@ -22,20 +21,6 @@ from ap2zoo.lowering.stem import Stem
 from ap2zoo.moments.base import Moments
 
 FOLDS = 10
-_BATCH = 8
-
-
-class FoldHeads(NamedTuple):
-    """The head `networks[k]` was trained on the photos of `training` whose fold is not k. All share the stem."""
-
-    networks: Sequence[Network]
-    stem: Stem
-    preprocessing: Preprocessing
-    training: Pixels
-
-    def logits(self, data: Pixels) -> Moments:
-        features = features_of(self.networks[0], self.stem, self.preprocessing, data)
-        return unseen_logits(self.networks, features, torch.from_numpy(np.asarray(data.folds)))
 
 
 def with_folds(data: Pixels, features: Tensor, seed: int) -> Pixels:
@@ -59,14 +44,16 @@ def without_leaks(data: Pixels, links: NDArray[np.int64]) -> Pixels:
 
 def features_of(network: Network, stem: Stem, preprocessing: Preprocessing, data: Pixels) -> Tensor:
     """What the head reads."""
-    (name,), batches = stem_outputs(network), data.inputs(preprocessing, _BATCH)
-    progress = tqdm(
-        batches, "Running the backbone", -(-len(data) // _BATCH), leave=False, disable=None, delay=1
-    )
-    return torch.cat([stem.values(stem.feeds(inputs))[name] for inputs in progress])
+    (name,) = stem_outputs(network)
+
+    def read(rows: slice) -> dict[str, Tensor]:
+        return {name: stem.values(stem.feeds(preprocessing.normalise(data.values[rows])))[name]}
+
+    return in_batches(read, len(data), "Running the backbone")[name]
 
 
 def unseen_logits(networks: Sequence[Network], features: Tensor, folds: Tensor) -> Moments:
+    """The head `networks[k]` was trained on the photos whose fold is not k."""
     mean, variance = torch.empty(2, len(features), *networks[0].output.shape)
     for fold, network in enumerate(networks):
         rows = folds == fold

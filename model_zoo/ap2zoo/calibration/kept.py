@@ -3,28 +3,17 @@
 from safetensors.torch import load
 
 from ap2serve.bundle.files import WEIGHTS, Bundle
-from ap2serve.bundle.graphs import STEM, Graph, graph_for
+from ap2serve.bundle.graphs import Graph
 from ap2serve.bundle.image_manifest import ImageManifest
 from ap2serve.errors import OptionError
-from ap2serve.methods import Method
-from ap2zoo.calibration.fits import Fits, Match
 from ap2zoo.calibration.head import Head
+from ap2zoo.calibration.matching import Match
 from ap2zoo.ir.network import Network
 from ap2zoo.ir.run import Tuning
-from ap2zoo.lowering.stem import Stem
 from ap2zoo.moments.affine import Correction
 
 
-def read_matches(bundle: Bundle[ImageManifest], network: Network) -> Fits:
-    offers, precision = bundle.manifest.capabilities, bundle.manifest.precision
-    return Fits(
-        _match(bundle, network, graph_for(Method.AP2)) if offers.dropout else Match(),
-        _match(bundle, network, graph_for(Method.AP2, input_noise=True)) if offers.input_noise else Match(),
-        stem=None if precision == "float32" else Stem(network, precision, bundle.graph(STEM)),
-    )
-
-
-def _match(bundle: Bundle[ImageManifest], network: Network, graph: Graph) -> Match:
+def read_match(bundle: Bundle[ImageManifest], network: Network, graph: Graph) -> Match:
     tensors = load(bundle.file(WEIGHTS))
     if f"{graph.name}/head/points" not in tensors:
         raise OptionError(f"{bundle.path} was never matched to sampling. Leave --keep-match out.")

@@ -74,7 +74,13 @@ def _about_centres(features: Tensor, classes: Tensor) -> tuple[Tensor, Tensor, T
     _, index, counts = classes.unique(return_inverse=True, return_counts=True)
     sums = features.new_zeros(len(counts), features.shape[1]).index_add_(0, index, features)
     centres = sums / counts[:, None]
-    return centres, counts / len(features), features - centres[index]
+    return centres, counts / len(features), centres[index].neg_().add_(features)
+
+
+def principal_axes(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The singular values and right vectors. Through QR, since the left ones would be as large as `rows`."""
+    _, singular, directions = torch.linalg.svd(torch.linalg.qr(rows, mode="r").R, full_matrices=False)
+    return singular, directions
 
 
 def fit_absolute(features: Tensor, classes: Tensor) -> Absolute:
@@ -82,16 +88,16 @@ def fit_absolute(features: Tensor, classes: Tensor) -> Absolute:
     # A feature that can be negative is moved far from zero, where the logarithm is nearly straight.
     offset = floor - 3 * features.amin(0).clamp_max(0)
     features = _logarithms(features, offset, floor).double()
-    centres, _, residuals = _about_centres(features, classes)
-    std = residuals.std(0)
+    (images, dimensions), centre = features.shape, features.mean(0)
+    centres, _, features = _about_centres(features, classes)
+    std = features.std(0)
     scale = 1 / (std + 0.1 * std.mean() + 1e-9)
-    _, singular, directions = torch.linalg.svd(residuals * scale, full_matrices=False)
-    variances = singular.square() / len(features)
-    dimensions = features.shape[1]
-    rank = max(min(_MAX_RANK, dimensions // 2, len(features) // 8), 1)
+    singular, directions = principal_axes(features.mul_(scale))
+    variances = singular.square() / images
+    rank = max(min(_MAX_RANK, dimensions // 2, images // 8), 1)
     rest = variances[rank:].sum() / max(dimensions - rank, 1) + 1e-6
     projection = directions[:rank] * (1 - rest / variances[:rank]).clamp_min(0).sqrt()[:, None]
-    centre, scale = features.mean(0), scale / rest.sqrt()
+    scale = scale / rest.sqrt()
     standardised = (centres - centre) * scale
     precise = standardised - standardised @ projection.T @ projection
     parts = offset, floor, centre, scale, projection, -2 * precise, (standardised * precise).sum(1)
@@ -106,7 +112,7 @@ def fit_relative(features: Tensor, classes: Tensor) -> Relative:
     within.diagonal().add_(_RIDGE * within.diagonal().mean() + _TINY)
     root = torch.linalg.cholesky(within)
     white = torch.linalg.solve_triangular(root, (centres - middle).T, upper=False).T
-    _, singular, directions = torch.linalg.svd(white * shares.sqrt()[:, None], full_matrices=False)
+    singular, directions = principal_axes(white * shares.sqrt()[:, None])
     rank = max(min(_MAX_RANK, len(centres) - 1), 1)
     between, directions = singular[:rank].square() + _TINY, directions[:rank]
     gain, means = (between / (1 + between)).sqrt(), white @ directions.T

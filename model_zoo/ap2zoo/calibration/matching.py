@@ -5,7 +5,7 @@ then the head alone, which is far cheaper.
 """
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -15,11 +15,10 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ap2zoo.calibration.factorising import factorisable
-from ap2zoo.calibration.fits import Match
 from ap2zoo.calibration.head import Head, HeadInputs, blended, head_inputs, initial_head, spread_logits
 from ap2zoo.calibration.levelling import levelled, most_images
 from ap2zoo.calibration.mismatch import mismatch, targets_of
-from ap2zoo.calibration.tied_head import TiedHead, tied_head
+from ap2zoo.calibration.tied_head import tied_head
 from ap2zoo.ir.anatomy import noise_sources
 from ap2zoo.ir.network import Network
 from ap2zoo.ir.op import OPS
@@ -38,6 +37,15 @@ _HEAD_TITLE = "Fitting the logits' correlation"
 _SHIFT_UNIT = 0.05  # of a channel's standard deviation
 _HELD_OUT_SHARE = 0.1
 _CHECKS = 10
+
+_Groups = Sequence[tuple[Sequence[Tensor], float, float]]  # tensors, with their learning rate and decay
+
+
+class Match(NamedTuple):
+    """What makes one AP2 graph agree with sampling. The default is the paper's AP2, with independent logits."""
+
+    tuning: Tuning = UNTUNED
+    head: Head | None = None
 
 
 class Steps(NamedTuple):
@@ -99,9 +107,8 @@ def match_sampling(problem: Problem, likelihood: Likelihood, steps: Steps, *, ex
 
     # The head's weights wait for the second stage: these few images would not pin them down.
     biases = [weight for weight in head.fitted() if weight.ndim == 1]
-    groups = [(corrections.free(), _BODY_RATE, 0.0), (biases, _HEAD_RATE, 0.0)]
-    for _ in _descend(joint_loss, groups, fitting, steps.body_batch, steps.body, "Fitting the layers"):
-        pass
+    groups: _Groups = [(corrections.free(), _BODY_RATE, 0.0), (biases, _HEAD_RATE, 0.0)]
+    _descend(joint_loss, groups, fitting, steps.body_batch, steps.body, "Fitting the layers")
     with torch.no_grad():
         tuning = Tuning(corrections.current(), factorised)
     inputs = problem.head_inputs(rows, tuning, steps.body_batch)
@@ -115,45 +122,41 @@ def match_sampling(problem: Problem, likelihood: Likelihood, steps: Steps, *, ex
         return Match(tuning, free)
     # The two err differently, and a few held-out images could not tell which is better.
     share = len(fitting) / (len(fitting) + _IMAGES_FOR_EQUAL_SHARES)
-    return Match(tuning, blended(_fit_tied(tied, head_loss, fitting, steps), free, share))
+    groups, count = [(tied.fitted(), _TIED_RATE, 0.0)], min(steps.head, _MOST_TIED_STEPS)
+    _descend(
+        lambda batch: head_loss(tied.head(), batch), groups, fitting, steps.head_batch, count, _HEAD_TITLE
+    )
+    return Match(tuning, blended(tied.head().copied(), free, share))
 
 
 def _fit_head(
     head: Head, loss: Callable[[Head, Tensor], Tensor], fitting: Tensor, held_out: Tensor, steps: Steps
 ) -> Head:
     """Returns the head that did best on the held-out images, so that few images cannot overfit it."""
+    tried: list[tuple[float, Head]] = []
 
     @torch.no_grad()
-    def scored() -> tuple[float, Head]:
-        total = sum(float(loss(head, batch)) * len(batch) for batch in held_out.split(steps.head_batch))
-        return total, head.copied()
+    def judge(step: int) -> None:
+        if step == 0 or (steps.head - step) % math.ceil(steps.head / _CHECKS) == 0:
+            total = sum(float(loss(head, batch)) * len(batch) for batch in held_out.split(steps.head_batch))
+            tried.append((total, head.copied()))
 
-    best = scored()
+    judge(0)
     groups = [(head.fitted(), _HEAD_RATE, _HEAD_DECAY)]
-    for step in _descend(partial(loss, head), groups, fitting, steps.head_batch, steps.head, _HEAD_TITLE):
-        if (steps.head - step) % math.ceil(steps.head / _CHECKS) == 0:
-            best = min(best, scored(), key=lambda entry: entry[0])
-    return best[1]
-
-
-def _fit_tied(tied: TiedHead, loss: Callable[[Head, Tensor], Tensor], rows: Tensor, steps: Steps) -> Head:
-    groups, count = [(tied.fitted(), _TIED_RATE, 0.0)], min(steps.head, _MOST_TIED_STEPS)
-    for _ in _descend(
-        lambda batch: loss(tied.head(), batch), groups, rows, steps.head_batch, count, _HEAD_TITLE
-    ):
-        pass
-    return tied.head().copied()
+    _descend(partial(loss, head), groups, fitting, steps.head_batch, steps.head, _HEAD_TITLE, judge)
+    return min(tried, key=lambda entry: entry[0])[1]
 
 
 def _descend(
     loss: Callable[[Tensor], Tensor],
-    groups: Sequence[tuple[Sequence[Tensor], float, float]],
+    groups: _Groups,
     rows: Tensor,
     batch: int,
     steps: int,
     title: str,
-) -> Iterator[int]:
-    """Adam over (tensors, learning rate, decay) groups, with the rate falling to zero. Yields after each step."""
+    after_step: Callable[[int], None] = lambda step: None,
+) -> None:
+    """Adam, with the rates falling to zero."""
     weights = [weight.requires_grad_() for tensors, _, _ in groups for weight in tensors]
     settings = [{"params": tensors, "lr": rate, "weight_decay": decay} for tensors, rate, decay in groups]
     optimiser = torch.optim.AdamW(settings, fused=True)
@@ -164,7 +167,7 @@ def _descend(
         if torch.nn.utils.clip_grad_norm_(weights, 1.0).isfinite():
             optimiser.step()
         schedule.step()
-        yield step
+        after_step(step)
 
 
 class _Corrections:

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ap2serve.promises.scores import Floats
 from ap2zoo.calibration.head import pooled
 from ap2zoo.calibration.mahalanobis import Absolute, Relative, fit_absolute, fit_relative
 from ap2zoo.ir.anatomy import watched_maps
@@ -64,8 +65,9 @@ def fit_novelty(features: Features) -> tuple[Novelty, Tensor]:
     typical = _typical(_lead(features.logits), classes)
 
     def fit(rows: Tensor) -> tuple[Absolute, Relative]:
-        layers, last, _ = features.take(rows)
-        return fit_absolute(layers, classes[rows]), fit_relative(last, classes[rows])
+        return fit_absolute(features.layers[rows], classes[rows]), fit_relative(
+            features.last[rows], classes[rows]
+        )
 
     signs = torch.empty(3, len(classes))
     for fold in range(_FOLDS):
@@ -84,9 +86,9 @@ def quantiles_of(distances: Tensor) -> list[float]:
     return [float(f"{value:.7g}") for value in np.quantile(distances.numpy(), np.linspace(0, 1, _QUANTILES))]
 
 
-def shares_below(distances: Tensor, quantiles: list[float]) -> Tensor:
+def novelty_of(distances: Tensor, quantiles: list[float]) -> Floats:
     """The `novelty` that a server gives for these distances."""
-    return torch.from_numpy(np.interp(distances.numpy(), quantiles, np.linspace(0, 1, len(quantiles))))
+    return np.asarray(np.interp(distances.numpy(), quantiles, np.linspace(0, 1, len(quantiles))))
 
 
 def _signs(features: Features, absolute: Absolute, relative: Relative) -> tuple[Tensor, Tensor, Tensor]:

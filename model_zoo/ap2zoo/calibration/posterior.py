@@ -9,20 +9,22 @@ probabilities, and their likelihood, nearly as they were.
 import logging
 import math
 from bisect import bisect_left
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ap2serve.bundle.preprocessing import Preprocessing
+from ap2zoo.calibration.batches import in_batches
+from ap2zoo.calibration.mahalanobis import principal_axes
 from ap2zoo.calibration.temperature import fit_temperature
 from ap2zoo.data.images import Pixels
 from ap2zoo.ir.anatomy import feature_maps
 from ap2zoo.ir.network import Network, Node
 from ap2zoo.likelihood import Likelihood
-from ap2zoo.lowering.stem import Stem
 from ap2zoo.ops.posterior import POSTERIOR, as_rows, squares
 from ap2zoo.passes.noise import last_layer
 
@@ -77,7 +79,7 @@ class Curvature(NamedTuple):
 def curvature(features: Tensor, logits: Tensor, likelihood: Likelihood) -> Curvature:
     images, classes = logits.shape
     phi = torch.cat([features, torch.ones(images, 1)], 1).double()
-    _, singular, u = torch.linalg.svd(phi, full_matrices=False)
+    singular, u = principal_axes(phi)
     rank = min(phi.shape[1], images // _IMAGES_A_DIRECTION, _MOST_DIRECTIONS)
     a, left_over = singular.square() / images, phi.shape[1] - rank
     a = torch.cat([a[:rank], a[rank:].sum(0, keepdim=True) / max(left_over, 1)])
@@ -105,17 +107,19 @@ def with_posterior(network: Network) -> Network:
 @torch.no_grad()
 def fit_posterior(
     network: Network,
-    stem: Stem,
-    preprocessing: Preprocessing,
+    stem_values: Callable[[slice], Mapping[str, Tensor]],
     data: Pixels,
     likelihood: Likelihood,
     seed: int,
 ) -> Network:
-    """Labels, if there are any, only limit how wide the posterior may be."""
+    """`stem_values` are of some rows of `data`. Labels, if there are any, only limit how wide the posterior may be."""
     layer, node, data = last_layer(without_posterior(network)), network.output, data.take(slice(_MOST_IMAGES))
-    batches = (stem.values(stem.feeds(inputs)) for inputs in data.inputs(preprocessing))
-    read = [(as_rows(b[node.inputs[1]], node.attributes["pools"]), b[node.inputs[0]]) for b in batches]
-    features, logits = map(torch.cat, zip(*read, strict=True))
+
+    def read(rows: slice) -> dict[str, Tensor]:
+        logits, maps = itemgetter(*node.inputs)(stem_values(rows))
+        return {"features": as_rows(maps, node.attributes["pools"]), "logits": logits}
+
+    features, logits = in_batches(read, len(data), "Running the images").values()
     squared_weights = (
         sum(float(network.weights[key].square().sum()) for key in layer.weights.values()) + 1e-12
     )

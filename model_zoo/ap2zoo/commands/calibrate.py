@@ -11,11 +11,12 @@ from ap2serve.bundle.image_manifest import ImageManifest
 from ap2serve.errors import OptionError
 from ap2serve.tasks import open_bundle
 from ap2zoo.calibration.parts import calibration_parts
-from ap2zoo.calibration.pipeline import CalibrationOptions
 from ap2zoo.commands.common import DATA_HELP, calibration_options, refuse_classifier_options, zoo_command
 from ap2zoo.commands.reading import data_options
 from ap2zoo.data.options import DataOptions
 from ap2zoo.data.sources import only_table, open_data
+from ap2zoo.publish.calibrating import CalibrationOptions
+from ap2zoo.publish.origins import read_trained_on
 from ap2zoo.publish.publishing import publish, reopened
 from ap2zoo.tables import regression
 from ap2zoo.tasks.choice import TASKS
@@ -59,7 +60,7 @@ def calibrate(
     classifier = reopened(bundle, TASKS[manifest.task], keep_match=chosen.keep_match)
     opened = open_data(data, reading, multilabel=classifier.task.several_labels)
     parts = calibration_parts(
-        opened, manifest.preprocessing, manifest.classes, chosen.seed, classifier.trained_on
+        opened, manifest.preprocessing, manifest.classes, chosen.seed, read_trained_on(bundle)
     )
     click.echo(publish(classifier, out, parts, chosen))
 

@@ -90,10 +90,7 @@ def evaluate(
     request = Request(variants, coverage, form, **sizes)
     if task := TASKS.get(runtime.manifest.task):
         opened = open_data(data, reading, multilabel=task.several_labels)
-        _emit(
-            report_on(task.measuring, runtime, opened, named(data), read_trained_on(runtime.bundle), request),
-            out,
-        )
+        _emit(report_on(runtime, opened, named(data), read_trained_on(runtime.bundle), request), out)
     else:
         refuse_classifier_options("evaluate")
         _emit(regression.evaluate(runtime, only_table(data), reading, request), out)

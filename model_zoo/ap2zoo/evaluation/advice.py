@@ -1,4 +1,4 @@
-"""What `ap2 evaluate` opens with for a classifier: what can be accepted, and where the mistakes are."""
+"""What `ap2 evaluate` opens with: what can be accepted, and where the mistakes are."""
 
 import base64
 from collections import Counter
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ap2serve.errors import OptionError
 from ap2serve.images.png import as_png
 from ap2serve.inference.options import parse_options
+from ap2serve.inference.task import Task
 from ap2serve.promises.doubts import all_doubts
 from ap2serve.promises.scores import Scores
 from ap2serve.tasks.classification import Classification
@@ -18,28 +19,40 @@ from ap2zoo.data.images import Pixels
 from ap2zoo.evaluation import intervals
 from ap2zoo.evaluation.comparison import Variant
 from ap2zoo.evaluation.intervals import shown
+from ap2zoo.evaluation.metrics import Answers
 from ap2zoo.evaluation.plan import plan, plan_tables
 from ap2zoo.evaluation.tables import Fields, Table
 
 _MISTAKES = 12
 _MOST_CLASSES = 20  # with more, only the weakest classes and the commonest confusions are listed
+_CLASS_SHARES = {
+    "recall": "recall",
+    "precision": "precision",
+    "coverage": "in its set",
+    "coverage_per_class": "with coverage_per_class",
+}
 
 
 def advise(
-    task: Classification, data: Pixels, variant: Variant, scores: Mapping[str, Scores], coverage: float | None
+    task: Task, data: Pixels, variant: Variant, scores: Mapping[str, Scores], coverage: float | None
 ) -> Fields:
     """As plain values. All is of `variant`, but for the AUROCs, which are of each method in `scores`."""
     own, labels, classes = scores[str(variant)], np.asarray(data.labels), task.output_names
-    predicted = own.probabilities.argmax(1)
+    answers = Answers(own.probabilities, labels)
+    rows = answers.by_class(classes)
+    if not isinstance(task, Classification):
+        return {"method": str(variant), "classes": rows}
     sets = {
         name: _sets(task, variant, own, coverage, per_class)
         for name, per_class in (("coverage", False), ("coverage_per_class", True))
     }
-    pairs = Counter(zip(labels.tolist(), predicted.tolist(), strict=True))
+    for k, row in enumerate(rows):
+        row |= {name: None if s is None else intervals.share(s[labels == k, k]) for name, s in sets.items()}
+    pairs = Counter(zip(labels.tolist(), own.probabilities.argmax(1).tolist(), strict=True))
     return {
         **plan(task, variant, own, labels),
-        "accuracy": intervals.share(predicted == labels),
-        "classes": [_of_class(k, name, labels, predicted, sets) for k, name in enumerate(classes)],
+        "accuracy": intervals.share(answers.right),
+        "classes": rows,
         "set_sizes": {name: None if s is None else intervals.mean(s.sum(1)) for name, s in sets.items()},
         "confusion": [
             {"true": classes[truth], "predicted": classes[guess], "images": count}
@@ -58,22 +71,6 @@ def _sets(
         return task.sets(scores.probabilities, variant.method, parse_options(given))
     except OptionError:
         return None
-
-
-def _of_class(
-    index: int,
-    name: str,
-    labels: NDArray[Any],
-    predicted: NDArray[Any],
-    sets: Mapping[str, NDArray[np.bool_] | None],
-) -> Fields:
-    own = labels == index
-    return {
-        "name": name,
-        "images": int(own.sum()),
-        "recall": intervals.share(predicted[own] == index),
-        **{kind: None if s is None else intervals.share(s[own, index]) for kind, s in sets.items()},
-    }
 
 
 def surest_mistakes(data: Pixels, scores: Scores, classes: list[str]) -> list[Fields]:
@@ -99,22 +96,29 @@ def _aurocs(scores: Scores, labels: NDArray[Any]) -> Fields:
 
 
 def advice_tables(advice: Fields) -> list[Table]:
-    details = (part(advice) for part in (_class_table, _confusion_table, _auroc_table))
+    classes = class_table(advice["classes"])
+    if "acceptance" not in advice:
+        return [classes._replace(title=f"Each class under {advice['method']}, weakest first")]
+    classes.rows.append(
+        ["(classes in a set)", "", "", "", *(shown(s, ".2f") for s in advice["set_sizes"].values())]
+    )
+    note = f"With every image accepted, {shown(advice['accuracy'])} are right. {classes.note}"
+    details = classes._replace(note=note), _confusion_table(advice), _auroc_table(advice)
     return [*plan_tables(advice), mistakes_table(advice["mistakes"]), *details]
 
 
-def _class_table(advice: Fields) -> Table:
-    classes = sorted((c for c in advice["classes"] if c["images"]), key=lambda c: c["recall"]["value"])
-    kinds = list(advice["set_sizes"])
-    rows = [["class", "images", "recall", "in its set", "with coverage_per_class"]]
-    rows += [
-        [c["name"], str(c["images"]), *(shown(c[key]) for key in ("recall", *kinds))]
-        for c in classes[:_MOST_CLASSES]
-    ]
-    rows.append(["(classes in a set)", "", "", *(shown(advice["set_sizes"][kind], ".2f") for kind in kinds)])
-    left = len(classes) - _MOST_CLASSES
-    note = f"With every image accepted, {shown(advice['accuracy'])} are right."
-    return Table("Each class, weakest first", rows, note + f" The JSON has {left} more classes." * (left > 0))
+def class_table(classes: list[Fields]) -> Table:
+    """Among many classes, those that are surely weak matter, and not those whose one image was wrong."""
+    weakest = sorted((c for c in classes if c["images"]), key=lambda c: c["recall"]["high"])[:_MOST_CLASSES]
+    shares = {key: heading for key, heading in _CLASS_SHARES.items() if key in classes[0]}
+    ranked = ["average precision"] if "average_precision" in classes[0] else []
+    rows = [["class", "images", *shares.values(), *ranked]]
+    for c in weakest:
+        precision = [f"{c['average_precision']:.3f}"] if ranked else []
+        rows.append([c["name"], str(c["images"]), *(shown(c[key]) for key in shares), *precision])
+    left = len(classes) - len(weakest)
+    note = "In brackets are 95% intervals." + f" The JSON of ap2 evaluate has the other {left}." * (left > 0)
+    return Table("Each class, weakest first", rows, note)
 
 
 def _confusion_table(advice: Fields) -> Table:

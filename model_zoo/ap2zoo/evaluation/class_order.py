@@ -6,17 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ap2serve.errors import DataError
-from ap2serve.promises.scores import PRESENT_ABOVE, Floats
-from ap2zoo.data.images import presence
+from ap2serve.promises.scores import Floats
+from ap2zoo.evaluation.metrics import Answers
 
 _LEAST_GAIN = 8  # images that the other order gets right, beyond the one that suggests each of its matches
 _SHOWN = 20
-
-
-def claims(probabilities: Floats, several: bool) -> NDArray[np.bool_]:
-    return presence(
-        probabilities > PRESENT_ABOVE if several else probabilities.argmax(1), probabilities.shape[1]
-    )
 
 
 def check_class_order(probabilities: Floats, labels: NDArray[np.generic], classes: Sequence[str]) -> None:
@@ -24,9 +18,9 @@ def check_class_order(probabilities: Floats, labels: NDArray[np.generic], classe
 
     So a weak model, which gives two classes the same answer, is not taken for one with misplaced names.
     """
-    present = presence(labels, len(classes))
-    given = np.flatnonzero(present.any(0))
-    truth, claimed = present[:, given], claims(probabilities, labels.ndim == 2)
+    answers = Answers(probabilities, labels)
+    given = np.flatnonzero(answers.present.any(0))
+    truth, claimed = answers.present[:, given], answers.claimed
     both = truth.T.astype(np.float32) @ claimed.astype(np.float32)
     overlap = both / (truth.sum(0)[:, None] + claimed.sum(0) - both)
     rows, outputs = np.arange(len(given)), overlap.argmax(1)

@@ -1,23 +1,29 @@
-"""The methods side by side on labelled images."""
+"""The methods side by side on labelled images, as fields of the report. Each field is keyed by the variant's name."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ap2serve.inference.bench import interleaved_medians
+from ap2serve.inference.options import parse_options
 from ap2serve.inference.runtime import Runtime
 from ap2serve.methods import Method
 from ap2serve.promises.scores import UNFAMILIAR_ABOVE, Scores
+from ap2serve.tasks.classification import Classification
 from ap2zoo.data.images import Pixels
-from ap2zoo.evaluation import metrics
+from ap2zoo.evaluation import intervals
 from ap2zoo.evaluation.corruptions import CORRUPTIONS
-from ap2zoo.evaluation.fidelity import Distance, Yardstick
-from ap2zoo.evaluation.scoring import ImageRuntime, Quality, score
+from ap2zoo.evaluation.fidelity import Yardstick
+from ap2zoo.evaluation.metrics import Answers, reliability
+from ap2zoo.evaluation.scoring import ImageRuntime, score
+from ap2zoo.evaluation.tables import Fields
 
 _TIMED_BATCH, _TIMED_ROUNDS = 32, 3
+_RISK_POINTS, _SPREAD_POINTS = 200, 2000
 
 
 class Variant(NamedTuple):
@@ -35,6 +41,9 @@ class Variant(NamedTuple):
         """Only a variant that has sets or intervals at all is held to the coverage that was asked for."""
         return self.calibration == "full" and self.method in runtime.manifest.calibration.conformal_scores
 
+    def scores(self, runtime: ImageRuntime, data: Pixels) -> Scores:
+        return score(runtime, data, self.method, calibration=self.calibration)
+
 
 class Request(NamedTuple):
     """The options of `ap2 evaluate`."""
@@ -48,75 +57,73 @@ class Request(NamedTuple):
     corrupted_images: int
 
 
-@dataclass
-class Comparison:
-    """Each table is keyed by the variant's name."""
-
-    labels: metrics.Labels
-    scores: dict[str, Scores] = field(default_factory=dict)
-    quality: dict[str, dict[str, Any]] = field(default_factory=dict)
-    distances: dict[str, dict[str, Distance]] = field(default_factory=dict)
-    against_reference: dict[str, Scores] = field(default_factory=dict)
-    reference: Scores | None = None
-    corruptions: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
-
-
-def compare(
-    runtime: ImageRuntime,
-    data: Pixels,
-    variants: Sequence[Variant],
-    measure: Callable[[Variant, Scores], dict[str, Any]],
-) -> Comparison:
-    comparison = Comparison(np.asarray(data.labels))
-    inputs = next(data.inputs(runtime.manifest.preprocessing, _TIMED_BATCH))
-    jobs = {str(v): partial(runtime.run, inputs, v.method, calibration=v.calibration) for v in variants}
+def against_labels(
+    runtime: ImageRuntime, data: Pixels, scores: Mapping[Variant, Scores], coverage: float | None
+) -> Fields:
+    inputs, labels = next(data.inputs(runtime.manifest.preprocessing, _TIMED_BATCH)), np.asarray(data.labels)
+    jobs = {str(v): partial(runtime.run, inputs, v.method, calibration=v.calibration) for v in scores}
     seconds = interleaved_medians(jobs, _TIMED_ROUNDS)
-    for variant in variants:
-        name = str(variant)
-        comparison.scores[name] = scores = score(
-            runtime, data, variant.method, calibration=variant.calibration
-        )
-        comparison.quality[name] = {
-            **measure(variant, scores),
+    # Among the first few images, one error would swamp the curve.
+    shown = np.unique(np.linspace(len(data) // 10, len(data) - 1, _RISK_POINTS).astype(int))
+    methods, bins, curves = {}, {}, {}
+    for variant, own in scores.items():
+        name, answers = str(variant), Answers(own.probabilities, labels)
+        sets, risks = _of_sets(runtime, variant, own, labels, coverage), answers.risks()
+        methods[name] = {
+            **answers.quality(),
+            "mean_risk": float(risks.mean()),
+            **{key: figure and figure["value"] for key, figure in sets.items()},
+            "intervals": answers.intervals() | sets,
             "ms_per_image": 1000 * seconds[name] / len(inputs),
         }
-    return comparison
+        bins[name] = {key: part.tolist() for key, part in reliability(*answers.forecasts)._asdict().items()}
+        curves[name] = {"answered": ((shown + 1) / len(data)).tolist(), "errors": risks[shown].tolist()}
+    return {"methods": methods, "reliability": bins, "risk": curves}
 
 
-def add_distances(comparison: Comparison, runtime: ImageRuntime, data: Pixels, samples: int) -> None:
+def _of_sets(
+    runtime: ImageRuntime, variant: Variant, scores: Scores, labels: NDArray[Any], coverage: float | None
+) -> dict[str, intervals.Measured | None]:
+    if not isinstance(runtime.task, Classification):
+        return {}
+    if not variant.is_conformal(runtime):
+        return {"set_coverage": None, "set_size": None}
+    sets = runtime.task.sets(scores.probabilities, variant.method, parse_options([("coverage", coverage)]))
+    return {
+        "set_coverage": None if sets is None else intervals.share(sets[np.arange(len(labels)), labels]),
+        "set_size": None if sets is None else intervals.mean(sets.sum(1)),
+    }
+
+
+def against_sampling(runtime: ImageRuntime, data: Pixels, samples: int) -> Fields:
     """Temperatures are left out: they move a method away from sampling on purpose."""
-    yardstick = Yardstick(runtime, data, samples)
-    comparison.reference = yardstick.reference
-    for variant in (
-        Variant(Method.AP1, "none"),
-        Variant(Method.AP2, "none"),
-        Variant(Method.AP2, "variance"),
-    ):
-        scores = score(runtime, data, variant.method, calibration=variant.calibration)
-        comparison.against_reference[str(variant)] = scores
-        comparison.distances[str(variant)] = yardstick.measure(scores)
+    distances, spread = {}, {}
+    if data:
+        yardstick = Yardstick(runtime, data, samples)
+        sampled = np.sqrt(np.asarray(yardstick.reference.variances)).ravel()
+        shown = np.random.default_rng(0).permutation(np.flatnonzero(sampled > 1e-4))[:_SPREAD_POINTS]
+        for variant in map(Variant, (Method.AP1, Method.AP2, Method.AP2), ("none", "none", "variance")):
+            name, own = str(variant), variant.scores(runtime, data)
+            distances[name] = {key: asdict(distance) for key, distance in yardstick.measure(own).items()}
+            if own.variances is not None:
+                one_pass = np.sqrt(own.variances).ravel()
+                spread[name] = {"sampled": sampled[shown].tolist(), "one_pass": one_pass[shown].tolist()}
+    return {"distance_from_sampling": distances, "reference_images": len(data), "spread": spread}
 
 
-def add_corruptions(
-    comparison: Comparison,
-    runtime: ImageRuntime,
-    data: Pixels,
-    variants: Sequence[Variant],
-    quality_of: Quality,
-) -> None:
-    def rows(level: float, damaged: Pixels) -> list[dict[str, Any]]:
-        found = []
-        for variant in variants:
-            scores = score(runtime, damaged, variant.method, calibration=variant.calibration)
-            flagged = None if scores.novelty is None else float(np.mean(scores.novelty > UNFAMILIAR_ABOVE))
-            quality = quality_of(scores.probabilities, np.asarray(data.labels))
-            found.append({"variant": str(variant), "level": level, **quality, "unfamiliar": flagged})
-        return found
+def under_corruptions(runtime: ImageRuntime, data: Pixels, variants: Sequence[Variant]) -> Fields:
+    """For each corruption, a row for each level and variant."""
 
-    clean = rows(0, data)
+    def row(level: float, damaged: Pixels, variant: Variant) -> Fields:
+        scores = variant.scores(runtime, damaged)
+        flagged = None if scores.novelty is None else float(np.mean(scores.novelty > UNFAMILIAR_ABOVE))
+        quality = Answers(scores.probabilities, np.asarray(data.labels)).quality()
+        return {"variant": str(variant), "level": level, **quality, "unfamiliar": flagged}
+
+    clean = [row(0, data, variant) for variant in variants]
+    found = {name: list(clean) for name in CORRUPTIONS}
     for name, corruption in CORRUPTIONS.items():
-        comparison.corruptions[name] = list(clean)
         for level in corruption.levels:
-            comparison.corruptions[name] += rows(
-                level, replace(data, values=corruption.apply(data.values, level))
-            )
+            damaged = replace(data, values=corruption.apply(np.asarray(data.values), level))
+            found[name] += [row(level, damaged, variant) for variant in variants]
+    return found

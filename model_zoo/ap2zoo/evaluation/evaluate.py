@@ -1,24 +1,23 @@
-"""`ap2 evaluate` for a model that gives classes to images."""
+"""`ap2 evaluate` for a model that gives classes to images. The report is plain values, from which all is shown."""
 
+import json
 import logging
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ap2serve.inference.options import parse_options
 from ap2serve.methods import Method
 from ap2serve.promises.conformal import DEFAULT_COVERAGE
-from ap2serve.promises.scores import Scores
 from ap2zoo.data.data_set import DataSet
 from ap2zoo.data.fingerprints import Fingerprints
 from ap2zoo.data.images import Pixels
 from ap2zoo.data.items import described, one_of_each
+from ap2zoo.evaluation.advice import advice_tables, advise
 from ap2zoo.evaluation.class_order import check_class_order
-from ap2zoo.evaluation.comparison import Request, Variant, add_corruptions, add_distances, compare
-from ap2zoo.evaluation.scoring import ImageRuntime, Quality
-from ap2zoo.evaluation.tables import Measures, Table, tables
+from ap2zoo.evaluation.comparison import Request, Variant, against_labels, against_sampling, under_corruptions
+from ap2zoo.evaluation.scoring import ImageRuntime, score
+from ap2zoo.evaluation.tables import Fields, method_tables
+from ap2zoo.evaluation.unlabelled import estimates, estimates_table
 
 log = logging.getLogger(__name__)
 
@@ -31,69 +30,52 @@ USUAL_VARIANTS = (
 )
 
 
-class Measuring(NamedTuple):
-    """How one task's answers are judged."""
-
-    quality: Quality
-    measures: Measures  # the columns of the table
-    # What the report begins with, given the coverage: fields of the JSON, and the same as tables.
-    opening: Callable[
-        [ImageRuntime, Pixels, Mapping[Variant, Scores], float | None], tuple[dict[str, Any], list[Table]]
-    ]
-    without_labels: Callable[[ImageRuntime, Pixels, str, Request], str]  # the report on such images
-    # What only this command measures, from the labels and the coverage.
-    further_quality: Callable[[ImageRuntime, Variant, Scores, NDArray[Any], float | None], dict[str, Any]] = (
-        lambda *_: {}
-    )
-
-
 def evaluate(
-    measuring: Measuring,
-    runtime: ImageRuntime,
-    opened: DataSet,
-    data: str,
-    trained_on: Fingerprints | None,
-    request: Request,
+    runtime: ImageRuntime, opened: DataSet, data: str, trained_on: Fingerprints | None, request: Request
 ) -> str:
     """`data` is what the user called `opened`."""
-    from ap2zoo.evaluation.report import html_report, json_report  # only this needs matplotlib
-
-    manifest, has_sets = runtime.manifest, "set_coverage" in measuring.measures
-    if not has_sets:
+    manifest, listed = runtime.manifest, opened.for_evaluation()
+    if "coverage" not in runtime.task.takes:
         runtime.task.check_options(parse_options([("coverage", request.coverage)]))
-    listed = opened.for_evaluation()
     # In random order, so that the first few are a fair sample.
     chosen = listed.take(np.random.default_rng(0).permutation(len(listed))[: request.limit])
     images = opened.load_unseen(chosen, manifest.preprocessing, manifest.classes, trained_on)
+    report: Fields = {"model": f"{manifest.name}/{manifest.version}", "data": data}
     if images.labels is None:
-        return measuring.without_labels(runtime, images, data, request)
-    images = trials(images)
-    has_noise, labels = manifest.capabilities.dropout, np.asarray(images.labels)
-    variants = request.variants or [v for v in USUAL_VARIANTS if has_noise or v.method == Method.AP1]
-
-    def measure(variant: Variant, scores: Scores) -> dict[str, Any]:
-        check_class_order(scores.probabilities, labels, manifest.classes)
-        further = measuring.further_quality(runtime, variant, scores, labels, request.coverage)
-        return measuring.quality(scores.probabilities, labels) | further
-
-    comparison = compare(runtime, images, variants, measure)
-    if request.reference_images and has_noise:
-        sampled = images.take(slice(request.reference_images))
-        add_distances(comparison, runtime, sampled, request.reference_samples)
-    if request.corrupted_images and request.form != "table":
-        corrupted = images.take(slice(request.corrupted_images))
-        add_corruptions(comparison, runtime, corrupted, variants, measuring.quality)
-    name = f"{manifest.name}/{manifest.version}"
-    coverage = (request.coverage or DEFAULT_COVERAGE) if has_sets else None
-    scores = {variant: comparison.scores[str(variant)] for variant in variants}
-    fields, shown = measuring.opening(runtime, images, scores, request.coverage)
-    if request.form == "json":
-        settings = {"data": data, "coverage": coverage, "reference_samples": request.reference_samples}
-        return json_report({"model": name, **settings, **fields}, comparison)
-    shown += tables(comparison, measuring.measures, coverage, request.reference_samples)
+        report |= estimates(runtime, images, data, request.variants or [Variant(Method.AP2)])
+        tables = [estimates_table(report)]
+    else:
+        report |= _measured(runtime, trials(images), request)
+        tables = [*advice_tables(report["advice"]), *method_tables(report)]
     if request.form == "html":
-        return html_report(f"{name} on {data}", comparison, shown, fields["advice"])
-    return "\n\n".join(map(str, shown))
+        from ap2zoo.evaluation.report import html_report  # only this needs matplotlib
+
+        return html_report(report, tables)
+    return json.dumps(report, indent=2) if request.form == "json" else "\n\n".join(map(str, tables))
+
+
+def _measured(runtime: ImageRuntime, images: Pixels, request: Request) -> Fields:
+    task, has_noise = runtime.task, runtime.manifest.capabilities.dropout
+    variants = request.variants or [v for v in USUAL_VARIANTS if has_noise or v.method == Method.AP1]
+    scores = {}
+    for variant in variants:
+        scores[variant] = variant.scores(runtime, images)
+        check_class_order(scores[variant].probabilities, np.asarray(images.labels), task.output_names)
+    named = {str(variant): own for variant, own in scores.items()}
+    baseline: Fields = {Method.AP1: named.get(Method.AP1) or score(runtime, images, Method.AP1)}
+    sampled = images.take(slice(request.reference_images if has_noise else 0))
+    corrupted = images.take(slice(request.corrupted_images if request.form != "table" else 0))
+    return {
+        "coverage": (request.coverage or DEFAULT_COVERAGE) if "coverage" in task.takes else None,
+        "reference_samples": request.reference_samples,
+        "advice": advise(
+            task, images, min(variants, key=Variant.precedence), baseline | named, request.coverage
+        ),
+        "images": len(images),
+        **against_labels(runtime, images, scores, request.coverage),
+        **against_sampling(runtime, sampled, request.reference_samples),
+        "corruptions": under_corruptions(runtime, corrupted, variants) if corrupted else {},
+    }
 
 
 def trials(data: Pixels) -> Pixels:

@@ -8,10 +8,8 @@ from numpy.typing import NDArray
 
 from ap2serve.promises.scores import Floats
 from ap2zoo.calibration.statistics import Ranking
-from ap2zoo.evaluation import metrics
 
 Z_95 = 1.96
-_RESAMPLES = 100
 _ERRORS_FOR_DELONG = 20
 
 
@@ -46,19 +44,6 @@ def mean(values: NDArray[Any]) -> Measured | None:
     return normal(float(values.mean()), float(values.std(ddof=1)) / math.sqrt(len(values)))
 
 
-def of_quality(probabilities: Floats, labels: metrics.Labels) -> dict[str, Measured | None]:
-    """ECE is no mean over images, so its spread comes from resampling them."""
-    confidence, correct = probabilities.max(1), probabilities.argmax(1) == labels
-    draws = np.random.default_rng(0).integers(len(labels), size=(_RESAMPLES, len(labels)))
-    spread = float(np.std([metrics.reliability(confidence[rows], correct[rows]).error for rows in draws]))
-    return {
-        "accuracy": share(correct),
-        "nll": mean(metrics.log_losses(probabilities, labels)),
-        "brier": mean(metrics.squared_errors(probabilities, labels)),
-        "ece": normal(metrics.reliability(confidence, correct).error, spread),
-    }
-
-
 def auroc(doubts: Floats, wrong: NDArray[np.bool_]) -> Measured | None:
     """With few errors DeLong's variance is unreliable, so the largest that an AUROC can have stands in."""
     count: float = min(int(wrong.sum()), int((~wrong).sum()))
@@ -71,10 +56,9 @@ def auroc(doubts: Floats, wrong: NDArray[np.bool_]) -> Measured | None:
 
 
 def shown(figure: Measured | None, form: str = ".1%") -> str:
-    if figure is None:
-        return "-"
-    return f"{figure['value']:{form}} ({span(figure, form)})"
+    return f"{figure['value']:{form}} ({span(figure, form)})" if figure else "-"
 
 
-def span(figure: Measured, form: str) -> str:
-    return "-".join(format(end, form).removesuffix("%") for end in (figure["low"], figure["high"]))
+def span(figure: Measured | None, form: str) -> str:
+    ends = (figure["low"], figure["high"]) if figure else ()
+    return "-".join(format(end, form).removesuffix("%") for end in ends)

@@ -1,17 +1,13 @@
-"""A comparison as JSON, and as one self-contained HTML page."""
+"""A report as one self-contained HTML page."""
 
 import base64
 import io
-import json
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Sequence
 from html import escape
-from typing import Any
 
 from matplotlib.figure import Figure
 
-from ap2zoo.evaluation import curves, plots
-from ap2zoo.evaluation.comparison import Comparison
+from ap2zoo.evaluation import plots
 from ap2zoo.evaluation.tables import Fields, Table
 
 _STYLE = """
@@ -24,45 +20,19 @@ td img { width: 6rem; display: block; image-rendering: pixelated; }
 """
 
 
-def json_report(heading: Mapping[str, Any], comparison: Comparison) -> str:
-    """`heading` holds the fields that come first."""
-    distances = {
-        name: {key: asdict(distance) for key, distance in found.items()}
-        for name, found in comparison.distances.items()
-    }
-    fields = {
-        **heading,
-        "images": len(comparison.labels),
-        "methods": comparison.quality,
-        "distance_from_sampling": distances,
-        "reference_images": len(comparison.reference.entropy) if comparison.reference else 0,
-        "corruptions": comparison.corruptions,
-        "reliability": curves.reliability(comparison),
-        "risk": curves.risk(comparison),
-        "spread": curves.spread(comparison),
-    }
-    return json.dumps(fields, indent=2)
-
-
-def html_report(title: str, comparison: Comparison, tables: Sequence[Table], advice: Fields) -> str:
-    sections = list(map(html_table, tables))
-    text = (
-        "Lines are the best thresholds in hindsight. Dots are what a max_error accepts, with its guarantee."
-    )
-    figure = plots.acceptance(comparison, advice.get("acceptance", []))
-    sections.insert(1, _figure("Accepted share against rate", text, figure))
-    text = "On the diagonal, a confidence of 0.8 is right 80% of the time. Larger dots hold more images."
-    sections.append(_figure("Reliability", text, plots.reliability(comparison)))
-    if comparison.reference is not None:
+def html_report(report: Fields, tables: Sequence[Table]) -> str:
+    title, sections = f"{report['model']} on {report['data']}", list(map(_table, tables))
+    if "risk" in report:
+        text = "Lines are the best thresholds in hindsight. Dots are what a max_error accepts, with its guarantee."
+        sections.insert(1, _figure("Accepted share against rate", text, plots.acceptance(report)))
+        text = "On the diagonal, a confidence of 0.8 is right 80% of the time. Larger dots hold more images."
+        sections.append(_figure("Reliability", text, plots.reliability(report)))
+    if report.get("spread"):
         text = "Each dot is one class of one image. On the diagonal, one pass agrees with sampling."
-        sections.append(_figure("Spread of the probabilities", text, plots.spread(comparison)))
-    if comparison.corruptions:
+        sections.append(_figure("Spread of the probabilities", text, plots.spread(report)))
+    if report.get("corruptions"):
         text = "Where accuracy falls, a useful model keeps its ECE low or flags the images."
-        sections.append(_figure("Under noise, blur and rotation", text, plots.corruptions(comparison)))
-    return html_page(title, sections)
-
-
-def html_page(title: str, sections: Sequence[str]) -> str:
+        sections.append(_figure("Under noise, blur and rotation", text, plots.corruptions(report)))
     return (
         '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
@@ -72,7 +42,7 @@ def html_page(title: str, sections: Sequence[str]) -> str:
     )
 
 
-def html_table(table: Table) -> str:
+def _table(table: Table) -> str:
     header, *body = ([escape(cell) for cell in row] for row in table.rows)
     if table.pictures:
         header = ["as the model saw it", *header]

@@ -1,4 +1,4 @@
-"""A comparison as rows of text, for the terminal and the report."""
+"""A report as rows of text, for the terminal and the report."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -6,13 +6,26 @@ from typing import Any, NamedTuple
 from tabulate import tabulate
 
 from ap2serve.text import counted, printable
-from ap2zoo.evaluation.comparison import Comparison
+from ap2zoo.evaluation.fidelity import Distance
 from ap2zoo.evaluation.intervals import span
 
 Fields = dict[str, Any]  # plain values, as JSON holds them
 Measures = Mapping[str, tuple[str, str]]  # key -> its heading and its format
 
 _FEW_IMAGES = 2000  # up to here, the table of quality shows its intervals
+_MEASURES = {
+    "accuracy": ("accuracy", ".2%"),
+    "f1": ("F1", ".4f"),
+    "mean_average_precision": ("mAP", ".4f"),
+    "nll": ("NLL", ".4f"),
+    "brier": ("Brier", ".4f"),
+    "ece": ("ECE", ".4f"),
+    "risk_at_90": ("risk at 90%", ".2%"),
+    "risk_at_80": ("risk at 80%", ".2%"),
+    "set_coverage": ("set coverage", ".2%"),
+    "set_size": ("set size", ".3f"),
+    "ms_per_image": ("ms/image", ".3f"),
+}
 _DISTANCES = {"kl": "KL divergence", "std": "standard deviations", "mutual_information": "mutual information"}
 
 
@@ -38,28 +51,30 @@ def cells(measures: Measures, found: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def tables(
-    comparison: Comparison, measures: Measures, coverage: float | None, reference_samples: int
-) -> list[Table]:
-    measures = {**measures, "ms_per_image": ("ms/image", ".3f")}
+def method_tables(report: Fields) -> list[Table]:
+    methods, coverage = report["methods"], report["coverage"]
+    measures = {key: measure for key, measure in _MEASURES.items() if key in next(iter(methods.values()))}
+    if "f1" in measures:
+        measures["accuracy"] = "all labels right", ".2%"
     rows = [["method", *headings(measures)]]
-    for name, found in comparison.quality.items():
+    for name, found in methods.items():
         rows.append([name, *cells(measures, found)])
-        if (known := found.get("intervals")) and len(comparison.labels) <= _FEW_IMAGES:
-            spans = (span(known[key], form) if known.get(key) else "" for key, (_, form) in measures.items())
+        if report["images"] <= _FEW_IMAGES:
+            spans = (span(found["intervals"].get(key), form) for key, (_, form) in measures.items())
             rows.append(["(95%)", *spans])
     sets = f", with sets at coverage {coverage}" if coverage else ""
-    title = f"Quality on {counted(len(comparison.labels), 'image')}{sets}"
-    result = [Table(title, rows, _quality_note(comparison.quality, coverage))]
-    if comparison.reference is not None:
-        rows = [["method", *_DISTANCES.values()]]
-        for name, distances in comparison.distances.items():
-            rows.append([name, *(str(distances.get(key, "-")) for key in _DISTANCES)])
-        title = (
-            f"Distance from mc-{reference_samples} on {counted(len(comparison.reference.entropy), 'image')}"
-        )
-        result.append(Table(f"{title}, and how many samples would be as close", rows))
-    return result
+    quality = Table(
+        f"Quality on {counted(report['images'], 'image')}{sets}", rows, _quality_note(methods, coverage)
+    )
+    if not report["reference_images"]:
+        return [quality]
+    rows = [["method", *_DISTANCES.values()]]
+    for name, found in report["distance_from_sampling"].items():
+        rows.append([name, *(str(Distance(**found[key])) if key in found else "-" for key in _DISTANCES)])
+    title = (
+        f"Distance from mc-{report['reference_samples']} on {counted(report['reference_images'], 'image')}"
+    )
+    return [quality, Table(f"{title}, and how many samples would be as close", rows)]
 
 
 def _quality_note(quality: Mapping[str, Mapping[str, Any]], coverage: float | None) -> str:
@@ -72,7 +87,7 @@ def _quality_note(quality: Mapping[str, Mapping[str, Any]], coverage: float | No
             "A bare method is fully calibrated. With :variance it has no temperature, "
             "and with :none nothing is fitted."
         )
-    held = {name: found.get("intervals", {}).get("set_coverage") for name, found in quality.items()}
+    held = {name: found["intervals"].get("set_coverage") for name, found in quality.items()}
     if short := [name for name, share in held.items() if share and coverage and share["high"] < coverage]:
         lines.append(
             f"The sets of {' and '.join(short)} fall short of a coverage of {coverage}. The calibration images "

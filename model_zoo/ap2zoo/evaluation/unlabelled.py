@@ -1,13 +1,10 @@
 """`ap2 evaluate` on images with no labels."""
 
-import json
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from ap2serve.errors import DataError, OptionError
-from ap2serve.methods import Method
 from ap2serve.promises.accuracy import (
     LEAST_ESTIMATED_IMAGES,
     estimate_accuracy,
@@ -16,11 +13,12 @@ from ap2serve.promises.accuracy import (
     why_no_estimate,
 )
 from ap2serve.promises.scores import UNFAMILIAR_ABOVE
+from ap2serve.tasks.classification import Classification
 from ap2serve.text import counted
 from ap2zoo.data.images import Pixels
-from ap2zoo.evaluation.comparison import Request, Variant
+from ap2zoo.evaluation.comparison import Variant
 from ap2zoo.evaluation.scoring import ImageRuntime, score
-from ap2zoo.evaluation.tables import Measures, Table, cells, headings
+from ap2zoo.evaluation.tables import Fields, Measures, Table, cells, headings
 
 _MEASURES: Measures = {
     "estimated_accuracy": ("estimated accuracy", ".1%"),
@@ -34,22 +32,18 @@ _LEGEND = (
 )
 
 
-def unlabelled_report(runtime: ImageRuntime, data: Pixels, source: str, request: Request) -> str:
-    from ap2zoo.evaluation.report import html_page, html_table  # only this needs matplotlib
-
-    found = estimates(runtime, data, source, request.variants or [Variant(Method.AP2)])
-    name = f"{runtime.manifest.name}/{runtime.manifest.version}"
-    if request.form == "json":
-        return json.dumps({"model": name, "images": len(data), "methods": found}, indent=2)
-    rows = [["method", *headings(_MEASURES)], *([m, *cells(_MEASURES, f)] for m, f in found.items())]
-    table = Table(f"Estimated on {len(data)} images without labels", rows, _LEGEND)
-    return html_page(f"{name} on {source}", [html_table(table)]) if request.form == "html" else str(table)
+def estimates_table(report: Fields) -> Table:
+    rows = [[method, *cells(_MEASURES, found)] for method, found in report["methods"].items()]
+    title = f"Estimated on {report['images']} images without labels"
+    return Table(title, [["method", *headings(_MEASURES)], *rows], _LEGEND)
 
 
-def estimates(
-    runtime: ImageRuntime, data: Pixels, source: str, variants: Sequence[Variant]
-) -> dict[str, dict[str, Any]]:
+def estimates(runtime: ImageRuntime, data: Pixels, source: str, variants: Sequence[Variant]) -> Fields:
     manifest, unlabelled = runtime.manifest, f"The images in {source} have no labels"
+    if not isinstance(runtime.task, Classification):
+        raise DataError(
+            f"{unlabelled}, and a multi-label model cannot estimate its accuracy without them. Give a label file."
+        )
     if (fit := manifest.calibration.accuracy_estimate) is None:
         raise DataError(
             f"{unlabelled}, and {manifest.name} cannot estimate its accuracy without them. "
@@ -66,11 +60,9 @@ def estimates(
                 f"{unlabelled}, and without copies {counted(len(rows), 'is', 'are')} too few to estimate accuracy. "
                 f"Give at least {LEAST_ESTIMATED_IMAGES}, or class folders or a label file."
             )
-        probabilities, unfamiliar = (
-            scores.probabilities[rows],
-            np.asarray(scores.novelty)[rows] > UNFAMILIAR_ABOVE,
-        )
+        probabilities = scores.probabilities[rows]
+        unfamiliar = np.asarray(scores.novelty)[rows] > UNFAMILIAR_ABOVE
         accuracy = estimate_accuracy(fit, traffic_of(fit, method, probabilities, unfamiliar))
         values = *accuracy, probabilities.max(1).mean(), unfamiliar.mean()
         found[method] = dict(zip(_MEASURES, map(float, values), strict=True))
-    return found
+    return {"images": len(data), "methods": found}

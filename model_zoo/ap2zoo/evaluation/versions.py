@@ -6,14 +6,16 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ap2serve.errors import DataError
 from ap2serve.methods import Method
 from ap2serve.promises.scores import Floats
 from ap2zoo.data.fingerprints import Fingerprints, fingerprints
-from ap2zoo.data.images import Images, Pixels, presence
+from ap2zoo.data.images import Images, Pixels
 from ap2zoo.data.items import one_of_each, trained_rows, with_items
 from ap2zoo.evaluation.intervals import Z_95
+from ap2zoo.evaluation.metrics import Answers
 from ap2zoo.evaluation.scoring import ImageRuntime, score
 
 log = logging.getLogger(__name__)
@@ -48,12 +50,9 @@ def paired(old: Version, new: Version, images: Images) -> tuple[int, dict[str, D
     rows = np.asarray(one_of_each(pixels.take(np.flatnonzero(known))).files)
     if len(rows) < 2:
         return len(rows), {}
-    truth, answers = presence(labels[rows], len(classes)), (before[rows], after[rows])
-    right = [
-        ((p > 0.5) == truth).all(1) if labels.ndim == 2 else p.argmax(1) == labels[rows] for p in answers
-    ]
-    brier = [np.square(p - truth).sum(1) for p in answers]
-    return len(rows), {"accuracy": of_shares(*right), "brier": of_means(*brier)}
+    was, now = (Answers(probabilities[rows], labels[rows]) for probabilities in (before, after))
+    brier = of_means(was.squared_errors, now.squared_errors)
+    return len(rows), {"accuracy": of_shares(was.right, now.right), "brier": brier}
 
 
 def _answers(version: Version, images: Images, classes: list[str]) -> tuple[Floats, Pixels]:
@@ -77,7 +76,7 @@ def _answers(version: Version, images: Images, classes: list[str]) -> tuple[Floa
     return answers, pixels
 
 
-def of_shares(old: Floats, new: Floats) -> Difference:
+def of_shares(old: NDArray[np.bool_], new: NDArray[np.bool_]) -> Difference:
     """Bonett and Price's interval, which holds even where the two differ on few items."""
     count = len(old) + 2
     gained, lost = ((new > old).sum() + 1) / count, ((new < old).sum() + 1) / count

@@ -58,7 +58,7 @@ def assemble(draft: Draft, out: Path, seed: int = 0) -> Bundle:
     inputs, checks = draft.made_up_inputs(draft.checked_inputs, seed), io.BytesIO()
     arrays = {TASKS[manifest.task].checked_on: inputs, **expected_outputs(draft, manifest, inputs)}
     np.savez_compressed(checks, allow_pickle=False, **arrays)
-    files |= {NETWORK: network_json(draft.network), CHECKS: checks.getvalue(), **draft.samples}
+    files |= {NETWORK: network_json(draft.network), CHECKS: checks.getvalue(), **draft.files}
     checksums = {name: hashlib.sha256(content).hexdigest() for name, content in sorted(files.items())}
     return Bundle(out, manifest.model_copy(update={"checksums": checksums}), files)
 

@@ -13,25 +13,25 @@ from torch import Tensor
 
 from ap2serve.bundle.files import SAMPLE_PREFIX
 from ap2serve.bundle.graphs import GRAPHS, Graph, graph_for
-from ap2serve.bundle.image_manifest import Capabilities, ImageManifest
+from ap2serve.bundle.image_manifest import Calibration, Capabilities, ImageManifest
 from ap2serve.bundle.preprocessing import Preprocessing
 from ap2serve.images.png import as_png
 from ap2serve.methods import Method
-from ap2serve.promises.scores import Floats
-from ap2zoo.calibration.fits import Fits, Match
-from ap2zoo.calibration.folds import FoldHeads
+from ap2serve.promises.scores import Floats, Scores
+from ap2zoo.calibration.batches import in_batches
+from ap2zoo.calibration.folds import features_of, unseen_logits
 from ap2zoo.calibration.head import HeadInputs, head_inputs, pooled
-from ap2zoo.calibration.novelty import distance, novelty_features
-from ap2zoo.data.fingerprints import Fingerprints
+from ap2zoo.calibration.matching import Match
+from ap2zoo.calibration.novelty import Novelty, distance, novelty_features
 from ap2zoo.data.images import Pixels
 from ap2zoo.ir import anatomy
-from ap2zoo.ir.network import INPUT
+from ap2zoo.ir.network import INPUT, Network
 from ap2zoo.ir.run import Tuning, run_moments, run_plain
 from ap2zoo.lowering.graphs import Scope, noisy_input, pixel_precision
 from ap2zoo.lowering.stem import Stem
 from ap2zoo.moments.base import Moments
 from ap2zoo.passes.noise import noise_kind
-from ap2zoo.publish.draft import Arrays, Draft
+from ap2zoo.publish.draft import Draft
 from ap2zoo.publish.task import Task
 
 _LOGITS_AT_ONCE = 2048  # each has hundreds of points, which should stay in the cache
@@ -45,14 +45,20 @@ class Classifier(Draft):
     preprocessing: Preprocessing
     classes: Sequence[str]
     input_noise: bool = True
-    fits: Fits = field(default_factory=Fits)
-    trained_on: Fingerprints | None = None  # unknown for a model that was trained elsewhere
-    out_of_fold: Floats | None = None  # probabilities for each row of `trained_on`
-    folds: FoldHeads | None = None
+    training: Pixels | None = None  # if it was trained just now
+    heads: Sequence[Network] = ()  # of the folds of `training`, which share its stem
+    given_stem: Stem | None = None  # in another precision, or with photos that it has run already
+    # What calibration fits:
+    matches: Mapping[bool, Match] = field(default_factory=dict)  # by whether the input is noisy
+    novelty: Mapping[Method, Novelty] = field(default_factory=dict)  # for ap1 and ap2, which may share one
+    unseen_novelty: Mapping[Method, Floats] = field(
+        default_factory=dict
+    )  # of the fitting images, out of fold
+    calibration: Calibration = field(default_factory=Calibration)
 
     @cached_property
     def stem(self) -> Stem:
-        return self.fits.stem or Stem(self.network)
+        return self.given_stem or Stem(self.network)
 
     @property
     def has_own_noise(self) -> bool:
@@ -68,7 +74,7 @@ class Classifier(Draft):
         return pixel_precision(self.preprocessing)
 
     def outputs(self, graph: Graph, scope: Scope) -> dict[str, Tensor]:
-        network, temperature, match = scope.network, scope.setting("temperature"), self.fits.own_noise
+        network, temperature = scope.network, scope.setting("temperature")
         only = None if graph.input_noise else anatomy.noisy_nodes(network)
         if graph.family == Method.AP1:
             plain = run_plain(network, scope.stem(), only=only)
@@ -78,11 +84,9 @@ class Classifier(Draft):
             return outputs | self._distance(graph, plain, scope)
         if graph.input_noise:
             known = {INPUT: noisy_input(scope.inputs, scope.setting("input_variance"), self.preprocessing)}
-            match = self.fits.input_noise
         else:
             known = {name: Moments(value) for name, value in scope.stem().items()}
-        if graph.raw:
-            match = Match()
+        match = Match() if graph.raw else self.matches.get(graph.input_noise, Match())
         corrections = {
             node: scope.stored(f"{graph.name}/{node}", correction)
             for node, correction in match.tuning.corrections.items()
@@ -93,46 +97,42 @@ class Classifier(Draft):
         means = {name: moments.mean for name, moments in values.items()}
         return outputs | self._distance(graph, means, scope)
 
-    def unseen_outputs(self, logits: Moments, method: Method) -> Arrays:
-        """What a request would get for the logits of a fold's head. Such a match reads no features."""
-        temperature, head = torch.tensor(self.fits.calibration.temperatures[method]), self.fits.own_noise.head
+    def stem_values(self, data: Pixels, rows: slice) -> dict[str, Tensor]:
+        return self.stem.values(self.stem.feeds(self.preprocessing.normalise(data.values[rows])))
+
+    def unseen_logits(self, data: Pixels) -> Moments | None:
+        """Of photos that the head was trained on, by the heads of their folds. None for any others."""
+        if not self.heads or data.folds is None:
+            return None
+        features = features_of(self.network, self.stem, self.preprocessing, data)
+        return unseen_logits(self.heads, features, torch.from_numpy(data.folds))
+
+    def unseen_scores(self, logits: Moments, method: Method) -> Scores:
+        """What a request would get for those, but for novelty. Such a match reads no features."""
+        temperature, head = torch.tensor(self.calibration.temperatures[method]), self.matches[False].head
         assert head, "the match is fitted"
-        # Filled in place: small results that are kept between large temporaries would pin those in the heap.
-        outputs: Arrays = {}
-        variances, size = logits.variance_or_zero(), max(_LOGITS_AT_ONCE // len(self.classes), 1)
-        for start in range(0, len(variances), size):
-            mean, variance = logits.mean[start : start + size], variances[start : start + size]
+
+        def outputs(rows: slice) -> dict[str, Tensor]:
+            mean, variance = logits.mean[rows], logits.variance_or_zero()[rows]
+            if method == Method.AP1:
+                return self.task.ap1_outputs(mean / temperature)
             inputs = HeadInputs(mean, variance, head.feature_centre.expand(len(mean), -1))
-            batch = (
-                self.task.ap1_outputs(mean / temperature)
-                if method == Method.AP1
-                else self.task.ap2_outputs(inputs, head, temperature)
-            )
-            for name, values in batch.items():
-                if not start:
-                    outputs[name] = np.empty((len(variances), *values.shape[1:]), np.float32)
-                outputs[name][start : start + size] = values.numpy()
-        return outputs
+            return self.task.ap2_outputs(inputs, head, temperature)
+
+        size = max(_LOGITS_AT_ONCE // len(self.classes), 1)
+        found = in_batches(outputs, len(logits.mean), "Scoring the folds", size)
+        return Scores(**{name: values.numpy() for name, values in found.items()})
 
     def _distance(self, graph: Graph, values: Mapping[str, Tensor], scope: Scope) -> dict[str, Tensor]:
         """The output that novelty is read from, which only the graphs `ap1` and `ap2` have."""
-        if (fit := self.fits.novelty.get(Method(graph.name))) is None:
+        if (fit := self.novelty.get(Method(graph.name))) is None:
             return {}
-        prefix = "novelty" if fit is self.fits.novelty[Method.AP2] else f"{graph.name}/novelty"
+        prefix = "novelty" if fit is self.novelty[Method.AP2] else f"{graph.name}/novelty"
         absolute = scope.stored(f"{prefix}/absolute", fit.absolute)
         fit = fit._replace(absolute=absolute, relative=scope.stored(f"{prefix}/relative", fit.relative))
         return {"distance": distance(novelty_features(scope.network, values), fit)}
 
-    def as_checked(self, graph: Graph, outputs: Arrays) -> Arrays:
-        if "distance" in outputs:
-            quantiles = self.fits.calibration.quantiles_for(graph.family)
-            outputs["novelty"] = np.interp(
-                outputs.pop("distance"), quantiles, np.linspace(0, 1, len(quantiles))
-            )
-        return outputs
-
     def manifest(self, **shared: Any) -> ImageManifest:
-        matches = {False: self.fits.own_noise, True: self.fits.input_noise}
         return ImageManifest(
             task=self.task.name,
             classes=list(self.classes),
@@ -141,13 +141,13 @@ class Classifier(Draft):
             capabilities=Capabilities(
                 dropout=self.has_own_noise,
                 input_noise=self.input_noise,
-                novelty=bool(self.fits.novelty),
+                novelty=bool(self.novelty),
                 embedding=bool(anatomy.feature_maps(self.network)),
             ),
-            calibration=self.fits.calibration,
+            calibration=self.calibration,
             factorised={
                 graph_for(Method.AP2, input_noise=noisy).name: sorted(match.tuning.factorised)
-                for noisy, match in matches.items()
+                for noisy, match in self.matches.items()
             },
             **shared,
         )

@@ -27,7 +27,9 @@ class Draft(ABC):
 
     network: Network
     provenance: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
-    samples: Mapping[str, bytes] = field(default_factory=dict, kw_only=True)  # files for the web page
+    files: Mapping[str, bytes] = field(
+        default_factory=dict, kw_only=True
+    )  # such as pictures for the web page
 
     @cached_property
     def stem(self) -> Stem:
@@ -45,10 +47,6 @@ class Draft(ABC):
     @abstractmethod
     def outputs(self, graph: Graph, scope: Scope) -> dict[str, Tensor]:
         """Those of an ap1 or ap2 graph. On symbols this records the graph, and on tensors it gives its reference."""
-
-    def as_checked(self, graph: Graph, outputs: Arrays) -> Arrays:
-        """The form in which a graph's outputs are compared and stored."""
-        return outputs
 
     @abstractmethod
     def manifest(self, **shared: Any) -> Manifest:

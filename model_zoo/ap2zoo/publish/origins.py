@@ -1,10 +1,8 @@
 """What a bundle says of where it came from. It is made to be shipped, so it holds no paths and no images' names."""
 
-import hashlib
 import io
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,27 +11,24 @@ from numpy.typing import NDArray
 from ap2serve.bundle.files import Bundle
 from ap2serve.promises.scores import Floats
 from ap2zoo.data.fingerprints import PICTURE_BYTES, Fingerprints
+from ap2zoo.data.images import Pixels
+from ap2zoo.data.items import training_record
 
 TRAINED_ON, OUT_OF_FOLD = "trained-on.npy", "out-of-fold.npy"
 _PUBLIC_NAME = re.compile(r"(timm|hf)(/\w[\w.-]*){1,2}")
 
 
-def with_trained_on(
-    bundle: Bundle, trained_on: Fingerprints | None, out_of_fold: Floats | None = None
-) -> Bundle:
-    if trained_on is None:
-        return bundle
+def training_files(training: Pixels, out_of_fold: Floats | None) -> dict[str, bytes]:
+    """`out_of_fold` has probabilities for each photo."""
     # Sorted, since the files' order tells their classes.
-    trained_on, rows = np.unique(trained_on, axis=0, return_index=True)
-    if out_of_fold is not None:
-        bundle = _with_array(bundle, OUT_OF_FOLD, out_of_fold[rows])
-    return _with_array(bundle, TRAINED_ON, trained_on)
+    trained_on, rows = np.unique(training_record(training), axis=0, return_index=True)
+    answers = {} if out_of_fold is None else {OUT_OF_FOLD: _saved(out_of_fold[rows])}
+    return {TRAINED_ON: _saved(trained_on), **answers}
 
 
-def _with_array(bundle: Bundle, name: str, array: NDArray[Any]) -> Bundle:
+def _saved(array: NDArray[Any]) -> bytes:
     np.save(file := io.BytesIO(), array)
-    checksums = {**bundle.manifest.checksums, name: hashlib.sha256(file.getvalue()).hexdigest()}
-    return replace(bundle.amended(checksums=checksums), files={**bundle.files, name: file.getvalue()})
+    return file.getvalue()
 
 
 def read_trained_on(bundle: Bundle) -> Fingerprints | None:

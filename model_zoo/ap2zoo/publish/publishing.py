@@ -1,36 +1,38 @@
 """Takes a classifier to its next version: fits, checks the graphs, certifies on them, measures and writes."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ap2serve.bundle.files import Bundle
-from ap2serve.bundle.image_manifest import ImageManifest
+from ap2serve.bundle.graphs import STEM
+from ap2serve.bundle.image_manifest import Calibration, ImageManifest
 from ap2serve.methods import Method
-from ap2serve.promises.scores import Scores
 from ap2zoo.calibration.accuracy import damaged_copies
-from ap2zoo.calibration.evidence import ONE_PASS_METHODS, Evidence, Scored, certified
-from ap2zoo.calibration.kept import read_matches
+from ap2zoo.calibration.evidence import ONE_PASS_METHODS, Evidence, Scored
+from ap2zoo.calibration.kept import read_match
 from ap2zoo.calibration.parts import Parts
-from ap2zoo.calibration.pipeline import CalibrationOptions, calibrate
 from ap2zoo.data.damage import Damage
 from ap2zoo.data.images import Pixels
 from ap2zoo.errors import ModelError
 from ap2zoo.evaluation.evaluate import trials
 from ap2zoo.evaluation.scoring import ImageRuntime, score_together
+from ap2zoo.evaluation.tables import Fields
 from ap2zoo.ir import anatomy
 from ap2zoo.ir.storage import read_network
+from ap2zoo.lowering.stem import Stem
 from ap2zoo.passes.endings import ends_in_sigmoid
 from ap2zoo.publish import findings
 from ap2zoo.publish.assembly import VERIFIED_INPUTS, verified
+from ap2zoo.publish.calibrating import CalibrationOptions, calibrate
 from ap2zoo.publish.classifier import Classifier
 from ap2zoo.publish.draft import recalibrated
-from ap2zoo.publish.origins import read_out_of_fold, read_trained_on, with_trained_on, without_paths
+from ap2zoo.publish.origins import OUT_OF_FOLD, TRAINED_ON, training_files, without_paths
 from ap2zoo.publish.reference import verify_kept
 from ap2zoo.publish.task import Task
 from ap2zoo.publish.writing import check_writable, write_bundle
@@ -53,28 +55,24 @@ def publish(
         log.warning("With no calibration data, variances are too small and there are no sets or novelty.")
         bundle, _ = checked(model, out, None)
     else:
-        log.info(_GUARANTEES[parts.guarantee].format(*map(len, parts)))
-        model = fitted(model, parts.fitting, options)
-        bundle = _certified(model, out, parts, options.effort, test)
-    if model.folds:
-        answers = model.unseen_outputs(model.folds.logits(model.folds.training), Method.AP2)
-        model = replace(model, out_of_fold=answers["probabilities"])
+        log.info(_GUARANTEES[parts.guarantee].format(len(parts.fitting), len(parts.held_out)))
+        model = _with_record(calibrate(model, parts.fitting, options))
+        log.info("Exporting, and checking the export against torch")
+        bundle, runtime = checked(model, out, parts.fitting.values[:VERIFIED_INPUTS])
+        runtime.stem = model.stem  # the same graph, which has run the fitting images already
+        bundle = bundle.amended(**_measured(runtime, model, parts, options.effort, test))
     findings.report_cost(bundle)
-    path = write_bundle(with_trained_on(bundle, model.trained_on, model.out_of_fold), out)
+    path = write_bundle(bundle, out)
     log.info("Wrote %s", path)
     return path
 
 
-def fitted(model: Classifier, data: Pixels, options: CalibrationOptions) -> Classifier:
-    given = model.network, model.preprocessing, model.task.likelihood, data, options
-    network, fits = calibrate(
-        *given,
-        input_noise=model.input_noise,
-        kept=model.fits if options.keep_match else None,
-        folds=model.folds,
-    )
-    folds = model.folds._replace(stem=fits.stem) if model.folds and fits.stem else None
-    return replace(model, network=network, fits=fits, folds=folds)
+def _with_record(model: Classifier) -> Classifier:
+    if model.training is None:
+        return model
+    logits = model.unseen_logits(model.training)
+    answers = model.unseen_scores(logits, Method.AP2).probabilities if logits else None
+    return replace(model, files={**model.files, **training_files(model.training, answers)})
 
 
 def checked(
@@ -91,85 +89,78 @@ def checked(
     return without
 
 
-def scores_of(
-    runtime: ImageRuntime, model: Classifier, data: Pixels, methods: Sequence[Method]
-) -> dict[Method, Scores]:
-    """What a request would get. Photos that the head was trained on are answered by that of their fold."""
-    served = dict(
-        zip(methods, score_together(runtime, data, {method: {} for method in methods}), strict=True)
-    )
-    if model.folds is None or data.folds is None:
-        return served
-    logits = model.folds.logits(data)
-    return {m: replace(scores, **model.unseen_outputs(logits, m)) for m, scores in served.items()}
+def _measured(
+    runtime: ImageRuntime, model: Classifier, parts: Parts, effort: float, test: Pixels | None
+) -> Fields:
+    """The manifest's `calibration`, with the promises, and its `quality`. Each image is scored once for both."""
+    data, kind = (parts.held_out, parts.guarantee) if test is None else (trials(test), "test")
+    calibration, quality = dict(model.calibration), Fields(data=kind, images=len(data))
+    if model.has_own_noise:
+        images = model.calibration.images | {"held_out": len(parts.held_out)}
+        calibration |= {"images": images, "guarantee": parts.guarantee}
+    if parts.fitting.labels is None:
+        log.warning(
+            "The images have no labels, so the model gets no temperatures, prediction sets or decisions."
+        )
+    else:
+        evidence = _evidence(runtime, model, parts, effort)
+        for promise in model.task.promises if model.has_own_noise else ():
+            calibration |= promise(evidence)
+        # With the promises, which the runtime's own task does not have.
+        task = type(runtime.task)(
+            runtime.manifest.model_copy(update={"calibration": Calibration(**calibration)})
+        )
+        measured = evidence.held_out if test is None else _scored(runtime, model, data)
+        spare = None if measured is evidence.fitting else evidence.fitting
+        quality |= findings.against_labels(task, measured, kind, spare)
+    if model.has_own_noise:
+        cost = anatomy.cost(model.network, anatomy.noisy_nodes(model.network)) / min(effort, 1)
+        quality |= findings.against_sampling(runtime, data, cost)
+    return {"calibration": Calibration(**calibration), "quality": quality}
 
 
-def served_evidence(runtime: ImageRuntime, model: Classifier, parts: Parts, effort: float) -> Evidence:
-    def scored(data: Pixels) -> Scored:
-        return Scored(np.asarray(data.labels), scores_of(runtime, model, data, ONE_PASS_METHODS))
-
+def _evidence(runtime: ImageRuntime, model: Classifier, parts: Parts, effort: float) -> Evidence:
     def damaged(rows: NDArray[np.int64], damage: Damage, level: float) -> Scored:
         chosen = parts.fitting.take(rows)
-        return scored(replace(chosen, values=damage(np.asarray(chosen.values), level)))
+        return _scored(runtime, model, replace(chosen, values=damage(np.asarray(chosen.values), level)))
 
-    labels, scores = scored(parts.fitting)
-    unseen = {m: replace(found, novelty=model.fits.unseen_novelty[m]) for m, found in scores.items()}
+    fitting = _scored(runtime, model, parts.fitting, model.unseen_novelty)
+    held_out = fitting if parts.guarantee == "cross-fitted" else _scored(runtime, model, parts.held_out)
     cost = None if anatomy.has_opaque_stem(model.network) else anatomy.cost(model.network)
-    copies = damaged_copies(cost, len(labels), effort)
-    fitting = Scored(labels, unseen)
-    held_out = fitting if parts.guarantee == "cross-fitted" else scored(parts.held_out)
-    return Evidence(model.classes, fitting, held_out, damaged, copies)
+    return Evidence(
+        model.classes, fitting, held_out, damaged, damaged_copies(cost, len(parts.fitting), effort)
+    )
 
 
-def _certified(model: Classifier, out: Path, parts: Parts, effort: float, test: Pixels | None) -> Bundle:
-    log.info("Exporting, and checking the export against torch")
-    bundle, runtime = checked(model, out, parts.fitting.values[:VERIFIED_INPUTS])
-    calibration = model.fits.calibration
-    if model.has_own_noise:
-        runtime.stem = model.stem  # the same graph, which has run the fitting images already
-        calibration = calibration.model_copy(
-            update={
-                "images": calibration.images | {"held_out": len(parts.held_out)},
-                "guarantee": parts.guarantee,
-            }
-        )
-        if parts.fitting.labels is None:
-            log.warning(
-                "The images have no labels, so the model gets no temperatures, prediction sets or decisions."
-            )
-        else:
-            calibration = certified(
-                calibration, served_evidence(runtime, model, parts, effort), model.task.promises
-            )
-    cost = anatomy.cost(model.network, anatomy.noisy_nodes(model.network)) / min(effort, 1)
-    data, kind = (parts.held_out, parts.guarantee) if test is None else (trials(test), "test")
-    spare = parts.fitting.take(slice(0 if data is parts.fitting else None))
-    bundle, scores = bundle.amended(calibration=calibration), partial(scores_of, runtime, model)
-    task = type(runtime.task)(bundle.manifest)  # with the promises, which the runtime's own does not have
-    quality = findings.measure(runtime, task, scores, data, kind, cost, model.task.measuring.quality, spare)
-    return bundle.amended(quality=quality)
+def _scored(
+    runtime: ImageRuntime, model: Classifier, data: Pixels, novelty: Mapping[Method, Any] | None = None
+) -> Scored:
+    """What a request would get, with that `novelty` if it is given. A head never answers for its training photos."""
+    methods, logits = ONE_PASS_METHODS if model.has_own_noise else [Method.AP1], model.unseen_logits(data)
+    served = [] if logits and novelty else score_together(runtime, data, {method: {} for method in methods})
+    novelty = novelty or {method: own.novelty for method, own in zip(methods, served, strict=True)}
+    scores = [model.unseen_scores(logits, method) for method in methods] if logits else served
+    return Scored(data, {m: replace(own, novelty=novelty[m]) for m, own in zip(methods, scores, strict=True)})
 
 
 def reopened(bundle: Bundle[ImageManifest], task: Task, *, keep_match: bool = False) -> Classifier:
     """Ready to publish the bundle's next version."""
-    manifest = bundle.manifest
-    model = Classifier(
-        read_network(bundle),
-        task,
-        manifest.preprocessing,
-        manifest.classes,
-        manifest.capabilities.input_noise,
-        provenance=recalibrated(manifest),
-        samples=bundle.samples(),
-        trained_on=read_trained_on(bundle),
-        out_of_fold=record[1] if (record := read_out_of_fold(bundle)) else None,
-    )
-    if ends_in_sigmoid(model.network):
+    manifest, network, offers = bundle.manifest, read_network(bundle), bundle.manifest.capabilities
+    records = {name: bundle.file(name) for name in (TRAINED_ON, OUT_OF_FOLD) if name in bundle.files}
+    given = network, task, manifest.preprocessing, manifest.classes, offers.input_noise
+    model = Classifier(*given, provenance=recalibrated(manifest), files=bundle.samples() | records)
+    if ends_in_sigmoid(network):
         raise ModelError(
             f"{manifest.name} ends in a sigmoid whose outputs were taken for logits, so its probabilities are not "
             "the model's, and calibration cannot mend that. Export the model again, with --task multilabel."
         )
     if keep_match:
-        model = replace(model, fits=read_matches(bundle, model.network))
-        verify_kept(bundle, model)
+        graphs = (graph for graph in model.graphs if graph.family == Method.AP2 and not graph.raw)
+        model = replace(
+            model, matches={graph.input_noise: read_match(bundle, network, graph) for graph in graphs}
+        )
+        stem = (
+            None if manifest.precision == "float32" else Stem(network, manifest.precision, bundle.graph(STEM))
+        )
+        verify_kept(bundle, replace(model, given_stem=stem))
     return model

@@ -48,9 +48,7 @@ def expected_outputs(draft: Draft, manifest: Manifest, inputs: NDArray[Any]) -> 
             raise ModelError(
                 f"The model gives values that are not finite, in {graph.name}/{broken[0]}. Are its weights whole?"
             )
-        expected |= {
-            f"{graph.name}/{field}": values for field, values in draft.as_checked(graph, outputs).items()
-        }
+        expected |= {f"{graph.name}/{field}": values for field, values in outputs.items()}
     return expected
 
 
@@ -60,9 +58,7 @@ def verify(bundle: Bundle, draft: Draft, inputs: NDArray[Any]) -> Runtime:
     try:
         runtime: Runtime = Runtime(bundle, choose_device("cpu", torch.get_num_threads()))
         for graph in draft.graphs:
-            for field, found in draft.as_checked(
-                graph, runtime.outputs_to_check(graph, runtime.load(graph), inputs)
-            ).items():
+            for field, found in runtime.outputs_to_check(graph, runtime.load(graph), inputs).items():
                 if not (error := relative_error(found, expected[f"{graph.name}/{field}"])) <= _TOLERANCE:
                     raise BundleError(f"{graph.name} gives {field} that are off by {error:.2g}.")
     except BundleError as error:
@@ -74,11 +70,9 @@ def verify_kept(bundle: Bundle, draft: Draft) -> None:
     """Refuses fits that were read back from `bundle` unless they give what it stored."""
     stored = bundle.checks()
     found = expected_outputs(draft, bundle.manifest, stored[TASKS[bundle.manifest.task].checked_on])
+    tolerance = _KEPT_TOLERANCE * ROUNDING[bundle.manifest.precision]
     for name in sorted(found.keys() & stored.keys()):
-        if (
-            not relative_error(found[name], stored[name])
-            <= _KEPT_TOLERANCE * ROUNDING[bundle.manifest.precision]
-        ):
+        if not relative_error(found[name], stored[name]) <= tolerance:
             raise BundleError(
                 f"The match in {bundle.path} cannot be kept: read back, it gives another {name}. "
                 "Leave --keep-match out."

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ap2zoo.calibration.evidence import Promise
 from ap2zoo.calibration.head import Head, HeadInputs
-from ap2zoo.evaluation.evaluate import Measuring
 from ap2zoo.likelihood import Likelihood
 
 
@@ -19,5 +18,4 @@ class Task(NamedTuple):
     ap1_outputs: Callable[[Tensor], dict[str, Tensor]]  # from logits that are divided by the temperature
     ap2_outputs: Callable[[HeadInputs, Head | None, Tensor], dict[str, Tensor]]  # the last is the temperature
     promises: Sequence[Promise]
-    measuring: Measuring
     several_labels: bool = False  # whether an image may have them, or none

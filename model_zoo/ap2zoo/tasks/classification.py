@@ -12,7 +12,6 @@ from ap2zoo.calibration.accuracy import accuracy_estimate
 from ap2zoo.calibration.decisions import decision_rules
 from ap2zoo.calibration.head import Head, HeadInputs, amended, amendments_for
 from ap2zoo.calibration.sets import conformal_scores
-from ap2zoo.evaluation.one_class import ONE_CLASS
 from ap2zoo.likelihood import Likelihood
 from ap2zoo.moments.base import Moments, fused
 from ap2zoo.moments.softmax import log_softmax, softmax_moments
@@ -89,4 +88,4 @@ def _gaussian_softmax(
 
 
 _PROMISES = conformal_scores, decision_rules, accuracy_estimate
-CLASSIFICATION = Task("classification", SOFTMAX, _ap1_outputs, _ap2_outputs, _PROMISES, ONE_CLASS)
+CLASSIFICATION = Task("classification", SOFTMAX, _ap1_outputs, _ap2_outputs, _PROMISES)

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ap2zoo.calibration.head import Head, HeadInputs, spread_logits
-from ap2zoo.evaluation.several_labels import SEVERAL_LABELS
 from ap2zoo.likelihood import Likelihood
 from ap2zoo.moments.base import Moments
 from ap2zoo.moments.sigmoid import sigmoid_and_entropy, sigmoid_moments
@@ -92,6 +91,4 @@ def _ap2_outputs(inputs: HeadInputs, head: Head | None, temperature: Tensor) -> 
     return {**sigmoid_moments(mean, variance)._asdict(), "logit_means": mean, "logit_variances": variance}
 
 
-MULTILABEL = Task(
-    "multilabel", Sigmoids(), _ap1_outputs, _ap2_outputs, (), SEVERAL_LABELS, several_labels=True
-)
+MULTILABEL = Task("multilabel", Sigmoids(), _ap1_outputs, _ap2_outputs, (), several_labels=True)

@@ -69,33 +69,28 @@ class Checkpoint:
                 "Once it can, the same command resumes from the last one."
             ) from error
 
-    def restore(self, weights: dict[str, Tensor], optimiser: torch.optim.Optimizer) -> int:
-        """Loads the run's state, if it has any, and returns the number of steps done."""
+    def restore(
+        self, weights: dict[str, Tensor], optimiser: torch.optim.Optimizer
+    ) -> tuple[int, float, Best | None]:
+        """Loads the run's state, if it has any. Returns the steps done, the rate it started with, and its best."""
         if not self.path.exists():
-            return 0
+            return 0, self._recipe.learning_rate, None
         if not self._is_this_run(self.path):
             raise DataError(f"{self.path} is damaged or from a newer release. Delete it to start again.")
+        metadata, best_weights, best = _metadata(self.path), {}, None
         for name, value in load_file(self.path).items():
             slot, _, key = name.partition("/")
             weight = weights[key]
             if slot == "weights":
                 weight.detach().copy_(value)
-            elif not name.startswith(_BEST):  # the fused optimiser needs its state laid out like the weight
+            elif name.startswith(_BEST):
+                best_weights[key] = value.clone()
+            else:  # the fused optimiser needs its state laid out like the weight
                 same_layout = torch.empty_like(weight).copy_(value) if value.ndim else value.to(weight.device)
                 optimiser.state[weight][slot] = same_layout
-        return int(_metadata(self.path)["step"])
-
-    def best(self) -> Best | None:
-        """Of a saved run. Earlier releases kept none."""
-        if "best_epoch" not in (metadata := _metadata(self.path)):
-            return None
-        tensors = load_file(self.path).items()
-        weights = {name.removeprefix(_BEST): t.clone() for name, t in tensors if name.startswith(_BEST)}
-        return Best(int(metadata["best_epoch"]), float(metadata["best_loss"]), weights)
-
-    def learning_rate(self) -> float:
-        """The one that a saved run started with, which a search may have found."""
-        return float(_metadata(self.path).get("learning_rate", self._recipe.learning_rate))
+        if best_weights:  # earlier releases kept none, and no learning rate
+            best = Best(int(metadata["best_epoch"]), float(metadata["best_loss"]), best_weights)
+        return int(metadata["step"]), float(metadata.get("learning_rate", self._recipe.learning_rate)), best
 
     def _is_this_run(self, path: Path) -> bool:
         try:

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ap2serve.bundle.preprocessing import Preprocessing
-from ap2zoo.calibration.folds import FOLDS, FoldHeads, features_of, with_folds, without_leaks
+from ap2zoo.calibration.folds import FOLDS, features_of, with_folds, without_leaks
 from ap2zoo.calibration.parts import Parts, divide
 from ap2zoo.data.data_set import DataSet
 from ap2zoo.data.fingerprints import fingerprints, relatives
@@ -17,19 +16,17 @@ from ap2zoo.data.images import Pixels
 from ap2zoo.data.items import described, unseen
 from ap2zoo.ir.network import Network
 from ap2zoo.likelihood import Likelihood
-from ap2zoo.lowering.stem import Stem
+from ap2zoo.publish.classifier import Classifier
 from ap2zoo.training.linear_head import with_trained_head
-from ap2zoo.training.preparation import Trained, check_items, loaded
+from ap2zoo.training.preparation import check_items, loaded
 from ap2zoo.training.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
 
-def train_head(
-    network: Network, preprocessing: Preprocessing, data: DataSet, recipe: Recipe, likelihood: Likelihood
-) -> Trained:
-    """`network` is simplified, and has a linear head. A validation split of the user's own is never trained on."""
-    main, validation = loaded(data, preprocessing)
+def train_head(model: Classifier, data: DataSet, recipe: Recipe) -> tuple[Classifier, Parts]:
+    """`model` has a linear head. A validation split of the user's own is never trained on."""
+    main, validation = loaded(data, model.preprocessing)
     if validation:
         log.info(
             "Only the validation split certifies. Without one, every label would both train and certify."
@@ -37,15 +34,14 @@ def train_head(
     else:
         check_items(main, data.classes)
     log.info("Running %s through the frozen backbone %s", described(main), recipe.arch)
-    features = features_of(network, stem := Stem(network), preprocessing, main)
+    features = features_of(model.network, model.stem, model.preprocessing, main)
     if validation:
         training, parts = main, divide(validation, recipe.seed, may_cross_fit=True)
     else:
         training, parts = divide_for_head(main, features, recipe.seed)
         features = features[torch.from_numpy(np.isin(np.asarray(main.items), np.asarray(training.items)))]
-    *heads, final = trained_heads(network, features, training, likelihood, recipe.balance)
-    folds = FoldHeads(heads, stem, preprocessing, training) if heads else None
-    return Trained(final, preprocessing, training, parts, folds)
+    *heads, final = trained_heads(model.network, features, training, model.task.likelihood, recipe.balance)
+    return replace(model, network=final, training=training, heads=heads, given_stem=model.stem), parts
 
 
 def divide_for_head(data: Pixels, features: Tensor, seed: int) -> tuple[Pixels, Parts]:

@@ -65,10 +65,9 @@ def train(
         log.warning(
             "Training takes only %s, too few to learn much. %s", counted(epochs * steps, "step"), advice
         )
-    peak, best = recipe.learning_rate, None
-    if done := checkpoint.restore(learner.weights, learner.optimiser):
+    done, peak, best = checkpoint.restore(learner.weights, learner.optimiser)
+    if done:
         log.info("Resuming from %s at step %d of %d", checkpoint.path, done, epochs * steps)
-        peak, best = checkpoint.learning_rate(), checkpoint.best()
     elif recipe.search_epochs:
         peak = best_rate(partial(trial_loss, learner, recipe.search_epochs), peak)
         log.info("Chose the learning rate %.3g", peak)

@@ -11,8 +11,7 @@ from ap2serve.bundle.preprocessing import Preprocessing
 from ap2serve.errors import DataError, OptionError
 from ap2serve.text import listed
 from ap2zoo import architectures
-from ap2zoo.calibration.folds import FoldHeads
-from ap2zoo.calibration.parts import ITEMS_FOR_SETS, LEAST_ITEMS, Parts, check_classes
+from ap2zoo.calibration.parts import ITEMS_FOR_SETS, LEAST_ITEMS, check_classes
 from ap2zoo.data.data_set import DataSet
 from ap2zoo.data.fingerprints import fingerprints
 from ap2zoo.data.images import Images, Pixels, presence
@@ -35,14 +34,6 @@ class Prepared(NamedTuple):
     preprocessing: Preprocessing
     training: Pixels
     validation: Pixels
-
-
-class Trained(NamedTuple):
-    network: Network  # simplified
-    preprocessing: Preprocessing
-    training: Pixels
-    parts: Parts
-    folds: FoldHeads | None = None
 
 
 def prepare(data: DataSet, recipe: Recipe) -> Prepared:

@@ -10,11 +10,8 @@ from ap2zoo.frontends.source import HUB_PREFIX, TIMM_PREFIX
 _PRETRAINED = (TIMM_PREFIX, HUB_PREFIX)
 
 Tune = Literal["all", "last-stage", "head"]
-DropoutIn = Literal["tuned", "last-stage"]
 Framing = Literal["stretch", "pad", "crop"]
 DropoutMode = Literal["analytic", "standard", "none"]
-Normalisation = Literal["batch", "analytic", "analytic-init", "none", "frozen"]
-Optimiser = Literal["adamw", "sgd"]
 
 # Where the defaults for a pretrained backbone differ.
 FINE_TUNING: dict[str, Any] = {
@@ -46,35 +43,66 @@ class TunedLayers(NamedTuple):
 
 
 class Recipe(BaseModel):
-    """Stored in checkpoints, so a new field needs a default that keeps the old behaviour."""
+    """Stored in checkpoints, so a new field needs a default that keeps the old behaviour.
+
+    A field with a description is an option of `ap2 train`, and that is its help.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     arch: str = "convnet"
-    size: int | None = Field(None, ge=1)  # of the input's sides; by default from the data
-    dropout: float = Field(0.2, gt=0, lt=1)
-    dropout_mode: DropoutMode = "analytic"
-    epochs: int = Field(10, ge=1)
-    warm_start_epochs: int = Field(0, ge=0)  # of standard dropout, before `epochs`
-    batch_size: int = Field(128, ge=2)
-    learning_rate: float = Field(0.005, gt=0)
-    weight_decay: float = Field(0.05, ge=0)
-    flip: bool = False
-    shift: int = Field(0, ge=0)
-    validation_share: float = Field(0.1, gt=0, lt=1)
+    size: int | None = Field(
+        None,
+        ge=1,
+        description="The input's side in pixels.  [default: the backbone's, or 128 for a convolutional one on small "
+        "photos; else that of IDX images, or 32]",
+    )
+    dropout: float = Field(
+        0.2, gt=0, lt=1, description="Rate of the dropout of single units, after every block."
+    )
+    dropout_mode: DropoutMode = Field("analytic", description="Propagate the noise, sample it, or have none.")
+    epochs: int = Field(10, ge=1, description="Passes over the data.")
+    warm_start_epochs: int = Field(
+        0, ge=0, description="Further epochs of cheaper standard dropout, run first."
+    )
+    batch_size: int = Field(128, ge=2, description="Images in a step.")
+    learning_rate: float = Field(0.005, gt=0, description="The peak rate, or where its search starts.")
+    weight_decay: float = Field(0.05, ge=0, description="Of convolutions' and linear layers' weights.")
+    flip: bool = Field(False, description="Mirror images at random.")
+    shift: int = Field(0, ge=0, description="Move images at random by up to this many pixels.")
+    validation_share: float = Field(
+        0.1, gt=0, lt=1, description="Of the items, to validate and calibrate on."
+    )
     seed: int = Field(0, ge=0)
-    tune: Tune = "all"
-    balance: bool = False
-    width: float = Field(1.0, gt=0, le=8)
-    normalisation: Normalisation | None = None  # None: the architecture's own
-    optimiser: Optimiser = "adamw"
-    search_epochs: int = Field(0, ge=0)  # of each trial in the search for a learning rate
+    tune: Tune = Field("all", description="What is trained; the rest is frozen.")
+    balance: bool = Field(False, description="Weigh the classes equally, however many images each has.")
+    width: float = Field(1.0, gt=0, le=8, description="Multiplies the number of channels and hidden units.")
+    normalisation: Literal["batch", "analytic", "analytic-init", "none", "frozen"] | None = Field(
+        None,  # the architecture's own
+        description="By the batch, or analytic throughout or only at the start. frozen keeps a backbone's statistics.  "
+        "[default: none for lenet5, frozen for a backbone, else batch]",
+    )
+    optimiser: Literal["adamw", "sgd"] = Field(
+        "adamw",
+        description="With adamw the rate falls linearly to zero; with sgd exponentially to a hundredth.",
+    )
+    search_epochs: int = Field(
+        0, ge=0, description="Search for the learning rate, with trials of so many epochs."
+    )
     antialias: bool = True
     white_level: int | None = None
-    channel_dropout: float = Field(0.0, ge=0, lt=1)  # takes the place of `dropout` on feature maps
-    blocks: int = Field(0, ge=0)  # the last ones of a transformer, which are trained and get dropout
-    dropout_in: DropoutIn = "tuned"  # of a backbone's layers
-    framing: Framing | None = None  # None: a backbone's own crop, and otherwise a stretch
+    channel_dropout: float = Field(
+        0.0, ge=0, lt=1, description="Drop whole channels of feature maps at this rate, and not single units."
+    )
+    blocks: int = Field(0, ge=0, description="How many of a transformer's last blocks train and get dropout.")
+    dropout_in: Literal["tuned", "last-stage"] = Field(
+        "tuned",
+        description="Which layers get dropout under --tune all. With last-stage, ap2 is cheap and close to sampling.",
+    )
+    framing: Framing | None = Field(
+        None,  # a backbone's own crop, and otherwise a stretch
+        description="How a picture fills the input: stretched, padded, or cropped to its centre.  [default: stretch]",
+    )
 
     @classmethod
     def chosen(cls, arch: str, images: int, tuned: TunedLayers | None = None, **choices: Any) -> Self:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from ap2serve.inference.options import Options
 from ap2serve.inference.sampling import Means
-from ap2serve.inference.task import RANKING, Columns, joined, refuse_overflow
+from ap2serve.inference.task import RANKING, Columns, refuse_overflow
 from ap2serve.methods import Method
 from ap2serve.promises.scores import UNFAMILIAR_ABOVE, Floats, Scores
 
@@ -60,8 +60,3 @@ def score_columns(scores: Scores, method: Method, options: Options, **own: NDArr
         RANKING: ranking,
     }
     return {field: values for field, values in columns.items() if values is not None}
-
-
-def concatenate(parts: list[Scores]) -> Scores:
-    present = [{name: values for name, values in vars(part).items() if values is not None} for part in parts]
-    return Scores(**joined(present))

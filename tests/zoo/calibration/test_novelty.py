@@ -6,8 +6,8 @@ import torch
 from scipy.spatial.distance import cdist
 
 from ap2zoo.calibration.mahalanobis import fit_absolute, fit_relative
-from ap2zoo.calibration.novelty import Features, distance, fit_novelty, quantiles_of, shares_below
-from ap2zoo.evaluation.metrics import auroc
+from ap2zoo.calibration.novelty import Features, distance, fit_novelty, novelty_of, quantiles_of
+from benchmarks.ranking import auroc
 
 
 @pytest.fixture(autouse=True)
@@ -49,9 +49,7 @@ def test_one_familiar_image_in_a_hundred_is_flagged_and_a_class_between_two_othe
     between = images_near(centres, centres[:2].mean(0).repeat(1000, 1))
     novelty, distances = fit_novelty(fitted)
     usual = distance(familiar, novelty)
-    assert (shares_below(usual, quantiles_of(distances)) > 0.99).float().mean() == pytest.approx(
-        0.01, abs=0.004
-    )
+    assert (novelty_of(usual, quantiles_of(distances)) > 0.99).mean() == pytest.approx(0.01, abs=0.004)
     alone = auroc(*(novelty.absolute.distance(part.layers).numpy() for part in (familiar, between)))
     assert auroc(usual.numpy(), distance(between, novelty).numpy()) > alone + 0.08
 

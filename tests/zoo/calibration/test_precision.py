@@ -19,12 +19,12 @@ from ap2serve.errors import DeviceError, OptionError
 from ap2serve.inference.runtime import Runtime
 from ap2serve.tasks import open_bundle
 from ap2serve.tasks.classification import class_scores
-from ap2zoo.calibration import precision
 from ap2zoo.calibration.parts import calibration_parts
 from ap2zoo.data.images import Pixels
 from ap2zoo.data.sources import open_data
 from ap2zoo.errors import ModelError
 from ap2zoo.lowering.precision import in_int8, value_ranges
+from ap2zoo.publish import precision
 from ap2zoo.publish.assembly import VERIFIED_INPUTS
 from ap2zoo.tasks.classification import SOFTMAX
 from tests.zoo.models import export

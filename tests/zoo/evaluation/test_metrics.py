@@ -7,6 +7,7 @@ from sklearn import metrics as sk
 from sklearn.calibration import calibration_curve
 
 from ap2serve.promises.scores import Scores
+from ap2zoo.calibration.statistics import shares_below
 from ap2zoo.evaluation import fidelity, metrics
 
 
@@ -24,7 +25,8 @@ def test_quality_equals_scikit_learn(probabilities, labels):
     confidence, correct = probabilities.max(1), probabilities.argmax(1) == labels
     hit_rate, mean_confidence = calibration_curve(correct, confidence, n_bins=15, pos_label=True)
     counts = np.histogram(confidence, 15, (0, 1))[0]
-    assert metrics.quality(probabilities, labels) == pytest.approx(
+    found = metrics.Answers(probabilities, labels).quality()
+    assert {key: found[key] for key in ("accuracy", "nll", "brier", "ece")} == pytest.approx(
         {
             "accuracy": sk.accuracy_score(labels, probabilities.argmax(1)),
             "nll": sk.log_loss(labels, probabilities),
@@ -49,7 +51,7 @@ def test_risk_is_one_minus_the_precision_at_each_threshold(probabilities, labels
     precision, _, thresholds = sk.precision_recall_curve(probabilities.argmax(1) == labels, confidence)
     answered = (confidence >= thresholds[:, None]).sum(1)
     np.testing.assert_allclose(
-        metrics.risk_curve(probabilities, labels)[answered - 1], 1 - precision[:-1], atol=1e-12
+        metrics.Answers(probabilities, labels).risks()[answered - 1], 1 - precision[:-1], atol=1e-12
     )
 
 
@@ -57,7 +59,7 @@ def test_auroc_counts_ties_as_scikit_learn_does():
     random = np.random.default_rng(0)
     familiar, strange = random.random(200).round(1), (random.random(90) + 0.4).clip(0, 1).round(1)
     expected = sk.roc_auc_score([0] * 200 + [1] * 90, [*familiar, *strange])
-    assert metrics.auroc(familiar, strange) == pytest.approx(expected)
+    assert shares_below(strange, familiar).mean() == pytest.approx(expected)
 
 
 def test_distance_from_a_reference():

@@ -7,7 +7,6 @@ from torch import nn
 
 from ap2serve.bundle.preprocessing import Preprocessing
 from ap2zoo import architectures
-from ap2zoo.calibration.pipeline import CalibrationOptions
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.ir.network import INPUT
@@ -17,6 +16,7 @@ from ap2zoo.ir.translations import TRANSLATIONS
 from ap2zoo.moments.base import Moments
 from ap2zoo.passes.simplify import simplify
 from ap2zoo.publish.assembly import assemble
+from ap2zoo.publish.calibrating import CalibrationOptions
 from ap2zoo.publish.classifier import Classifier
 from ap2zoo.publish.publishing import publish
 from ap2zoo.publish.reference import verify

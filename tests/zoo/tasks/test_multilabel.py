@@ -10,14 +10,14 @@ from torch import nn
 
 from ap2serve import Predictor
 from ap2serve.errors import Ap2Error
-from ap2zoo.calibration.pipeline import CalibrationOptions
-from ap2zoo.evaluation import label_metrics
+from ap2zoo.evaluation import metrics
 from ap2zoo.evaluation.fidelity import errors
 from ap2zoo.frontends.inputs import preprocessing_for
 from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.frontends.source import Source
 from ap2zoo.moments.base import Moments
 from ap2zoo.moments.sigmoid import sigmoid_moments
+from ap2zoo.publish.calibrating import CalibrationOptions
 from ap2zoo.publish.classifier import Classifier
 from ap2zoo.publish.publishing import publish
 from ap2zoo.tasks.classification import CLASSIFICATION
@@ -125,11 +125,11 @@ def test_metrics_of_a_small_case():
     """The first class is scikit-learn's example for `average_precision_score`. The second has a tie."""
     probabilities = np.array([[0.1, 0.9], [0.4, 0.9], [0.35, 0.2], [0.8, 0.05]], np.float32)
     labels = np.array([[0, 1], [0, 0], [1, 0], [1, 0]], bool)
-    found = label_metrics.quality(probabilities, labels)
+    found = metrics.Answers(probabilities, labels).quality()
     assert found["mean_average_precision"] == pytest.approx((5 / 6 + 1 / 2) / 2)
     assert (found["accuracy"], found["f1"]) == pytest.approx((1 / 2, 2 / 3))
     assert found["nll"] == pytest.approx(-np.log(0.81 * 0.06 * 0.28 * 0.76) / 4)
-    assert label_metrics.risk_curve(probabilities, labels) == pytest.approx([0, 0, 1 / 3, 1 / 2])
+    assert metrics.Answers(probabilities, labels).risks() == pytest.approx([0, 0, 1 / 3, 1 / 2])
 
 
 def test_a_trained_model_is_evaluated(ap2, tags):

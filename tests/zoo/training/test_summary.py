@@ -1,19 +1,16 @@
 """What `ap2 train` tells a newcomer who has few, unbalanced photos."""
 
 import re
-import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from ap2serve import Predictor
-from ap2serve.inference.runtime import Runtime
 from ap2serve.tasks import open_bundle
 from ap2zoo.calibration.parts import divide
 from ap2zoo.commands import train
 from ap2zoo.evaluation import metrics
-from ap2zoo.publish import findings
 from ap2zoo.training.learner import Learner
 from tests.zoo.shapes import class_folders
 
@@ -64,7 +61,9 @@ def test_the_held_out_files_give_the_recorded_figures(trained):
     probabilities = np.array([answer.probabilities for answer in reply.predictions])
     truth = [reply.classes.index(name.split("/")[0]) for name in files["held_out"]]
     recorded = open_bundle(folder / "model/1").manifest.quality["ap2"]["nll"]
-    assert metrics.nll(probabilities, np.array(truth)) == pytest.approx(recorded, rel=1e-3)
+    assert metrics.Answers(probabilities, np.array(truth)).log_losses.mean() == pytest.approx(
+        recorded, rel=1e-3
+    )
 
 
 def test_the_epoch_is_chosen_without_the_held_out_files(trained):
@@ -81,7 +80,7 @@ def test_the_rare_class_s_recall_uses_all_its_validation_images(trained):
     hits = sum(
         answer.label == "rare" for answer in Predictor.load(folder / "model").predict(rare).predictions
     )
-    assert re.search(rf"rare +\d+% \(\d+-\d+\) +{hits} of {len(rare)}\n", printed)
+    assert re.search(rf"\nrare +{len(rare)} +{hits / len(rare):.1%} ", printed)
 
 
 def test_the_bundle_holds_no_names_or_paths(trained):
@@ -99,13 +98,3 @@ def test_a_later_evaluation_leaves_out_the_training_images(ap2, trained):
 
 def test_odds_of_four_to_one_bring_the_advice_to_balance(trained):
     assert re.search(r"has 100 images, and 'rare' only 25\. .*--balance", trained[1])
-
-
-def test_time_spent_waiting_for_a_busy_machine_is_no_cost(trained, monkeypatch):
-    runs = []
-    monkeypatch.setattr(Runtime, "run", lambda *_, **__: runs.append(None))
-    monkeypatch.setattr(time, "thread_time", lambda: len(runs) / 1000)  # no other clock moves so
-    monkeypatch.setattr(findings, "_TURN_S", 0.002)
-    assert findings.processor_seconds(open_bundle(trained[0] / "model/1"), ["ap2"])["ap2"] == pytest.approx(
-        0.001
-    )

@@ -2,24 +2,23 @@
 
 import logging
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from ap2serve.bundle.manifest import Precision
-from ap2serve.bundle.preprocessing import Preprocessing
 from ap2serve.errors import OptionError
-from ap2zoo.calibration.folds import FoldHeads
+from ap2zoo.calibration.batches import in_batches
 from ap2zoo.data.images import Pixels
 from ap2zoo.errors import ModelError
 from ap2zoo.ir import anatomy
-from ap2zoo.ir.network import Network
 from ap2zoo.ir.run import run_plain
 from ap2zoo.likelihood import Likelihood
 from ap2zoo.lowering.precision import in_float16, in_int8, value_ranges
 from ap2zoo.lowering.stem import Stem
 from ap2zoo.moments.base import Moments
+from ap2zoo.publish.classifier import Classifier
 
 log = logging.getLogger(__name__)
 
@@ -29,37 +28,20 @@ _WORTH_SPARING = 1.25  # a faster graph must diverge this many times as far to b
 _MOST_LOST, _MOST_CHANGED = 0.01, 0.05  # shares of the answers: with labels, and without
 
 
-def served_stem(
-    network: Network,
-    preprocessing: Preprocessing,
-    likelihood: Likelihood,
-    data: Pixels,
-    precision: Precision,
-    folds: FoldHeads | None,
-) -> Stem:
-    exact, data = folds.stem if folds else Stem(network), data.take(slice(_JUDGED_IMAGES))
+def served_stem(model: Classifier, data: Pixels, precision: Precision) -> Stem:
+    network, likelihood, exact = model.network, model.task.likelihood, model.stem
     if precision == "float32":
         return exact
-    if not anatomy.noise_sources(network) or not exact.stored:
+    if not model.has_own_noise or not exact.stored:
         raise OptionError(
             f"--precision {precision} is for the layers before a model's first noise, and this one has none. "
             "Leave it out."
         )
-
-    @torch.no_grad()
-    def logits(stem: Stem) -> Tensor:
-        if folds and data.folds is not None:  # a head is too sure of the photos that it was trained on
-            return folds._replace(stem=stem).logits(data).mean
-        batches = tqdm(
-            data.inputs(preprocessing, 8), f"Trying {stem.precision}", leave=False, disable=None, delay=1
-        )
-        known, noisy = (stem.values(stem.feeds(inputs)) for inputs in batches), anatomy.noisy_nodes(network)
-        return torch.cat([run_plain(network, values, only=noisy)[network.output.name] for values in known])
-
-    seen = value_ranges(exact.graph, data.take(slice(_RANGED_IMAGES)).inputs(preprocessing, 1))
-    before, tried = logits(exact), []
+    data = data.take(slice(_JUDGED_IMAGES))
+    seen = value_ranges(exact.graph, data.take(slice(_RANGED_IMAGES)).inputs(model.preprocessing, 1))
+    before, tried = _logits(model, data), []
     for graph in (in_int8 if precision == "int8" else in_float16)(exact.graph, seen):
-        after = logits(stem := Stem(network, precision, graph))
+        after = _logits(replace(model, given_stem=(stem := Stem(network, precision, graph))), data)
         nats = float(likelihood.divergence(*map(likelihood.probabilities, (before, after))).mean())
         tried.append((nats, stem, after))
         if nats <= _HARMLESS_NATS:
@@ -68,6 +50,21 @@ def served_stem(
     _, stem, after = next(one for one in tried if not one[0] > max(_WORTH_SPARING * least, _HARMLESS_NATS))
     _judge(precision, before, after, data, likelihood)
     return stem
+
+
+def _logits(model: Classifier, data: Pixels) -> Tensor:
+    if unseen := model.unseen_logits(data):  # a head is too sure of the photos that it was trained on
+        return unseen.mean
+    network, output = model.network, model.network.output.name
+
+    def run(rows: slice) -> dict[str, Tensor]:
+        return {
+            output: run_plain(network, model.stem_values(data, rows), only=anatomy.noisy_nodes(network))[
+                output
+            ]
+        }
+
+    return in_batches(run, len(data), f"Trying {model.stem.precision}")[output]
 
 
 def _judge(precision: str, before: Tensor, after: Tensor, data: Pixels, likelihood: Likelihood) -> None:

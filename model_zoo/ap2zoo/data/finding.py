@@ -1,5 +1,6 @@
 """From what a label file calls an image to its file: a path, a bare name, an id, or a labelling tool's address."""
 
+import logging
 import os
 import re
 import unicodedata
@@ -11,8 +12,11 @@ from urllib.parse import unquote
 from ap2serve.errors import DataError
 from ap2serve.images.folders import is_stray
 from ap2serve.images.formats import EXTENSIONS
+from ap2serve.text import quoted
 from ap2zoo.data.class_matching import composed
 from ap2zoo.data.splits import split_mentioned
+
+log = logging.getLogger(__name__)
 
 _DEPTH = 4  # of the folders that are searched; ImageNet's lie this deep
 _ADDRESS = re.compile(r"\w+://|/data/(upload|local-files)/")
@@ -38,10 +42,18 @@ class ImageFinder:
     def is_id(self, cell: str) -> bool:
         return bool(cell) and bool(self._matches(cell))
 
-    def find(self, cells: list[str]) -> list[Path | None]:
-        """Names are searched for only where no cell is a path, so that a missing file stays missing."""
+    def find(self, cells: list[str]) -> list[Path]:
+        """Names are searched for only where no cell is a path, so that a missing file stays missing.
+
+        One that is not found is reported by name when the images are read.
+        """
         found = [self._at_path(cell) for cell in cells]
-        return found if any(found) else [self._search(cell) for cell in cells]
+        if not any(found) and not any(found := [self._search(cell) for cell in cells]):
+            lack = f"none of its images, such as {quoted(cells[0])}, is in {self.folder}"
+            log.warning("%s: %s. Name their folder with --image-folder.", self._label_file, lack)
+        return [
+            file or self.folder / cell.replace("\\", "/") for file, cell in zip(found, cells, strict=True)
+        ]
 
     def _at_path(self, cell: str) -> Path | None:
         """Lists made on Windows have backslashes, and macOS stores accented names decomposed."""
@@ -91,14 +103,9 @@ class ImageFinder:
 
     def _may_hold(self, name: str) -> bool:
         """val.csv may well list a part of train/, but no list of another split's images is about test/."""
-        other_split = {
-            "train": ("validation", "test"),
-            "validation": ("test",),
-            "test": ("train", "validation"),
-        }
-        return not is_stray(Path(name)) and split_mentioned(name) not in other_split.get(
-            self._split or "", ()
-        )
+        splits = {self._split, split_mentioned(name)} - {None}
+        is_other = len(splits) > 1 and ("test" in splits or self._split == "train")
+        return not is_stray(Path(name)) and not is_other
 
 
 def _parts(cell: str) -> list[str]:

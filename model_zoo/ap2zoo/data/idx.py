@@ -11,29 +11,38 @@ from numpy.typing import NDArray
 
 from ap2serve.errors import DataError
 from ap2serve.text import counted
-from ap2zoo.data.images import Images
+from ap2zoo.data.entries import Entry
+from ap2zoo.data.splits import Split
 
 _UNSIGNED_BYTES = b"\0\0\x08"
 _GZIP = b"\x1f\x8b"
 
 
-def read_idx(folder: Path, split: str, classes: Sequence[str] | None) -> Images | None:
-    """The images and labels of `train` or `t10k`, packed or not."""
-    images = sorted(path for path in folder.glob(f"{split}-images?idx3-ubyte*") if path.is_file())
-    labels = sorted(path for path in folder.glob(f"{split}-labels?idx1-ubyte*") if path.is_file())
+def read_idx(folder: Path, classes: Sequence[str]) -> list[Entry]:
+    """Given on its own, the `t10k` pair is no split, as a folder `test` is none."""
+    training = _read_pair(folder, "train", classes, "train")
+    return training + _read_pair(folder, "t10k", classes, "test" if training else None)
+
+
+def _read_pair(folder: Path, name: str, classes: Sequence[str], split: Split | None) -> list[Entry]:
+    """The images and their labels, packed or not."""
+    images = sorted(path for path in folder.glob(f"{name}-images?idx3-ubyte*") if path.is_file())
+    labels = sorted(path for path in folder.glob(f"{name}-labels?idx1-ubyte*") if path.is_file())
     if bool(images) != bool(labels):
         raise DataError(
-            f"{folder} has no {split}-{'labels' if images else 'images'} file to go with the other."
+            f"{folder} has no {name}-{'labels' if images else 'images'} file to go with the other."
         )
     if not images:
-        return None
+        return []
     pictures, numbers = _read_array(images[0], 3), _read_array(labels[0], 1)
     if len(pictures) != len(numbers):
         raise DataError(
             f"{images[0]} has {counted(len(pictures), 'image')}, but {labels[0]} has {counted(len(numbers), 'label')}."
         )
-    names = dict(enumerate(classes or ()))
-    return Images(list(pictures), [names.get(number, str(number)) for number in numbers.tolist()])
+    names = dict(enumerate(classes))
+    return [
+        Entry(one, (names.get(k, str(k)),), split) for one, k in zip(pictures, numbers.tolist(), strict=True)
+    ]
 
 
 def _read_array(path: Path, dimensions: int) -> NDArray[np.uint8]:

@@ -1,8 +1,7 @@
-"""Which rows of a label file are data, and which columns hold the image, the labels and the split."""
+"""Which rows of a label file are data, and which columns hold the image, the labels, the split and the item."""
 
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
 
 from ap2serve.errors import DataError
@@ -37,23 +36,6 @@ class UnclearLabels(DataError):
     """The file lists images, but which column has their labels is open."""
 
 
-@dataclass(frozen=True)
-class LabelColumns:
-    header: Row | None
-    rows: list[Row]
-    image: int
-    labels: list[int]  # several hold 0 or 1, for the class in their heading
-    split: int | None
-    group: int | None
-
-    def heading(self, column: int) -> str:
-        return (self.header and self.header.cell(column)) or str(column + 1)
-
-    def headed(self, key: str) -> int | None:
-        keys = _keys(self.header)
-        return keys.index(key) if key in keys else None
-
-
 def flag(cell: str) -> bool | None:
     """Whether the cell says 1 or 0, as `1`, `1.0` and `True` do. None if it says something else."""
     try:
@@ -66,132 +48,118 @@ def names_image(row: Row, test: Callable[[str], bool]) -> bool:
     return len(row.cells) > 1 and any(map(test, row.cells))
 
 
-def find_columns(
-    rows: list[Row], path: Path, finder: ImageFinder, options: DataOptions, guess: bool
-) -> LabelColumns:
-    """Without `guess`, a column with an unknown heading is not taken for the labels."""
-    start = rows[:_ROWS_LOOKED_AT]
-    by_path = any(names_image(row, finder.is_path) for row in start)
-    is_image = finder.is_path if by_path else finder.is_id
-    first = next((i for i, row in enumerate(start) if names_image(row, is_image)), None)
-    if first is None:
-        raise NoLabels(
-            f"No row of {path} names an image file beside a label. If the rows hold ids, name the images' folder "
-            "with --image-folder. To train a regression on a table of numbers, give --target."
+class LabelTable:
+    """Several columns of `labels` hold 0 or 1, for the class in their heading. `header` may be empty.
+
+    Without `guess`, a column with an unknown heading is not taken for the labels.
+    """
+
+    def __init__(
+        self, rows: list[Row], path: Path, finder: ImageFinder, options: DataOptions, guess: bool
+    ) -> None:
+        self.path, start = path, rows[:_ROWS_LOOKED_AT]
+        self._by_path = any(names_image(row, finder.is_path) for row in start)
+        self._is_image = finder.is_path if self._by_path else finder.is_id
+        first = next((i for i, row in enumerate(start) if names_image(row, self._is_image)), None)
+        if first is None:
+            raise NoLabels(
+                f"No row of {path} names an image file beside a label. If the rows hold ids, name the images' "
+                "folder with --image-folder. To train a regression on a table of numbers, give --target."
+            )
+        named = [options.label_column] if isinstance(options.label_column, str) else options.label_column
+        place = self._header_place(rows, first, [*named, options.image_column or ""])
+        self.header = [] if place is None else rows[place].cells
+        # Two files joined end to end repeat the header.
+        self.rows = [row for row in rows[first if place is None else place + 1 :] if row.cells != self.header]
+        self._keys = dict(enumerate(map(_key, self.header)))
+        self._filled = {i for row in self.rows for i, cell in enumerate(row.cells) if cell}
+        self.image = self._named(options.image_column) if options.image_column else self._image_column()
+        splits = self.headed(*_SPLITS)
+        self.split = next((i for i in splits if any(split_named(row.cell(i)) for row in self.rows)), None)
+        self.group = self._named(options.group_column) if options.group_column else None
+        self.labels = list(map(self._named, named)) or self._label_columns(guess or not self.header)
+        if self.group is None:
+            self.group = next((i for i in self.headed("group") if i not in self.labels), None)
+
+    def heading(self, column: int) -> str:
+        return "".join(self.header[column : column + 1]) or str(column + 1)
+
+    def headed(self, *keys: str) -> list[int]:
+        return [i for i, key in self._keys.items() if key in keys]
+
+    def _header_place(self, rows: list[Row], first: int, named: list[str]) -> int | None:
+        """The last row above the data with a known heading, or else the one just above if it is as wide."""
+        known = _PATHS | _IDS | _LABELS | {_key(name) for name in named if name and not name.isdigit()}
+        keys = [set(map(_key, row.cells)) for row in rows[: first + 1]]
+        if not self._by_path and keys[first] & (_PATHS | _IDS):  # a heading such as 0 is also an image's id
+            return first
+        headed = (i for i in reversed(range(first)) if len(rows[i].cells) > 1 and known & keys[i])
+        as_wide = first > 0 and sum(map(bool, rows[first - 1].cells)) >= sum(map(bool, rows[first].cells))
+        return next(headed, first - 1 if as_wide else None)
+
+    def _named(self, name: str) -> int:
+        if name in self.header:
+            return self.header.index(name)
+        if _key(name) and len(alike := self.headed(_key(name))) == 1:
+            return alike[0]
+        if name.isdecimal() and int(name) - 1 in self._filled:
+            return int(name) - 1
+        found = (
+            f"Its columns are {listed(self.header)}"
+            if self.header
+            else "With no header, give a number from 1"
         )
-    named = [options.label_column] if isinstance(options.label_column, str) else list(options.label_column)
-    place = _header_place(rows, first, by_path, [*named, options.image_column or ""])
-    header = None if place is None else rows[place]
-    data = rows[first if place is None else place + 1 :]
-    if header:  # two files may have been joined end to end
-        data = [row for row in data if row.cells != header.cells]
-    if options.image_column:
-        image = _named(options.image_column, header, data, path)
-    else:
-        image = _image_column(header, data[:_ROWS_LOOKED_AT], is_image, by_path, path)
-    splits = (i for i, key in enumerate(_keys(header)) if key in _SPLITS)
-    split = next((i for i in splits if any(split_named(row.cell(i)) for row in data)), None)
-    labels = [_named(name, header, data, path) for name in named]
-    group = _named(options.group_column, header, data, path) if options.group_column else None
-    labels = labels or _label_columns(header, data, {image, split, group}, path, guess)
-    if group is None:
-        group = next((i for i, key in enumerate(_keys(header)) if key == "group" and i not in labels), None)
-    return LabelColumns(header, data, image, labels, split, group)
+        raise UnclearLabels(f"{self.path} has no column {name!r}. {found}.")
 
+    def _image_column(self) -> int:
+        """Row numbers and labels can look like ids too, so the heading counts first, and then how many are found."""
+        ranks = {}
+        for i in sorted(self._filled):
+            if found := set(filter(self._is_image, (row.cell(i) for row in self.rows[:_ROWS_LOOKED_AT]))):
+                as_ids = () if self._by_path else (self._keys.get(i) in _IDS, len(found))
+                ranks[i] = (self._keys.get(i) in _PATHS, as_ids)
+        best = [i for i, rank in ranks.items() if rank == max(ranks.values())]
+        if not best or (len(best) > 1 and not self._by_path):
+            raise UnclearLabels(
+                f"It is not clear which column of {self.path} names the image. Give --image-column."
+            )
+        return best[0]
 
-def _key(heading: str) -> str:
-    return re.sub(r"[\W_]", "", heading).lower()
-
-
-def _keys(header: Row | None) -> list[str]:
-    return [_key(cell) for cell in header.cells] if header else []
-
-
-def _header_place(rows: list[Row], first: int, by_path: bool, named: Sequence[str]) -> int | None:
-    """The last row above the data with a known heading, or else the one just above if it is as wide."""
-    known = _PATHS | _IDS | _LABELS | {_key(name) for name in named if name and not name.isdigit()}
-    if not by_path and set(_keys(rows[first])) & (_PATHS | _IDS):  # a heading such as 0 is also an image's id
-        return first
-    headed = (i for i in reversed(range(first)) if len(rows[i].cells) > 1 and known & set(_keys(rows[i])))
-    as_wide = first > 0 and sum(map(bool, rows[first - 1].cells)) >= sum(map(bool, rows[first].cells))
-    return next(headed, first - 1 if as_wide else None)
-
-
-def _named(name: str, header: Row | None, data: list[Row], path: Path) -> int:
-    headings = header.cells if header else []
-    if name in headings:
-        return headings.index(name)
-    if _key(name) and _keys(header).count(_key(name)) == 1:
-        return _keys(header).index(_key(name))
-    if name.isdecimal() and 1 <= int(name) <= max((len(row.cells) for row in data), default=0):
-        return int(name) - 1
-    found = f"Its columns are {listed(headings)}" if header else "It has no header, so give a number from 1"
-    raise UnclearLabels(f"{path} has no column {name!r}. {found}.")
-
-
-def _image_column(
-    header: Row | None, rows: list[Row], is_image: Callable[[str], bool], by_path: bool, path: Path
-) -> int:
-    """Row numbers and labels can look like ids too, so the heading counts first, and then how many are found."""
-    keys = dict(enumerate(_keys(header)))
-    counts = [
-        len({row.cell(i) for row in rows if is_image(row.cell(i))})
-        for i in range(max((len(row.cells) for row in rows), default=0))
-    ]
-    ranks = {
-        i: (keys.get(i) in _PATHS, keys.get(i) in _IDS, count) for i, count in enumerate(counts) if count
-    }
-    if by_path:
-        ranks = {i: (is_path, False, 0) for i, (is_path, _, _) in ranks.items()}
-    best = [i for i, rank in ranks.items() if rank == max(ranks.values())]
-    if not best or (len(best) > 1 and not by_path):
-        raise UnclearLabels(f"It is not clear which column of {path} names the image. Give --image-column.")
-    return best[0]
-
-
-def _label_columns(
-    header: Row | None, data: list[Row], taken: set[int | None], path: Path, guess: bool
-) -> list[int]:
-    keys = dict(enumerate(_keys(header)))
-    filled = sorted({i for row in data for i, cell in enumerate(row.cells) if cell} - taken)
-    if path.name == "_classes.csv" and header and _are_flags(data, filled):  # Roboflow's, whatever the names
-        return filled
-    if path.name == "val_annotations.txt" and not header:  # Tiny ImageNet's: a box follows the class
-        return filled[:1]
-    known = [i for i, key in keys.items() if key in _LABELS and i not in taken]
-    # A heading such as ♠ has no letters, and is still a heading.
-    others = [
-        i for i in filled if keys.get(i) not in _NEVER_LABELS or (not keys[i] and header and header.cell(i))
-    ]
-    others = [i for i in others if keys.get(i) != "id"] or ([] if "annotationid" in keys.values() else others)
-    if not known and not _are_flags(data, others) and "group" in map(keys.get, others):
-        others = [i for i in others if keys.get(i) != "group"]
-        if not others:
+    def _label_columns(self, guess: bool) -> list[int]:
+        path, taken = self.path, {self.image, self.split, self.group}
+        filled = sorted(self._filled - taken)
+        if path.name == "_classes.csv" and self._are_flags(filled):  # Roboflow's, whatever the names
+            return filled
+        if path.name == "val_annotations.txt" and not self.header:  # Tiny ImageNet's: a box follows the class
+            return filled[:1]
+        known = [i for i in self.headed(*_LABELS) if i not in taken]
+        others = [i for i in filled if self._keys.get(i) not in _NEVER_LABELS]
+        ids, groups = self.headed("id"), self.headed("group")
+        others = [i for i in others if i not in ids] or ([] if self.headed("annotationid") else others)
+        if not known and others and others == groups:
             raise UnclearLabels(
                 f"{path} has no labels beside its column 'group', which names items such as patients. "
                 "Add a column of labels, or give --label-column group if it holds them."
             )
-    candidates = known or others
-    if not set(candidates) & set(filled):
-        raise NoLabels(f"{path} lists images, but no labels. If a column holds them, give --label-column.")
-    guess = guess or header is None
-    if len(known) == 1 or (
-        guess and not known and (len(others) == 1 or (header and _are_flags(data, others)))
-    ):
-        return candidates
-    if header is None:
+        candidates = known or [i for i in others if i not in groups or self._are_flags(others)]
+        if not set(candidates) & set(filled):
+            raise NoLabels(
+                f"{path} lists images, but no labels. If a column holds them, give --label-column."
+            )
+        if len(known) == 1 or (guess and not known and (len(candidates) == 1 or self._are_flags(candidates))):
+            return candidates
+        names = list(map(self.heading, candidates))
+        which = " and ".join(map(repr, names)) if len(names) == 2 else listed(names)
         raise UnclearLabels(
-            f"{path} has {len(others)} columns that could hold the label, and no header. "
-            "Give its number with --label-column."
+            f"{path}: the column{'s' * (len(names) > 1)} {which} could hold the label. Give --label-column."
         )
-    names = [header.cell(i) for i in candidates]
-    which = " and ".join(map(repr, names)) if len(names) == 2 else listed(names)
-    raise UnclearLabels(
-        f"{path}: {which} could {'each ' * (len(names) > 1)}be the label. Give --label-column."
-    )
+
+    def _are_flags(self, columns: list[int]) -> bool:
+        """Judged by most rows, so that a slip in one is reported by its line."""
+        flagged = sum(all(flag(row.cell(i)) is not None for i in columns) for row in self.rows)
+        return bool(self.header) and len(columns) > 1 and flagged > len(self.rows) / 2
 
 
-def _are_flags(data: list[Row], columns: list[int]) -> bool:
-    """Judged by most rows, so that a slip in one is reported by its line."""
-    flagged = sum(all(flag(row.cell(i)) is not None for i in columns) for row in data)
-    return len(columns) > 1 and flagged > len(data) / 2
+def _key(heading: str) -> str:
+    """A heading such as ♠ has no letters, and is still a heading."""
+    return re.sub(r"[\W_]", "", heading).lower() or heading

@@ -2,7 +2,6 @@
 
 import logging
 import re
-import unicodedata
 from collections import defaultdict
 from pathlib import Path
 
@@ -10,16 +9,14 @@ from ap2serve.errors import DataError
 from ap2serve.images.folders import image_files, is_stray
 from ap2serve.images.formats import EXTENSIONS
 from ap2serve.text import listed
+from ap2zoo.data.class_matching import composed
+from ap2zoo.data.entries import Entry
 from ap2zoo.data.label_columns import NoLabels, UnclearLabels
-from ap2zoo.data.label_files import LabelledFile, read_label_file
-from ap2zoo.data.label_names import Names
+from ap2zoo.data.label_files import read_label_file
 from ap2zoo.data.options import DataOptions
 from ap2zoo.data.splits import Split, differ_in_split, split_mentioned, split_named
 
 log = logging.getLogger(__name__)
-
-Labelled = dict[Split | None, list[LabelledFile]]  # under None where there are no splits
-Unlabelled = dict[Split | None, list[Path]]
 
 _LABEL_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".xml")
 # Other names may hold a model's predictions, or a competition's placeholders, so they must be asked for.
@@ -37,20 +34,24 @@ _NO_CLASS = re.compile(rf"{_CONTAINERS}|masks|thumbnails|unlabell?ed|unsorted", 
 _MOST_BESIDE_SPLITS = 10  # among more folders, `train` and `test` may be two words of a vocabulary
 
 
-def by_split(entries: list[LabelledFile], default: Split | None = None) -> Labelled:
-    parts: Labelled = defaultdict(list)
-    for entry in entries:
-        parts[entry.split or default].append(entry)
-    return dict(parts)
+def read_folder(folder: Path, options: DataOptions, multilabel: bool) -> list[Entry]:
+    reader = _FolderReader(options, multilabel)
+    entries = reader.read(folder)
+    if options.label_column and not reader.listed:
+        raise DataError(
+            f"--label-column is for a label file, and none was read in {folder}. Give that file as --data."
+        )
+    return entries
 
 
-class FolderReader:
+class _FolderReader:
+    """A label file counts for more than class folders, and one within a split for more than one above it."""
+
     def __init__(self, options: DataOptions, multilabel: bool) -> None:
         self._options, self._multilabel = options, multilabel
-        self.used_label_file = False
-        self._folder_classes: dict[Path, Names] = {}  # of each image in a class folder
+        self.listed: set[Path] = set()  # the images whose labels came from a file
 
-    def read(self, folder: Path, *, listed_above: bool = False) -> tuple[Labelled, Unlabelled]:
+    def read(self, folder: Path, *, listed_above: bool = False) -> list[Entry]:
         said = self._options.folders
         if splits := _split_folders(folder, flat=said != "classes"):
             return self._read_splits(folder, splits)
@@ -62,9 +63,9 @@ class FolderReader:
         loose = next((file for file in files if file.parent == folder), None)
         doubtful = [] if said else _doubtful_classes(tops)
         has_classes = len(tops) > 1 and not loose and not doubtful and said != "batches"
-        classes: dict[Path, Names] = {file: (_class_of(file, folder),) for file in files}
+        by_folder = [Entry(file, (composed(_top(file, folder).name),)) for file in files]
         if said != "classes" and (found := self._read_label_files(folder, {}, set(), guess=not has_classes)):
-            return _named_as_folders(found, classes) if has_classes else found, {}
+            return _named_as_folders(found, by_folder) if has_classes else found
         if inner:
             return self.read(inner, listed_above=listed_above)
         if not files:
@@ -72,7 +73,7 @@ class FolderReader:
                 f"{folder} holds no images. If they are packed, give the archive or Parquet file."
             )
         if not tops or said == "batches" or (doubtful and listed_above):
-            return {}, {None: files}
+            return list(map(Entry, files))
         if loose:
             raise DataError(f"{loose} is in no class folder. Move it into one, or out of {folder}.")
         if doubtful:
@@ -80,61 +81,61 @@ class FolderReader:
                 f"{folder}: {listed(doubtful)} could be splits or batches, and no classes. Give --folders classes "
                 "if each folder is a class, or --folders batches if none is. Otherwise move those that are none."
             )
-        self._folder_classes |= classes
-        return {None: [LabelledFile(file, names) for file, names in classes.items()]}, {}
+        return by_folder
 
-    def _read_splits(self, folder: Path, splits: dict[Path, Split]) -> tuple[Labelled, Unlabelled]:
-        labelled: Labelled = {}
-        unlabelled: Unlabelled = {}
-        for child, split in splits.items():
-            entries, files = self.read(child, listed_above=bool(_label_files(folder)))
-            for own, part in entries.items():
-                labelled.setdefault(own if split == "train" and own else split, []).extend(part)
-            for others in files.values():
-                unlabelled.setdefault(split, []).extend(others)
-        # As where there are no splits, a label file counts for more than class folders.
-        outranked = {} if self._options.folders == "classes" else self._folder_classes
-        settled = {split: part for split, part in labelled.items() if part[0].file not in outranked}
-        if unlabelled or settled != labelled:
-            found = self._read_label_files(folder, splits, set(settled), guess=not labelled)
-            labelled |= _named_as_folders(found, self._folder_classes) | settled
-        used = {_top(entry.file, folder) for part in labelled.values() for entry in part}
+    def _read_splits(self, folder: Path, splits: dict[Path, Split]) -> list[Entry]:
+        entries = [
+            entry if split == "train" and entry.split else entry._replace(split=split)
+            for child, split in splits.items()
+            for entry in self.read(child, listed_above=bool(_label_files(folder)))
+        ]
+        labelled = [entry for entry in entries if entry.labels is not None]
+        settled = {e.split for e in labelled if e.source in self.listed or self._options.folders == "classes"}
+        if any(entry.split not in settled for entry in entries):
+            found = self._read_label_files(folder, splits, settled, guess=not labelled)
+            found = [entry for entry in _named_as_folders(found, labelled) if entry.split not in settled]
+            replaced = {entry.split for entry in found}
+            entries = [entry for entry in entries if entry.split not in replaced] + found
+        used = {_top(entry.source, folder) for entry in entries}
         for other in _children(folder):
             if other not in splits and other not in used and other.name != "annotations":
                 log.warning("%s is not used: it is not one of the train, validation and test folders.", other)
-        return labelled, {split: files for split, files in unlabelled.items() if split not in labelled}
+        return entries
 
     def _read_label_files(
         self, folder: Path, splits: dict[Path, Split], done: set[Split | None], *, guess: bool
-    ) -> Labelled:
+    ) -> list[Entry]:
         """A file named for a split comes first. A competition's list of test images often has no labels."""
-        labelled: Labelled = {}
+        parts: dict[Split | None, list[Entry]] = {}
         origins: dict[Split | None, Path] = {}
-        for path in sorted(_label_files(folder), key=lambda path: not split_mentioned(path.stem)):
+        for path in _label_files(folder):
             named = split_mentioned(path.stem)
             if named and named in done:
                 continue
-            if not named and "train" in labelled:
+            if not named and "train" in parts:
                 log.warning("%s is not used, since %s is.", path, origins["train"].name)
                 continue
-            optional = "train" in done or (
-                named == "test" and (bool(labelled) or (bool(splits) and not guess))
-            )
-            entries = [
-                entry._replace(split=entry.split or named or splits.get(_top(entry.file, folder)))
-                for entry in self._entries(path, guess, optional=optional)
-            ]
-            for split, part in by_split(entries).items():
-                if labelled.setdefault(split, part) != part:
+            optional = "train" in done or (named == "test" and (bool(parts) or (bool(splits) and not guess)))
+            own = defaultdict(list)
+            for entry in self._entries(path, guess, optional=optional):
+                split = entry.split or named or splits.get(_top(entry.source, folder))
+                own[split].append(entry._replace(split=split))
+            for split, part in own.items():
+                if parts.setdefault(split, part) != part:
                     raise DataError(
                         f"{origins[split]} and {path} both hold labels. Give one of them as --data."
                     )
-                origins[split], self.used_label_file = path, True
-        return labelled
+                origins[split] = path
+        rest = parts.pop(None, [])  # a list of all images may repeat those of a split
+        entries = [entry for part in parts.values() for entry in part]
+        claimed = {entry.source for entry in entries}
+        entries += [entry for entry in rest if entry.source not in claimed]
+        self.listed.update(entry.source for entry in entries)
+        return entries
 
-    def _entries(self, path: Path, guess: bool, *, optional: bool) -> list[LabelledFile]:
+    def _entries(self, path: Path, guess: bool, *, optional: bool) -> list[Entry]:
         try:
-            return read_label_file(path, self._options, multilabel=self._multilabel, guess=guess)
+            return read_label_file(path, self._options, self._multilabel, guess=guess)
         except UnclearLabels as error:
             if not optional:
                 advice = "" if guess else " If the folders are the classes, give --folders classes."
@@ -159,7 +160,7 @@ def _children(folder: Path) -> list[Path]:
 
 
 def _label_files(folder: Path) -> list[Path]:
-    """Training's first. A file that shares an image's name is that image's own notes."""
+    """Those named for a split come first, led by training's. One that shares an image's name is that image's notes."""
     entries = _entries_of(folder)
     images = {path.stem for path in entries if path.suffix.lower() in EXTENSIONS}
     if (folder / "annotations").is_dir():  # COCO's
@@ -167,7 +168,7 @@ def _label_files(folder: Path) -> list[Path]:
     texts = [path for path in entries if path.suffix.lower() in _LABEL_SUFFIXES and path.stem not in images]
     named = [path for path in texts if _LABEL_NAMES.search(path.stem) or split_mentioned(path.stem)]
     files = [path for path in named if not _GUESSES.search(path.stem) and path.is_file()]
-    return sorted(files, key=lambda path: split_mentioned(path.stem) != "train")
+    return sorted(files, key=lambda path: {"train": 0, None: 2}.get(split_mentioned(path.stem), 1))
 
 
 def _wrapped(folder: Path) -> Path | None:
@@ -236,20 +237,12 @@ def _top(file: Path, folder: Path) -> Path:
     return folder / file.relative_to(folder).parts[0] if file.is_relative_to(folder) else file
 
 
-def _class_of(file: Path, folder: Path) -> str:
-    """macOS stores accents in folder names as separate characters."""
-    return unicodedata.normalize("NFC", _top(file, folder).name)
-
-
-def _named_as_folders(found: Labelled, classes: dict[Path, Names]) -> Labelled:
+def _named_as_folders(found: list[Entry], by_folder: list[Entry]) -> list[Entry]:
     """Where a list only numbers the class folders, their names are kept."""
-    entries = (entry for part in found.values() for entry in part if entry.file in classes)
-    pairs = {(entry.labels, classes[entry.file]) for entry in entries}
+    classes = {entry.source: entry.labels for entry in by_folder}
+    pairs = {(entry.labels, classes[entry.source]) for entry in found if entry.source in classes}
     names = dict(pairs)
-    numbered = all(len(labels) == 1 and labels[0].isdigit() for labels in names)
+    numbered = all(labels and len(labels) == 1 and labels[0].isdigit() for labels in names)
     if not numbered or not len(pairs) == len(names) == len(set(names.values())):
         return found
-    return {
-        split: [entry._replace(labels=names.get(entry.labels, entry.labels)) for entry in part]
-        for split, part in found.items()
-    }
+    return [entry._replace(labels=names.get(entry.labels, entry.labels)) for entry in found]

@@ -1,12 +1,12 @@
 """The names that splits go by, and fair, seeded splits that keep the classes' shares."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Split = Literal["train", "validation", "test"]
 
@@ -43,14 +43,12 @@ def _splits_by_word(name: str) -> dict[str, Split | None]:
     return {word: split_named(re.sub("(set|data|images|labels)$", "", word)) for word in words}
 
 
-def split_by_class(
-    labels: Sequence[str | tuple[str, ...]] | NDArray[Any], share: float, seed: int
-) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def split_by_class(labels: ArrayLike, share: float, seed: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Indices of the rest and of about `share` of each class. Split images with `split_by_item`, which calls this.
 
     Counts are rounded at random, so that all have the same chance. Rare classes are drawn from as one: otherwise a
     chosen image would leave more of its class among the rest than a new image finds there, and be easier.
-    An image with several labels, as a tuple of names or a row of booleans, counts for its rarest.
+    An image with several labels, as a row of booleans, counts for its rarest.
     """
     random = np.random.default_rng(seed)
     _, codes, sizes = np.unique(one_label_each(labels), return_inverse=True, return_counts=True)
@@ -62,9 +60,8 @@ def split_by_class(
     return np.flatnonzero(~chosen), np.flatnonzero(chosen)
 
 
-def one_label_each(labels: Sequence[Any] | NDArray[Any]) -> NDArray[Any]:
-    if not isinstance(labels[0], tuple | np.ndarray):
-        return np.asarray(labels)
-    sets = [own if isinstance(own, tuple) else tuple(map(str, np.flatnonzero(own))) for own in labels]
-    counts = Counter(name for own in sets for name in own)
-    return np.array([min(own, key=counts.__getitem__, default="") for own in sets])
+def one_label_each(labels: ArrayLike) -> NDArray[Any]:
+    if (labels := np.asarray(labels)).ndim == 1:
+        return labels
+    rarest = np.where(labels, labels.sum(0), np.inf).argmin(1)
+    return np.where(labels.any(1), rarest.astype(str), "")

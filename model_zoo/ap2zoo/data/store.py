@@ -3,14 +3,18 @@
 from ap2serve.errors import DataError
 from ap2serve.review.location import shown
 from ap2serve.text import listed
+from ap2zoo.data.entries import Entry, Listing
 from ap2zoo.data.groups import captured
-from ap2zoo.data.images import Images
 from ap2zoo.data.options import DataOptions
 from ap2zoo.data.packed import temporary_folder
+from ap2zoo.data.splits import Split
 
 
-def read_store(location: str, options: DataOptions, declares_items: bool) -> tuple[Images, bool]:
-    """Also says whether a promise was broken. The traffic has then changed, so only later images are fair."""
+def with_store(others: list[Listing], location: str, options: DataOptions) -> list[Listing]:
+    """Where the others have a validation split, it gets the store's fair images.
+
+    After a broken promise the traffic has changed, so only the store's later images are fair.
+    """
     from ap2serve.review.store import Store  # only this needs the review extra
 
     name, folder = shown(location), temporary_folder()
@@ -23,12 +27,18 @@ def read_store(location: str, options: DataOptions, declares_items: bool) -> tup
         rows, broken_at = [row for row in rows if row.model == model], store.broken_at(str(model))
         for row in rows:
             (folder / row.id).write_bytes(store.image(row.id))
-    groups = captured(options.group_pattern, [row.name for row in rows]) if options.group_pattern else None
-    if (declares_items or options.group_pattern or options.group_column) and not any(groups or ()):
-        raise DataError(
-            f"No image in {name} declares its item, so one item could both train and certify. Give a --group-pattern "
-            f"that finds it in names such as {rows[0].name!r}, and --group-column for a label file's items."
-        )
-    picked = [not row.fair or row.created <= (broken_at or 0) for row in rows]
-    images = Images([folder / row.id for row in rows], [row.label for row in rows], groups, picked=picked)
-    return images, broken_at is not None
+    if broken_at is not None:
+        others = [listing._replace(entries=_only_for_training(listing.entries)) for listing in others]
+    validates = any(entry.split == "validation" for listing in others for entry in listing.entries)
+    entries = []
+    for row in rows:
+        fair = row.fair and row.created > (broken_at or 0)
+        split: Split | None = "validation" if fair and validates else None
+        entries.append(Entry(folder / row.id, (row.label,), split, picked=not fair))
+    if options.group_pattern:
+        entries = captured(entries, [row.name for row in rows], options.group_pattern)
+    return [*others, Listing(name, entries)]
+
+
+def _only_for_training(entries: list[Entry]) -> list[Entry]:
+    return [entry._replace(split=None, picked=True) for entry in entries if entry.split != "test"]

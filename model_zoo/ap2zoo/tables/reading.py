@@ -96,7 +96,8 @@ def _kind(name: str, cells: Sequence[str], forced: bool) -> Column:
     quantities = set(filter(_QUANTITY.fullmatch, sample))
     if not forced and (2 * plain >= len(sample) or len(quantities) > _FEW):
         return _numbers(name, filled).model_copy(update={"may_be_empty": True})
-    return Column(name=name, categories=tuple(found[0][0] for found in _spellings(cells)), may_be_empty=True)
+    usual = sorted((found[0][0] for found in _spellings(cells)), key=category_key)
+    return Column(name=name, categories=tuple(usual), may_be_empty=True)
 
 
 def _spellings(cells: Sequence[str]) -> list[list[tuple[str, int]]]:
@@ -116,19 +117,12 @@ def _numbers(name: str, cells: Collection[str]) -> Column:
 
 
 def _as_used(kind: Column, codes: Floats) -> Column:
-    """Without what only a total had, in sorted order. The codes are changed to match."""
-    filled = ~np.isnan(codes)
-    names: list[str] = []
-    if kind.categories:
-        used = sorted(
-            np.unique(codes[filled]).astype(int), key=lambda code: category_key(kind.categories[code])
-        )
-        renumbered = np.zeros(len(kind.categories))
-        renumbered[used] = range(len(used))
-        codes[filled], names = renumbered[codes[filled].astype(int)], [kind.categories[code] for code in used]
-    return Column(
-        name=kind.name, boolean=kind.boolean, categories=tuple(names), may_be_empty=not filled.all()
-    )
+    """Without what only a total had. The codes are changed to match."""
+    filled, categories = ~np.isnan(codes), kind.categories
+    if categories:
+        used, codes[filled] = np.unique(codes[filled].astype(int), return_inverse=True)
+        categories = tuple(categories[code] for code in used)
+    return Column(name=kind.name, boolean=kind.boolean, categories=categories, may_be_empty=not filled.all())
 
 
 def _unfit(

@@ -28,7 +28,7 @@ SAVED_AS = {
 
 def read(folder, content, name="labels.csv", multilabel=False, **options):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    entries = read_label_file(folder / name, DataOptions(**options), multilabel=multilabel)
+    entries = read_label_file(folder / name, DataOptions(**options), multilabel)
     return [(file.relative_to(folder).as_posix(), "+".join(labels)) for file, labels, *_ in entries]
 
 
@@ -53,8 +53,8 @@ def test_numbers_and_single_letters_stay_as_typed(tmp_path):
     [
         (b"", "No row"),
         (b"path,label\na.png,cat\nb.png,\n", "line 3: 'b.png' has no label"),
-        (b"path,label\na.png,dog, large\n", "line 2 has more cells"),
-        (b"a.png,cat,train\n", "2 columns"),
+        (b"path,label\na.png,dog, large\n", "line 2: there are more cells"),
+        (b"a.png,cat,train\n", "columns '2' and '3'"),
         (b"path,label,class\na.png,0,cat\n", "'label' and 'class'"),
         (b'path,label\na.png,"cat\nb.png,dog\n', "unclosed quote"),
         (b"path,cat,dog\na.png,1,0\nb.png,0,1\nc.png,0,x\n", "line 4: the column 'dog' has 'x'"),

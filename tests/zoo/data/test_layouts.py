@@ -123,7 +123,7 @@ def test_a_test_split_without_labels_is_left_out(tmp_path, caplog, test_labels):
     layout = {"": "train/1 train/2 test/3", "train.csv": "id,breed\n1,cat\n2,dog", **test_labels}
     data = open_data(build(tmp_path, layout))
     assert (data.main.labels, data.test) == (["cat", "dog"], None)
-    assert "test split is not used" in caplog.text
+    assert "no labels: 1 image of the test split" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -254,8 +254,7 @@ def test_several_labels_become_a_matrix_in_the_models_order(tmp_path):
 
 def test_a_split_of_several_labels_keeps_the_share_of_the_rarer_one():
     matrix = np.array([[True, i < 30] for i in range(130)])
-    for labels in (matrix, [("sky", "owl") if rare else ("sky",) for _, rare in matrix]):
-        assert matrix[split_by_class(labels, 0.1, seed=0)[1]].sum(0).tolist() == [13, 3]
+    assert matrix[split_by_class(matrix, 0.1, seed=0)[1]].sum(0).tolist() == [13, 3]
 
 
 def test_only_whole_words_name_a_split():

@@ -104,9 +104,11 @@ def test_where_one_source_declares_its_items_all_must(tmp_path):
     listed, plain = (class_folders(tmp_path / name, 3, CLASSES) for name in ("listed", "plain"))
     lines = [f"{file.relative_to(listed)},{file.parent.name},7" for file in listed.rglob("*.png")]
     (listed / "labels.csv").write_text("\n".join(["path,label,group", *lines]))
-    for sources, pattern in ([listed, store], None), ([listed, plain], None), ([store], "(nothing)"):
+    for other in (store, plain):
         with pytest.raises(Ap2Error, match="could both train and certify"):
-            open_data(list(map(str, sources)), DataOptions(group_pattern=pattern))
+            open_data([str(listed), str(other)])
+    with pytest.raises(Ap2Error, match="matches no path, such as patient7"):
+        open_data(store, DataOptions(group_pattern="(nothing)"))
     both = DataOptions(group_column="group", group_pattern=r"patient(\d+)")
     assert open_data([str(listed), store], both).main.groups == ["7"] * 5
 

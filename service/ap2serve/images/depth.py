@@ -10,6 +10,7 @@ from ap2serve.images.doubts import Decoding
 
 _VALUES_AT_A_TIME = 1 << 20
 _DARK = 1 / 4  # of 16 bits, which is all that a camera of 14 bits fills
+_FIFTEEN_BITS_WHITE = 127  # its high byte
 _BLACK = 1 / 16  # of a white level
 
 
@@ -48,8 +49,12 @@ def scaled(levels: NDArray[Any], white: float) -> NDArray[np.uint8]:
 
 
 def check_sixteen_bits(highest: int, decoding: Decoding) -> None:
-    if highest < 2**16 * _DARK:
-        bits = max(highest.bit_length() + highest.bit_length() % 2, 8)  # as cameras have them
+    """Of 15 bits, only a picture that reaches their white differs from one of 16 at half the exposure."""
+    has_fifteen = highest >> 8 == _FIFTEEN_BITS_WHITE
+    if highest < 2**16 * _DARK or has_fifteen:
+        bits = (
+            15 if has_fifteen else max(highest.bit_length() + highest.bit_length() % 2, 8)
+        )  # as cameras have them
         decoding.review_reason = (
             f"The picture uses only the lowest {bits} of its 16 bits, so it looks dark to the model. Train or "
             f"export the model with its camera's white, such as --white-level {2**bits - 1}."

@@ -58,6 +58,17 @@ def test_transparency_keeps_its_own_range(picture):
         assert (seen(data, white_level=4095) == expected).all()
 
 
+@pytest.mark.parametrize("kind", ["png", "tiff", "lzw"])
+@pytest.mark.parametrize("picture", [GREY, CLEAN], ids=["grey", "colour"])
+def test_fifteen_bits_are_doubted_by_their_white_and_a_dim_picture_is_not(kind, picture):
+    def up_to(highest):
+        return written(kind, np.rint(picture * (highest / picture.max())).astype(np.uint16))
+
+    assert "--white-level 32767" in read(up_to(32767)).review_reason
+    assert [read(up_to(32767), white_level=white).review_reason for white in (32767, 65535)] == [None] * 2
+    assert [read(up_to(highest)).review_reason for highest in (20_000, 32_000, 34_000)] == [None] * 3
+
+
 def test_eight_bits_are_left_alone():
     assert (seen(encoded(PICTURE), white_level=4095) == CLEAN).all()
 

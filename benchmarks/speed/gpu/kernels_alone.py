@@ -15,7 +15,7 @@ from pathlib import Path
 import click
 import onnx
 
-from ap2serve.backend.cuda_fusing import fused_for_cuda
+from ap2serve.backend.fusing import fused_for_cuda
 from ap2serve.backend.load_check import made_up_feeds
 from ap2serve.backend.native import Library, cuda_library
 from ap2serve.backend.ort import ONE_CORE, open_session, session_options

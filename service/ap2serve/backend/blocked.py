@@ -9,8 +9,7 @@ from dataclasses import dataclass
 
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
 
-from ap2serve.bundle.custom_op import Layout
-from ap2serve.bundle.op_definitions import custom_op
+from ap2serve.bundle.op_definitions import Layout, custom_op
 
 NCHWC = "com.microsoft.nchwc"
 
@@ -46,10 +45,7 @@ class _Rewriter:
         self._twins: dict[str, _Blocked] = {}  # by the name of the plain tensor
         self._aliases: dict[str, str] = {}
         self._constants = {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
-        self._shapes = {  # of one image; 0 stands for unknown
-            value.name: tuple(dim.dim_value for dim in value.type.tensor_type.shape.dim[1:])
-            for value in (*graph.input, *graph.value_info, *graph.output)
-        }
+        self._shapes = {name: shape[1:] for name, shape in shapes_in(graph).items()}  # of one image
 
     def add(self, original: NodeProto) -> None:
         node = NodeProto()
@@ -134,6 +130,14 @@ class _Rewriter:
         """Broadcasting within an image would pair the wrong elements."""
         shapes = {self._shapes.get(name, (0,)) for name in names}
         return len(names) == 1 or (len(shapes) == 1 and all(shapes.pop()))
+
+
+def shapes_in(graph: GraphProto) -> dict[str, tuple[int, ...]]:
+    """0 stands for an unknown size."""
+    return {tensor.name: tuple(tensor.dims) for tensor in graph.initializer} | {
+        value.name: tuple(dim.dim_value for dim in value.type.tensor_type.shape.dim)
+        for value in (*graph.input, *graph.value_info, *graph.output)
+    }
 
 
 def _attribute(node: NodeProto, name: str) -> int:

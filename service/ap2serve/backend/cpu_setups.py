@@ -12,7 +12,7 @@ from onnx import GraphProto, ModelProto, parser, shape_inference
 
 from ap2serve.backend.blocked import NCHWC, keep_blocked
 from ap2serve.backend.devices import Device, import_onnxruntime
-from ap2serve.backend.fusing import fuse_filters
+from ap2serve.backend.fusing import fuse_for_cpu
 from ap2serve.backend.native import FUNCTIONS, Library, cpu_library
 from ap2serve.backend.ort import ONE_CORE, Setup, open_session, session_options
 from ap2serve.bundle.op_definitions import DOMAIN
@@ -60,7 +60,7 @@ def lower(model: ModelProto, library: Library) -> ModelProto:
         open_session(shape_inference.infer_shapes(model, data_prop=True), ONE_CORE, options)
         lowered = onnx.load(options.optimized_model_filepath)
     keep_blocked(lowered, block_size())
-    fuse_filters(lowered.graph, block_size())
+    fuse_for_cpu(lowered.graph, block_size())
     return lowered
 
 

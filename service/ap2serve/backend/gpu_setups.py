@@ -9,8 +9,8 @@ from itertools import combinations
 from onnx import ModelProto
 
 from ap2serve.backend.buckets import Buckets
-from ap2serve.backend.cuda_fusing import fused_for_cuda
 from ap2serve.backend.devices import Device
+from ap2serve.backend.fusing import fused_for_cuda
 from ap2serve.backend.gpu import gpu_at
 from ap2serve.backend.load_check import CHECK_SIZE, made_up_feeds
 from ap2serve.backend.native import COST_ON_A_GPU, FUNCTIONS, Library, cuda_library

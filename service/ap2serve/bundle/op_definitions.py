@@ -1,301 +1,204 @@
 """The ops of the domain `ai.ap2`, defined as ONNX functions. docs/bundles.md describes them.
 
-The bodies keep to operators that the CUDA provider implements. It has no shifts or XOR, so the hash
+The formulas keep to operators that the CUDA provider implements. It has no shifts or XOR, so the hash
 is made of unsigned multiplication, addition and division.
 """
 
-from onnx import FunctionProto, NodeProto, parser
+import math
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import NamedTuple
 
-from ap2serve.bundle.custom_op import CustomOp, Layout
-from ap2serve.bundle.readout_definitions import READOUTS
+import numpy as np
+from onnx import FunctionProto, NodeProto, TensorProto
+
+from ap2serve.bundle.formulas import Float, Formula, Int, Value, as_function, op
 
 DOMAIN = "ai.ap2"
 DOMAIN_VERSION = 1
 OPSET = 20
+END = 2**63 - 1  # of any axis, for a slice
 
-# For a Gaussian (gap, spread): the chance that it is positive, how far its positive part's mean lies
-# above max(gap, 0), and the last term of (19). Written in t = |a|, nothing large is ever subtracted.
-# Past 6 standard deviations all three are constant in float32.
-_RECTIFY = """
-    half = Constant <value_float = 0.5> ()
-    tiny = Constant <value_float = 1e-18> ()
-    lowest = Constant <value_float = -6.0> ()
-    highest = Constant <value_float = 6.0> ()
-    root_half = Constant <value_float = 0.70710678> ()
-    log_peak = Constant <value_float = -0.91893853> ()
-    floored = Relu (spread)
-    std = Sqrt (floored)
-    divisor = Max (std, tiny)
-    ratio = Div (gap, divisor)
-    a = Clip (ratio, lowest, highest)
-    t = Abs (a)
-    z = Mul (a, root_half)
-    erf = Erf (z)
-    half_erf = Mul (erf, half)
-    positive = Add (half, half_erf)
-    half_width = Abs (half_erf)
-    tail = Sub (half, half_width)
-    z_squared = Mul (z, z)
-    log_density = Sub (log_peak, z_squared)
-    density = Exp (log_density)
-    t_tail = Mul (t, tail)
-    rounded_g = Sub (density, t_tail)
-    g = Relu (rounded_g)
-    lift = Mul (std, g)
-    t_plus_g = Add (t, g)
-    shrink = Mul (g, t_plus_g)
-"""
-
-# For each element of x: which row it is in (two 32-bit words, from the key and the site), and where.
-_COUNTERS = """
-    zero = Constant <value_int = 0> ()
-    step = Constant <value_int = 1> ()
-    second_axis = Constant <value_ints = [1]> ()
-    shape = Shape (x)
-    row_shape = Shape <start = 1> (x)
-    row_length = ReduceProd <keepdims = 0> (row_shape)
-    signed_index = Range (zero, row_length, step)
-    index = Cast <to = 12> (signed_index)
-    site_value = Constant <value_int: int = @site> ()
-    site_word = Cast <to = 13> (site_value)
-    key_column = Unsqueeze (keys, second_axis)
-    key = Cast <to = 13> (key_column)
-    key_stride = Constant <value = uint64 {11400714819323198485}> ()
-    site_stride = Constant <value = uint64 {13787848793156543929}> ()
-    word = Constant <value = uint64 {4294967296}> ()
-    key_term = Mul (key, key_stride)
-    key_0 = Add (key_term, site_stride)
-    site_term = Mul (site_word, site_stride)
-    key_and_site = Add (key_0, site_term)
-    half_word = Constant <value = uint32 {65536}> ()
-    byte = Constant <value = uint32 {256}> ()
-    index_stride = Constant <value = uint32 {2654435769}> ()
-"""
+_LEVELS = 2.0**24  # a draw is a whole number below this
 
 
-def _rounds(name: str, half_word: str, addends: list[str]) -> str:
-    """From `name_0` to `name_n`: fold the high half into the low half, square, and add."""
-    return "".join(
-        f"""
-        {name}_high_{n} = Div ({name}_{n}, {half_word})
-        {name}_folded_{n} = Add ({name}_{n}, {name}_high_{n})
-        {name}_squared_{n} = Mul ({name}_folded_{n}, {name}_folded_{n})
-        {name}_{n + 1} = Add ({name}_squared_{n}, {addend})
-        """
-        for n, addend in enumerate(addends)
-    )
+class Layout(Enum):
+    """How an op's kernel takes to tensors whose channels are stored in blocks (ap2serve/backend/blocked.py)."""
+
+    ELEMENTWISE = auto()  # the order of the elements is nothing to it
+    GIVEN_BLOCK = auto()  # it works on them if the attribute `block` tells it their size
+    PLAIN = auto()  # it needs the plain layout
 
 
-_STREAM = f"""
-    {_COUNTERS}
-    {_rounds("key", "word", ["key_and_site", "key_0", "key_and_site", "key_0"])}
-    key_top = Div (key_4, word)
-    offset = Cast <to = 12> (key_top)
-    key_mixed = Add (key_4, key_top)
-    salt = Cast <to = 12> (key_mixed)
-"""
+class CustomOp(NamedTuple):
+    formula: Formula
+    layout: Layout
+    images: int | None = None  # how many of the first inputs have that layout, if not all do
+    # Its last output is a variance, and it has kernels that also apply the depthwise convolution which follows:
+    # Filtered<name> for the CPU and Plane<name> for CUDA (ap2serve/backend/fusing.py).
+    filters: bool = False
 
 
-def _draw(name: str, counter: str) -> str:
-    """A whole number below 2²⁴, as a float, for each row and counter."""
-    return f"""
-        {name}_spread = Mul ({counter}, index_stride)
-        {name}_0 = Add ({name}_spread, offset)
-        {name}_salted = Add ({name}_0, salt)
-        {_rounds(name, "half_word", [f"{name}_salted", f"{name}_0", f"{name}_salted"])}
-        {name}_top = Div ({name}_3, byte)
-        {name} = Cast <to = 1> ({name}_top)
+def _standard_normal(a: Value) -> tuple[Value, Value]:
+    """Φ(a) − ½ and the density. Past 6 standard deviations both are constant in float32, so clip `a` there."""
+    z = a * 0.70710678
+    return op.Erf(z) * 0.5, op.Exp(-0.91893853 - z * z)
+
+
+def _rectify(gap: Value, spread: Value) -> tuple[Value, Value, Value]:
+    """Of a Gaussian: the chance that it is positive less a half, how far its positive part's mean lies above
+    max(gap, 0), and the last term of (19). Written in t = |a|, nothing large is ever subtracted.
     """
+    std = op.Sqrt(spread)
+    a = op.Clip(gap / op.Max(std, 1e-18), -6.0, 6.0)
+    lean, density = _standard_normal(a)
+    t, tail = op.Abs(a), 0.5 - op.Abs(lean)
+    g = op.Relu(density - t * tail)
+    return lean, std * g, g * (t + g)
 
 
-_SLICE_BOUNDS = """
-    first = Constant <value_ints = [0]> ()
-    second = Constant <value_ints = [1]> ()
-    before_last = Constant <value_ints = [-1]> ()
-    end = Constant <value_ints = [9223372036854775807]> ()
-    two = Constant <value_ints = [2]> ()
-    three = Constant <value_ints = [3]> ()
-"""
+def relu(gap: Value, spread: Value, alpha: Float, dropout: Float) -> tuple[Value, Value]:
+    spread = op.Relu(spread)
+    lean, lift, shrink = _rectify(gap, spread)
+    bend, floor = 1.0 - alpha, alpha * alpha
+    mean = op.LeakyRelu(gap, alpha=alpha) + lift * bend
+    gain = op.Relu((0.5 + lean) * (1.0 - floor) + floor - shrink * (bend * bend))
+    return mean, _dropout(mean, spread * gain, dropout)
 
-_DEFINITIONS = [
-    CustomOp(
-        f"""Relu <alpha, dropout> (gap, spread) => (mean, variance) {{
-            {_RECTIFY}
-            one = Constant <value_float = 1.0> ()
-            slope = Constant <value_float: float = @alpha> ()
-            bend = Sub (one, slope)
-            slope_squared = Mul (slope, slope)
-            bend_squared = Mul (bend, bend)
-            slope_range = Sub (one, slope_squared)
-            plain = LeakyRelu <alpha: float = @alpha> (gap)
-            bent_lift = Mul (lift, bend)
-            mean = Add (plain, bent_lift)
-            passed = Mul (positive, slope_range)
-            bound = Add (passed, slope_squared)
-            bent_shrink = Mul (shrink, bend_squared)
-            rounded_gain = Sub (bound, bent_shrink)
-            gain = Relu (rounded_gain)
-            undropped = Mul (floored, gain)
-            variance = {DOMAIN}.Dropout <rate: float = @dropout> (mean, undropped)
-        }}""",
-        Layout.ELEMENTWISE,
-        filters=True,
-    ),
-    CustomOp(
-        """Gelu (centre, spread) => (mean, variance) {
-            one = Constant <value_float = 1.0> ()
-            half = Constant <value_float = 0.5> ()
-            lowest = Constant <value_float = -6.0> ()
-            highest = Constant <value_float = 6.0> ()
-            root_half = Constant <value_float = 0.70710678> ()
-            log_peak = Constant <value_float = -0.91893853> ()
-            floored = Relu (spread)
-            widened = Add (floored, one)
-            narrowing = Reciprocal (widened)
-            sharpness = Sqrt (narrowing)
-            ratio = Mul (centre, sharpness)
-            h = Clip (ratio, lowest, highest)
-            z = Mul (h, root_half)
-            erf = Erf (z)
-            half_erf = Mul (erf, half)
-            gate = Add (half, half_erf)
-            z_squared = Mul (z, z)
-            log_density = Sub (log_peak, z_squared)
-            density = Exp (log_density)
-            sharp_density = Mul (density, sharpness)
-            lift = Mul (floored, sharp_density)
-            gated = Mul (centre, gate)
-            mean = Add (gated, lift)
-            narrow_h = Mul (h, narrowing)
-            steepening = Mul (narrow_h, density)
-            slope = Add (gate, steepening)
-            flattening = Mul (narrow_h, h)
-            peak = Add (one, narrowing)
-            shape = Sub (peak, flattening)
-            bend = Mul (lift, shape)
-            half_bend = Mul (bend, half)
-            quadratic = Mul (bend, half_bend)
-            slope_squared = Mul (slope, slope)
-            linear = Mul (floored, slope_squared)
-            variance = Add (linear, quadratic)
-        }""",
-        Layout.ELEMENTWISE,
-    ),
-    CustomOp(
-        """Dropout <rate> (mean, variance) => (dropped) {
-            one = Constant <value_float = 1.0> ()
-            p = Constant <value_float: float = @rate> ()
-            kept = Sub (one, p)
-            scaled = Mul (mean, p)
-            added = Mul (scaled, mean)
-            total = Add (variance, added)
-            dropped = Div (total, kept)
-        }""",
-        Layout.ELEMENTWISE,
-    ),
-    CustomOp(
-        """FirstDropout <rate> (mean) => (variance) {
-            one = Constant <value_float = 1.0> ()
-            p = Constant <value_float: float = @rate> ()
-            kept = Sub (one, p)
-            odds = Div (p, kept)
-            scaled = Mul (mean, odds)
-            variance = Mul (scaled, mean)
-        }""",
-        Layout.ELEMENTWISE,
-        filters=True,
-    ),
-    CustomOp(
-        f"""Max (mean1, variance1, mean2, variance2) => (mean, variance) {{
-            gap = Sub (mean1, mean2)
-            spread = Add (variance1, variance2)
-            {_RECTIFY}
-            plain = Max (mean1, mean2)
-            mean = Add (plain, lift)
-            negative = Sub (half, half_erf)
-            share1 = Mul (variance1, positive)
-            share2 = Mul (variance2, negative)
-            bound = Add (share1, share2)
-            excess = Mul (floored, shrink)
-            rounded = Sub (bound, excess)
-            variance = Relu (rounded)
-        }}""",
-        Layout.ELEMENTWISE,
-    ),
-    CustomOp(
-        f"""MaxPool2x2 (mean, variance) => (pooled_mean, pooled_variance) {{
-            {_SLICE_BOUNDS}
-            top_mean = Slice (mean, first, before_last, two, two)
-            top_variance = Slice (variance, first, before_last, two, two)
-            bottom_mean = Slice (mean, second, end, two, two)
-            bottom_variance = Slice (variance, second, end, two, two)
-            row_mean, row_variance = {DOMAIN}.Max (top_mean, top_variance, bottom_mean, bottom_variance)
-            left_mean = Slice (row_mean, first, before_last, three, two)
-            left_variance = Slice (row_variance, first, before_last, three, two)
-            right_mean = Slice (row_mean, second, end, three, two)
-            right_variance = Slice (row_variance, second, end, three, two)
-            pooled_mean, pooled_variance = {DOMAIN}.Max (left_mean, left_variance, right_mean, right_variance)
-        }}""",
-        Layout.GIVEN_BLOCK,
-    ),
-    CustomOp(
-        f"""SampleDropout <rate, site> (x, keys) => (y) {{
-            {_STREAM}
-            {_draw("draw", "index")}
-            one = Constant <value_float = 1.0> ()
-            nothing = Constant <value_float = 0.0> ()
-            levels = Constant <value_float = 16777216.0> ()
-            p = Constant <value_float: float = @rate> ()
-            threshold = Mul (p, levels)
-            kept = Sub (one, p)
-            scale = Reciprocal (kept)
-            shaped_draw = Reshape (draw, shape)
-            dropped = Less (shaped_draw, threshold)
-            scaled = Mul (x, scale)
-            y = Where (dropped, nothing, scaled)
-        }}""",
-        Layout.GIVEN_BLOCK,
-        images=1,
-    ),
-    # Box and Muller's transform of draws 2i and 2i + 1.
-    CustomOp(
-        f"""SampleNormal <site> (x, keys) => (noise) {{
-            {_STREAM}
-            next = Constant <value = uint32 {{1}}> ()
-            even = Add (index, index)
-            odd = Add (even, next)
-            {_draw("height", "even")}
-            {_draw("turn", "odd")}
-            one = Constant <value_float = 1.0> ()
-            minus_two = Constant <value_float = -2.0> ()
-            unit = Constant <value_float = 5.9604644775390625e-08> ()
-            radians = Constant <value_float = 3.7450702829239286e-07> ()
-            above_zero = Add (height, one)
-            uniform = Mul (above_zero, unit)
-            log_uniform = Log (uniform)
-            rounded = Mul (log_uniform, minus_two)
-            radius_squared = Relu (rounded)
-            radius = Sqrt (radius_squared)
-            angle = Mul (turn, radians)
-            cosine = Cos (angle)
-            flat = Mul (radius, cosine)
-            noise = Reshape (flat, shape)
-        }}""",
-        Layout.PLAIN,
-    ),
-    *READOUTS,
-]
-OPS = {op.name: op for op in _DEFINITIONS}
+
+def _gelu(centre: Value, spread: Value) -> tuple[Value, Value]:
+    spread = op.Relu(spread)
+    narrowing = op.Reciprocal(spread + 1.0)
+    sharpness = op.Sqrt(narrowing)
+    h = op.Clip(centre * sharpness, -6.0, 6.0)
+    lean, density = _standard_normal(h)
+    gate, lift, narrow_h = 0.5 + lean, spread * (density * sharpness), h * narrowing
+    slope = gate + narrow_h * density
+    bend = lift * (1.0 + narrowing - narrow_h * h)
+    return centre * gate + lift, spread * (slope * slope) + bend * (bend * 0.5)
+
+
+def _dropout(mean: Value, variance: Value, rate: Float) -> Value:
+    return (variance + mean * rate * mean) / (1.0 - rate)
+
+
+def first_dropout(mean: Value, rate: Float) -> Value:
+    return mean * (rate / (1.0 - rate)) * mean
+
+
+def _maximum(mean1: Value, variance1: Value, mean2: Value, variance2: Value) -> tuple[Value, Value]:
+    spread = op.Relu(variance1 + variance2)
+    lean, lift, shrink = _rectify(mean1 - mean2, spread)
+    bound = variance1 * (0.5 + lean) + variance2 * (0.5 - lean)
+    return op.Max(mean1, mean2) + lift, op.Relu(bound - spread * shrink)
+
+
+def _max_pool(mean: Value, variance: Value) -> tuple[Value, Value]:
+    for axis in (2, 3):
+        even = [op.Slice(x, [0], [-1], [axis], [2]) for x in (mean, variance)]
+        odd = [op.Slice(x, [1], [END], [axis], [2]) for x in (mean, variance)]
+        mean, variance = _maximum(*even, *odd)
+    return mean, variance
+
+
+def _mix(x: Value, half_word: np.uint32 | np.uint64, *addends: Value) -> Value:
+    """A round for each addend: fold the high half into the low half, square, and add."""
+    for addend in addends:
+        folded = x + x / half_word
+        x = folded * folded + addend
+    return x
+
+
+def _stream(keys: Value, site: Int) -> Callable[[Value], Value]:
+    """From counters to a draw, as a float, for each row's key and each counter."""
+    key_stride, site_stride = np.uint64(11400714819323198485), np.uint64(13787848793156543929)
+    word = np.uint64(2**32)
+    key = op.Cast(op.Unsqueeze(keys, [1]), to=TensorProto.UINT64) * key_stride + site_stride
+    sited = key + op.Cast(site, to=TensorProto.UINT64) * site_stride
+    mixed = _mix(key, word, sited, key, sited, key)
+    top = mixed / word
+    offset, salt = op.Cast(top, to=TensorProto.UINT32), op.Cast(mixed + top, to=TensorProto.UINT32)
+
+    def draw(counter: Value) -> Value:
+        plain = counter * np.uint32(2654435769) + offset
+        salted = plain + salt
+        bits = _mix(plain, np.uint32(2**16), salted, plain, salted)
+        return op.Cast(bits / np.uint32(2**8), to=TensorProto.FLOAT)
+
+    return draw
+
+
+def _places_in_a_row(x: Value) -> Value:
+    length = op.ReduceProd(op.Shape(x, start=1), keepdims=0)
+    return op.Cast(op.Range(0, length, 1), to=TensorProto.UINT32)
+
+
+def _sample_dropout(x: Value, keys: Value, rate: Float, site: Int) -> Value:
+    draws = op.Reshape(_stream(keys, site)(_places_in_a_row(x)), op.Shape(x))
+    return op.Where(op.Less(draws, rate * _LEVELS), 0.0, x * op.Reciprocal(1.0 - rate))
+
+
+def _sample_normal(x: Value, keys: Value, site: Int) -> Value:
+    """Box and Muller's transform of draws 2i and 2i + 1."""
+    draw, places = _stream(keys, site), _places_in_a_row(x)
+    even = places + places
+    uniform = (draw(even) + 1.0) * (1 / _LEVELS)
+    angle = draw(even + np.uint32(1)) * (2 * math.pi / _LEVELS)
+    radius = op.Sqrt(op.Relu(op.Log(uniform) * -2.0))
+    return op.Reshape(radius * op.Cos(angle), op.Shape(x))
+
+
+def _gaussian_softmax(
+    mean: Value, variance: Value, amendments: Value, basis: Value, points: Value, temperature: Value
+) -> tuple[Value, ...]:
+    """The third axis is that of the points."""
+    shift, log_scale, mixing = (op.Slice(amendments, [a], [b], [2]) for a, b in ((0, 1), (1, 2), (2, END)))
+    std = op.Unsqueeze(op.Sqrt(variance + 1e-20), [2])
+    centre = (op.Unsqueeze(mean, [2]) + std * shift) / temperature
+    deviations = std * op.Exp(log_scale) / temperature * (op.MatMul(mixing, basis) + points)
+    log_p = op.LogSoftmax(centre + deviations, axis=1)
+    p = op.Exp(log_p)
+    average = op.ReduceMean(p, [2], keepdims=1)
+    probabilities = op.Squeeze(average, [2])
+    variances, logit_variances = (op.ReduceMean(x * x, [2], keepdims=0) for x in (p - average, deviations))
+    entropy = op.Abs(op.ReduceSum(probabilities * op.Log(op.Max(probabilities, 1e-37)), [1], keepdims=0))
+    negative_point_entropy = op.ReduceSum(op.ReduceMean(p * log_p, [2], keepdims=0), [1], keepdims=0)
+    information = op.Relu(entropy + negative_point_entropy)
+    return probabilities, variances, entropy, information, op.Squeeze(centre, [2]), logit_variances
+
+
+def _nearest_class(
+    features: Value,
+    offset: Value,
+    floor: Value,
+    centre: Value,
+    scale: Value,
+    projection: Value,
+    class_weight: Value,
+    class_bias: Value,
+) -> Value:
+    x = (op.Log(op.Max(features + offset, floor)) - centre) * scale
+    length = op.ReduceSumSquare(x, [1], keepdims=0)
+    discount = op.ReduceSumSquare(op.Gemm(x, projection, transB=1), [1], keepdims=0)
+    return length - discount + op.ReduceMin(op.Gemm(x, class_weight, class_bias, transB=1), [1], keepdims=0)
+
+
+OPS = {
+    "Relu": CustomOp(relu, Layout.ELEMENTWISE, filters=True),
+    "Gelu": CustomOp(_gelu, Layout.ELEMENTWISE),
+    "Dropout": CustomOp(_dropout, Layout.ELEMENTWISE),
+    "FirstDropout": CustomOp(first_dropout, Layout.ELEMENTWISE, filters=True),
+    "Max": CustomOp(_maximum, Layout.ELEMENTWISE),
+    "MaxPool2x2": CustomOp(_max_pool, Layout.GIVEN_BLOCK),
+    "SampleDropout": CustomOp(_sample_dropout, Layout.GIVEN_BLOCK, images=1),
+    "SampleNormal": CustomOp(_sample_normal, Layout.PLAIN),
+    "GaussianSoftmax": CustomOp(_gaussian_softmax, Layout.PLAIN),
+    "NearestClass": CustomOp(_nearest_class, Layout.PLAIN),
+}
 
 
 def functions() -> list[FunctionProto]:
-    """Every op of the domain. Some call others, so a model carries them all."""
-    return [parse(op.text) for op in OPS.values()]
-
-
-def parse(text: str) -> FunctionProto:
-    header = f'<domain: "{DOMAIN}", opset_import: ["" : {OPSET}, "{DOMAIN}" : {DOMAIN_VERSION}]>'
-    return parser.parse_function(f"{header}\n{text}")
+    return [as_function(name, one.formula, DOMAIN, OPSET) for name, one in OPS.items()]
 
 
 def custom_op(node: NodeProto) -> CustomOp | None:

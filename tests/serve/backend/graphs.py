@@ -3,7 +3,7 @@
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from ap2serve.backend.cuda_fusing import plane_functions
+from ap2serve.backend.fusing import plane_functions
 from ap2serve.backend.ort import open_session, session_options
 from ap2serve.bundle.op_definitions import DOMAIN, DOMAIN_VERSION, OPSET, functions
 

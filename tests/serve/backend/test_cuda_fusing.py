@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from ap2serve.backend.cuda_fusing import fused_for_cuda
+from ap2serve.backend.fusing import fused_for_cuda
 from ap2serve.backend.load_check import made_up_feeds
 from ap2serve.backend.ort import ONE_CORE, open_session, session_options
 from ap2serve.tasks import open_bundle

@@ -42,10 +42,8 @@ def running(*arguments):
             run.kill()
 
 
-def committed():
-    return [
-        path for path in Path("ray.parquet/_ray-checkpoints").glob("*.parquet") if "pending" not in path.name
-    ]
+def written():
+    return [name for part in Path("ray.parquet").glob("part-*") for name in pd.read_parquet(part)["name"]]
 
 
 def assert_same_rows(found, wanted):
@@ -88,7 +86,7 @@ def test_a_node_is_killed_halfway(cluster, photos, local_rows):
     second = cluster.add_node(num_cpus=1, **NODE)
     with running(photos, "--out", "ray.parquet", "--ray", cluster.address, *OPTIONS) as run:
         eventually(
-            lambda: run.poll() is not None or (len(committed()) >= 5 and actors_under(second)), PATIENCE_S
+            lambda: run.poll() is not None or (len(written()) >= 100 and actors_under(second)), PATIENCE_S
         )
         assert run.poll() is None, Path("log").read_text()
         listening = {
@@ -114,25 +112,21 @@ def sockets_of(process):
         return []
 
 
-def test_the_driver_is_killed_and_the_same_command_goes_on(cluster, photos, local_rows):
+@pytest.mark.parametrize("on_ray", [True, False])
+def test_the_driver_is_killed_and_either_kind_of_run_goes_on(cluster, photos, local_rows, on_ray):
     finished("photos/000.png", "--out", "ray.parquet", *OPTIONS)  # Ray also takes over from one machine
-    job = (photos, "--out", "ray.parquet", *OPTIONS)
-    with running(*job, "--ray", cluster.address) as run:
-        eventually(lambda: run.poll() is not None or len(committed()) >= 4, PATIENCE_S)
+    job, ray = ("--out", "ray.parquet", *OPTIONS), ("--ray", cluster.address)
+    with running(photos, *job, *ray) as run:
+        eventually(lambda: run.poll() is not None or len(written()) >= 100, PATIENCE_S)
         assert run.poll() is None, Path("log").read_text()
-    done = [name for path in committed() for name in pd.read_parquet(path)["name"] if "broken" not in name]
-    assert 0 < len(done) < 500
-    for name in done:  # scored again, they would become errors
-        Path(name).write_bytes(b"")
-    assert "Finish it with --ray" in predict(*job).stderr
-    finished(Path(photos).absolute(), *job[1:], "--ray", cluster.address)  # the same files, spelled otherwise
+    done = len(written())
+    assert done < 500
+    summary = finished(Path(photos).absolute(), *job, *ray * on_ray)  # the same files, spelled otherwise
+    assert f"513 images, {done} of them from an earlier run" in summary
     rows = pd.read_parquet("ray.parquet")
     rows["name"] = rows["name"].str.removeprefix(f"{Path.cwd()}/")
-    failed = [
-        found.assign(error=found["error"].notna()) for found in (rows, local_rows)
-    ]  # it quotes the name
-    assert_same_rows(*failed)
-    assert not list(Path("ray.parquet").glob("_ray*"))
+    # An error quotes the name.
+    assert_same_rows(*(found.assign(error=found["error"].notna()) for found in (rows, local_rows)))
 
 
 def test_the_ray_jobs_command_and_one_machine_agree_in_s3(s3, cluster):

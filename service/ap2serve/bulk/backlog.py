@@ -38,9 +38,6 @@ class Backlog:
     def resume(self, output: Output) -> None:
         """Drops what is scored and unchanged. A file that was unreadable gets another try: it may have been mended."""
         output.check_working_folder(has_relative_names=any(not is_absolute(path) for _, path in self))
-        # Ray knows the files that it has scored by name, so they keep their spelling, and its rows, for this run.
-        spellings = ((name, identity(name)) for name in output.names_on_ray())
-        self._database.executemany("UPDATE files SET name = ?, stamp = NULL WHERE key = ?", spellings)
         self._forget_edited(output)
         for rows in output.batches(["name"], SCORED):
             keys = [(identity(name),) for name in rows["name"].to_pylist()]

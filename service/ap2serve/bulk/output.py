@@ -5,7 +5,7 @@ import re
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -30,12 +30,14 @@ SCORED, UNREADABLE = "part-", "unreadable-"
 STAMPS = "_stamps-"  # the files' sizes and times, with no ending, so that `*.parquet` gives rows alone
 _PART = re.compile(rf"({SCORED}|{UNREADABLE})[0-9a-f_-]+\.parquet|{STAMPS}\d+")
 _ROWS_AT_ONCE = 1024
+# A part is written after a tenth of the time so far, within these limits. That is what a kill can lose.
+_PART_S = (1.0, 60.0)
+_PART_BYTES, _PART_ROWS = 64 << 20, 8192
 
 
 class Output:
     def __init__(self, folder: Location, job: Job) -> None:
         self.folder, self.job = folder, job
-        self.ray_rows, self.ray_checkpoints = folder / "_ray-rows", folder / "_ray-checkpoints"
 
     def parts(self, kinds: str | tuple[str, ...] = (SCORED, UNREADABLE)) -> list[Location]:
         names = (name for name, size in self.folder.sizes().items() if size and _PART.fullmatch(name))
@@ -48,9 +50,28 @@ class Output:
             with _opened(part) as file:
                 yield from file.iter_batches(_ROWS_AT_ONCE, columns=columns, use_threads=False)
 
-    def add(self, rows: pa.Table, label: str | None = None) -> None:
-        """Parts are read in the order of their labels, which by default is the order of time."""
-        label = label or str(time.time_ns())
+    def extend(self, tables: Iterable[pa.Table], advance: Callable[[int], object]) -> None:
+        """Gathers the rows into parts as they come. Whatever stops it, those that have come are written."""
+        held: list[pa.Table] = []
+        size, began = 0, time.monotonic()
+        written = began
+        try:
+            for table in tables:
+                held.append(table)
+                advance(len(table))
+                size, now = size + table.nbytes, time.monotonic()
+                is_full = sum(map(len, held)) >= _PART_ROWS or size >= _PART_BYTES
+                if is_full or now - written >= min(max((now - began) / 10, _PART_S[0]), _PART_S[1]):
+                    # Emptied first, so that an interruption cannot write the rows twice.
+                    part, held, size, written = held, [], 0, now
+                    self.add(pa.concat_tables(part))
+        finally:
+            if held:
+                self.add(pa.concat_tables(held))
+
+    def add(self, rows: pa.Table) -> None:
+        """Parts are read in the order of their names, which is the order of time."""
+        label = time.time_ns()
         scored = pc.is_null(rows["error"])
         for kind, chosen in ((SCORED, rows.filter(scored)), (UNREADABLE, rows.filter(pc.invert(scored)))):
             if len(chosen):
@@ -58,24 +79,6 @@ class Output:
 
     def add_stamps(self, stamps: pa.Table) -> None:
         _write(stamps, self.folder / f"{STAMPS}{time.time_ns()}")
-
-    def collect(self, *, finished: bool = False) -> None:
-        """Makes parts of what Ray has written, once it has `finished`. After a kill, the next call goes on."""
-        mark = self.folder / "_ray-finished"
-        if finished:
-            mark.write([])
-        if not mark.exists():
-            return
-        for name in self.ray_rows.sizes():
-            self.add(read_part(self.ray_rows / name), name.removesuffix(".parquet"))
-        for place in (self.ray_rows, self.ray_checkpoints, mark):
-            place.delete()
-
-    def names_on_ray(self) -> Iterator[str]:
-        """Those in the checkpoints of a run that is half done."""
-        for name in self.ray_checkpoints.sizes():
-            if name.endswith(".parquet") and ".pending" not in name:
-                yield from read_part(self.ray_checkpoints / name, ["name"])["name"].to_pylist()
 
     def working_folder(self) -> str:
         """What the rows' names are relative to. Empty if none is."""
@@ -100,11 +103,11 @@ class Output:
             with _opened(part) as file:
                 names = set(file.schema_arrow.names)
             if not names.issuperset(empty.column_names):
-                _write(pa.concat_tables([empty, read_part(part)], promote_options="permissive"), part)
+                _write(pa.concat_tables([empty, _read(part)], promote_options="permissive"), part)
 
     def forget(self, kind: str, is_retried: Callable[[str], bool]) -> None:
         for part in self.parts(kind):
-            rows = read_part(part)
+            rows = _read(part)
             kept = rows.filter([not is_retried(name) for name in rows["name"].to_pylist()])
             if not len(kept):
                 part.delete()
@@ -160,18 +163,12 @@ def open_output(out: str, manifest: ImageManifest, options: Options) -> Iterator
             # Azure shows an empty object while it is uploaded, which a kill leaves behind.
             if is_draft(name) or (size == 0 and _PART.fullmatch(name)):
                 (folder / name).delete()
-        output = Output(folder, job)
-        output.collect()
-        yield output
+        yield Output(folder, job)
 
 
-def read_part(part: Location, columns: list[str] | None = None) -> pa.Table:
+def _read(part: Location) -> pa.Table:
     with _opened(part) as file:
-        return file.read(columns, use_threads=False)
-
-
-def write_rows(rows: pa.Table, file: pa.NativeFile) -> None:
-    pq.write_table(rows, file, use_dictionary=["method", "label", "decision"])
+        return file.read(use_threads=False)
 
 
 def _visible(folder: Location) -> bool:
@@ -179,7 +176,7 @@ def _visible(folder: Location) -> bool:
 
 
 def _write(rows: pa.Table, part: Location) -> None:
-    write_rows(rows, file := pa.BufferOutputStream())
+    pq.write_table(rows, file := pa.BufferOutputStream(), use_dictionary=["method", "label", "decision"])
     part.write([file.getvalue().to_pybytes()])
 
 

@@ -3,8 +3,6 @@
 import errno
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
@@ -15,7 +13,7 @@ from ap2serve.errors import Ap2Error, install_command
 FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _GROUP = "ap2serve.commands"
-_ZOO_PACKAGES = {"matplotlib", "onnxscript", "safetensors", "torch", "tqdm"}
+_FROM_EXTRAS = {"matplotlib", "onnxscript", "pyarrow", "ray", "safetensors", "torch", "tqdm"}
 _BUILT_IN = ("serve", "predict", "select", "bench")
 # Listing the commands must not import them.
 _SUMMARIES = {
@@ -30,22 +28,6 @@ _SUMMARIES = {
     "compare": "Say whether a new version is better than the old (zoo extra).",
     "diagnose": "Compare AP1 and AP2 with sampling, layer by layer (zoo extra).",
 }
-
-
-@contextmanager
-def needing_extra(extra: str) -> Iterator[None]:
-    """For imports that only some of a command's options need."""
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise _missing_extra(error, extra) from error
-
-
-def _missing_extra(error: ModuleNotFoundError, extra: str) -> click.ClickException:
-    missing = (error.name or "").partition(".")[0]
-    return click.ClickException(
-        f"This command needs {missing}, from the {extra} extra. Run {install_command(extra)}."
-    )
 
 
 def _commands() -> dict[str, EntryPoint]:
@@ -91,9 +73,12 @@ class _LazyGroup(click.Group):
         except Ap2Error as error:
             raise click.ClickException(str(error)) from error
         except ModuleNotFoundError as error:
-            if (error.name or "").partition(".")[0] not in _ZOO_PACKAGES:
+            if (missing := (error.name or "").partition(".")[0]) not in _FROM_EXTRAS:
                 raise
-            raise _missing_extra(error, "zoo") from error
+            extra = "ray" if missing == "ray" else "bulk" if ctx.invoked_subcommand in _BUILT_IN else "zoo"
+            raise click.ClickException(
+                f"This command needs {missing}, from the {extra} extra. Run {install_command(extra)}."
+            ) from error
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})

@@ -6,7 +6,6 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import PurePosixPath
@@ -17,16 +16,14 @@ from tqdm import tqdm
 from ap2serve.backend.devices import choose_device
 from ap2serve.bulk.backlog import Backlog
 from ap2serve.bulk.export import Export
-from ap2serve.bulk.local import run_locally
 from ap2serve.bulk.output import UNREADABLE, Output, open_output
 from ap2serve.bulk.rows import Scorer
 from ap2serve.bulk.storage import Location
 from ap2serve.bundle.files import Bundle
 from ap2serve.bundle.image_manifest import ImageManifest
-from ap2serve.cli import FULL_DISK, needing_extra
+from ap2serve.cli import FULL_DISK
 from ap2serve.cli.columns import csv_lines
 from ap2serve.errors import DataError, OptionError
-from ap2serve.inference.model import Model
 from ap2serve.inference.options import Options
 from ap2serve.inference.task import TASKS
 from ap2serve.text import printable
@@ -56,30 +53,21 @@ def score_archive(
         named = len(backlog)
         # Whatever may refuse comes before the output is made.
         if ray:
-            with needing_extra("ray"):
-                from ap2serve.bulk.cluster import connected, run_on_ray
+            from ap2serve.bulk.cluster import Cluster, connected
+
             stack.enter_context(connected(ray))
+            scored = Cluster(bundle, device, threads, max_megapixels).scored
         else:
-            chosen = choose_device(device, threads)
-            model = Model(bundle, replace(chosen, threads=1))
+            scored = Scorer(bundle, choose_device(device, threads), max_megapixels).scored
         output = stack.enter_context(open_output(out, bundle.manifest, options))
-        if not ray and output.ray_checkpoints.exists():
-            raise OptionError(f"{out} has a run on Ray that is half done. Finish it with --ray.")
         export = Export(Location(out), output, partial(_text, output, kind, bundle.manifest))
         if kind != ".parquet":
             export.check_replaceable()
         backlog.resume(output)
         earlier = named - len(backlog)
-        if not ray:
-            scorer = Scorer(model, output.job.parsed_options, max_megapixels)
-            every_s = 0.2 if sys.stderr.isatty() else 30  # a log needs few lines
-            with tqdm(
-                total=named, initial=earlier, unit=" images", mininterval=every_s, maxinterval=60
-            ) as bar:
-                run_locally(backlog, output, scorer, chosen.threads, bar.update)
-        elif earlier < named:
-            run_on_ray(backlog, output, bundle, device, threads, max_megapixels)
-            output.add_new_columns()  # to what an earlier run had left with Ray
+        every_s = 0.2 if sys.stderr.isatty() else 30  # a log needs few lines
+        with tqdm(total=named, initial=earlier, unit=" images", mininterval=every_s, maxinterval=60) as bar:
+            output.extend(scored(backlog, named - earlier, output.job.parsed_options), bar.update)
         if kind != ".parquet":
             export.write()
         counts = output.counts()

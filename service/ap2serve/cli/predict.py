@@ -13,7 +13,6 @@ from ap2serve.backend.device_option import device_option
 from ap2serve.backend.devices import choose_device
 from ap2serve.bulk.inputs import input_files, listed_paths
 from ap2serve.bundle.files import DEFAULT_MODEL, resolve
-from ap2serve.cli import needing_extra
 from ap2serve.cli.columns import Row, csv_lines, table_lines
 from ap2serve.cli.request_options import request_options
 from ap2serve.errors import Ap2Error, DataError, OptionError
@@ -94,8 +93,8 @@ def predict(
     align_pillow_limit(max_megapixels)
     files = _at_least_one(paths, files_from, encoding, remote=bool(out))
     if out:
-        with needing_extra("bulk"):
-            from ap2serve.cli.archive import score_archive
+        from ap2serve.cli.archive import score_archive  # needs the bulk extra
+
         score_archive(
             files,
             out,

@@ -7,7 +7,6 @@ import click
 from ap2serve.bulk.inputs import listed_paths
 from ap2serve.bulk.label_studio import COLUMNS, LOCAL_FILES, task
 from ap2serve.bulk.selection import STRATEGIES
-from ap2serve.cli import needing_extra
 from ap2serve.text import counted, printable
 
 
@@ -36,9 +35,9 @@ def select(
     seed: int,
 ) -> None:
     """Choose the images to label next, from what `ap2 predict --out SCORES` wrote."""
-    with needing_extra("bulk"):
-        from ap2serve.bulk.pool import Pool
-        from ap2serve.cli.archive import storage_errors
+    from ap2serve.bulk.pool import Pool  # these need the bulk extra
+    from ap2serve.cli.archive import storage_errors
+
     with storage_errors():
         pool = Pool(scores, (path for listing in exclude for path in listed_paths(listing)))
         rows = pool.rows(pool.choose(strategy, count, seed), COLUMNS).to_pylist()

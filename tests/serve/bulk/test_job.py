@@ -14,7 +14,7 @@ from PIL import Image
 from pyarrow.fs import LocalFileSystem
 
 from ap2serve import Predictor
-from ap2serve.bulk import local
+from ap2serve.bulk import output
 from ap2serve.bulk.rows import Scorer
 from ap2serve.bulk.storage import Location
 from tests.serve.decisive import CLASSES, decisive_bundle
@@ -76,8 +76,8 @@ def test_a_killed_run_is_finished_by_the_same_command(ap2):
         os.link(NAMES[index % 10], name)
     arguments = ["predict", "many", "--out", "scores.parquet", "--threads", "2", "--method", "ap1"]
     stalling = (
-        "import time; from ap2serve.bulk import local, output; from ap2serve.cli import main;"
-        "local._PART_ROWS = 100; add = output.Output.add;"
+        "import time; from ap2serve.bulk import output; from ap2serve.cli import main;"
+        "output._PART_ROWS = 100; add = output.Output.add;"
         "output.Output.add = lambda *given: (add(*given), time.sleep(600)); main()"
     )
     with subprocess.Popen([sys.executable, "-c", stalling, *arguments], stderr=subprocess.DEVNULL) as run:
@@ -117,7 +117,7 @@ def test_a_stop_at_every_change_to_the_disk_leaves_each_image_once(ap2, monkeypa
             super().delete_file(path)
 
     monkeypatch.setattr("ap2serve.bulk.storage.LocalFileSystem", Dying)
-    monkeypatch.setattr(local, "_PART_ROWS", 4)
+    monkeypatch.setattr(output, "_PART_ROWS", 4)
     Path("photos/2-broken.png").write_bytes(b"")
     for steps in range(30):
         left = steps // 2
@@ -137,8 +137,8 @@ def test_a_second_run_scores_only_new_and_mended_files(ap2, monkeypatch):
     ap2(*SCORE, "gone.png", "photos/0.png", Path("photos").absolute())
     for name in ("mended", "new"):
         Path(f"photos/{name}.png").write_bytes(SAMPLES[0])
-    seen, score = [], Scorer.__call__
-    monkeypatch.setattr(Scorer, "__call__", lambda self, files: seen.extend(files) or score(self, files))
+    seen, score = [], Scorer.rows
+    monkeypatch.setattr(Scorer, "rows", lambda *given: seen.extend(given[1]) or score(*given))
     ap2("predict", "./photos/", "--out", "scores.parquet/")
     assert sorted(name for name, _ in seen) == ["photos/mended.png", "photos/new.png"]
     assert list(scores()["name"]) == [*NAMES, "photos/mended.png", "photos/new.png", "gone.png"]
@@ -266,8 +266,8 @@ def test_an_edited_file_is_kept_and_an_unedited_one_grows(ap2, out):
 
 
 def test_a_file_that_is_edited_during_the_run_is_kept(ap2, monkeypatch):
-    score = Scorer.__call__
-    monkeypatch.setattr(Scorer, "__call__", lambda *given: Path("s.csv").write_text("mine") and score(*given))
+    score = Scorer.rows
+    monkeypatch.setattr(Scorer, "rows", lambda *given: Path("s.csv").write_text("mine") and score(*given))
     assert "has been edited" in ap2("predict", NAMES[0], "--out", "s.csv").stderr
     assert Path("s.csv").read_text() == "mine"
 

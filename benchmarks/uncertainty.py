@@ -26,7 +26,7 @@ from ap2serve.promises.conformal import threshold
 from ap2serve.promises.doubts import all_doubts
 from ap2serve.promises.scores import UNFAMILIAR_ABOVE
 from ap2serve.tasks import open_bundle
-from ap2serve.tasks.classification import Classification, SoftmaxTally, class_scores
+from ap2serve.tasks.classification import Classification, class_scores
 from ap2zoo.data.images import Images
 from ap2zoo.data.sources import open_data
 from ap2zoo.evaluation import metrics
@@ -117,9 +117,8 @@ class Checks(Limits):
         logits = np.concatenate([sampler.logits(batch, samples, 0) for batch in values])
         found = {}
         for suffix, temperature in (("", self.manifest.calibration.temperatures["mc"]), (":none", 1)):
-            tally = SoftmaxTally()
-            tally.add(logits.astype(np.float64) / temperature)
-            found[f"mc-{samples}{suffix}"] = tally.outputs()["probabilities"]
+            tallied = Classification(self.manifest).tally([logits.astype(np.float64) / temperature])
+            found[f"mc-{samples}{suffix}"] = tallied["probabilities"]
         return found
 
     def sets(self):

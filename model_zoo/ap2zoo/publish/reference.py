@@ -38,9 +38,8 @@ def expected_outputs(draft: Draft, manifest: Manifest, inputs: NDArray[Any]) -> 
     scope = Scope(draft.network, torch.from_numpy(served.network_input(inputs)), draft.stem)
     for graph in draft.graphs:
         if graph.family == Method.MC:
-            tally = served.tally()
-            tally.add(_sampled(draft, graph, scope).double().numpy())
-            outputs = {field: values.astype(np.float32) for field, values in tally.outputs().items()}
+            tallied = served.tally([_sampled(draft, graph, scope).double().numpy()])
+            outputs = {field: values.astype(np.float32) for field, values in tallied.items()}
         else:
             found = draft.outputs(graph, scope)
             outputs = {field: values.numpy() for field, values in found.items()}

@@ -19,7 +19,7 @@ from ap2serve.bundle.graphs import CHECK_INPUT_VARIANCE, CHECK_SAMPLES, CHECK_SE
 from ap2serve.bundle.manifest import ROUNDING
 from ap2serve.bundle.stem import is_worth_sharing, starting_from
 from ap2serve.errors import Ap2Error, BundleError, DeviceError
-from ap2serve.inference.sampling import Sampler, chunk_rows
+from ap2serve.inference.sampling import Sampler, Settings, chunk_rows
 from ap2serve.inference.task import TASKS, AnyScores, Columns, Task, joined
 from ap2serve.methods import Method
 from ap2serve.promises.scores import Floats
@@ -85,11 +85,10 @@ class Runtime(Generic[AnyManifest, AnyScores]):
         task, method = self.task, Method(method)
         graph = task.graph(method, calibration, input_variance)
         batch = inputs if isinstance(inputs, Batch) else Batch(task.network_input(inputs))
-        temperature = task.temperature(method, calibration)
-        outputs = self._outputs(
-            graph, self.load(graph), batch, method.samples, temperature, input_variance, seed, cancelled
+        settings = Settings(
+            method.samples, seed, input_variance, task.temperature(method, calibration), cancelled
         )
-        return task.scores(outputs, method, calibration)
+        return task.scores(self._outputs(graph, self.load(graph), batch, settings), method, calibration)
 
     def load(self, graph: Graph) -> Session | Branch:
         if graph not in self._loaded:
@@ -105,36 +104,28 @@ class Runtime(Generic[AnyManifest, AnyScores]):
     def outputs_to_check(self, graph: Graph, session: Runnable, inputs: NDArray[Any]) -> Columns:
         """A graph's own outputs, under the settings of the stored checks."""
         batch = Batch(self.task.network_input(inputs))
-        return self._outputs(graph, session, batch, CHECK_SAMPLES, 1.0, CHECK_INPUT_VARIANCE, CHECK_SEED)
+        return self._outputs(graph, session, batch, Settings(CHECK_SAMPLES, CHECK_SEED, CHECK_INPUT_VARIANCE))
 
-    def _outputs(
-        self,
-        graph: Graph,
-        session: Runnable,
-        batch: Batch,
-        samples: int,
-        temperature: float,
-        input_variance: float,
-        seed: int,
-        cancelled: Callable[[], bool] | None = None,
-    ) -> Columns:
+    def _outputs(self, graph: Graph, session: Runnable, batch: Batch, settings: Settings) -> Columns:
         if self.stem and batch.stem_s is None and self.needs_stem(session):
             start = time.perf_counter()
-            batch.values |= self._in_passes(self.stem, batch)
+            batch.values |= self._in_passes(self.stem, batch, {})
             batch.stem_s = time.perf_counter() - start
         if graph.family != Method.MC:
-            return self._in_passes(session, batch, temperature=temperature, input_variance=input_variance)
-        return Sampler(session, self._rows(graph)).tallied(
-            self.task.tally, batch.values, samples, seed, temperature, input_variance, cancelled
+            return self._in_passes(session, batch, settings.feeds())
+        groups = Sampler(session, self._rows(graph)).groups(batch.values, settings)
+        tempered = (
+            (block.astype(np.float64) / settings.temperature for block in blocks) for blocks in groups
         )
+        with np.errstate(invalid="ignore"):  # an overflow is refused later, by its row
+            return joined([self.task.tally(blocks) for blocks in tempered])
 
-    def _in_passes(self, session: Runnable, batch: Batch, **settings: float) -> Columns:
+    def _in_passes(self, session: Runnable, batch: Batch, fixed: Columns) -> Columns:
         parts = []
         for start in range(0, len(batch.tensor), self._pass_size):
+            rows = slice(start, start + self._pass_size)
             feeds = {
-                name: np.array([settings[name]], np.float32)
-                if name in settings
-                else batch.values[name][start : start + self._pass_size]
+                name: fixed[name] if name in fixed else batch.values[name][rows]
                 for name in session.input_names
             }
             parts.append(dict(zip(session.output_names, session.run(feeds), strict=True)))

@@ -2,13 +2,14 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ap2serve.backend.sessions import Runnable
-from ap2serve.inference.task import Columns, SampleTally, joined
+from ap2serve.inference.task import Columns
 from ap2serve.promises.scores import Floats
 
 # Values in a chunk's largest tensor: on a CPU they should stay in cache, on a GPU fill it with work.
@@ -18,6 +19,21 @@ _MAX_CHUNK_ROWS = 4096
 
 class Cancelled(Exception):
     """Nobody waits for the result any more."""
+
+
+class Settings(NamedTuple):
+    """Of one run of a graph."""
+
+    samples: int
+    seed: int
+    input_variance: float
+    temperature: float = 1.0
+    cancelled: Callable[[], bool] | None = None
+
+    def feeds(self) -> Columns:
+        return {
+            name: np.array([getattr(self, name)], np.float32) for name in ("input_variance", "temperature")
+        }
 
 
 def chunk_rows(largest_activation: int, device: str) -> int:
@@ -46,47 +62,20 @@ class Sampler:
     def __init__(self, body: Runnable, rows: int) -> None:
         self._body, self._rows = body, rows
 
-    @np.errstate(invalid="ignore")  # an overflow is refused later, by its row
-    def tallied(
-        self,
-        new_tally: Callable[[], SampleTally],
-        values: Columns,
-        samples: int,
-        seed: int,
-        temperature: float = 1.0,
-        input_variance: float = 0.0,
-        cancelled: Callable[[], bool] | None = None,
-    ) -> Columns:
-        parts = []
-        for group in self._groups(values, samples):
-            tally = new_tally()
-            for logits in self._blocks(group, samples, seed, input_variance, cancelled):
-                tally.add(logits.astype(np.float64) / temperature)
-            parts.append(tally.outputs())
-        return joined(parts)
-
     def logits(self, values: Columns, samples: int, seed: int, input_variance: float = 0.0) -> Floats:
         """Every sample's logits, as (images, samples, classes)."""
-        blocks = (
-            self._blocks(group, samples, seed, input_variance) for group in self._groups(values, samples)
-        )
-        return np.concatenate([np.concatenate(list(of_group), 1) for of_group in blocks])
+        groups = self.groups(values, Settings(samples, seed, input_variance))
+        return np.concatenate([np.concatenate(list(blocks), 1) for blocks in groups])
 
-    def _groups(self, values: Columns, samples: int) -> Iterator[Columns]:
-        size = max(self._rows // samples, 1)
+    def groups(self, values: Columns, settings: Settings) -> Iterator[Iterator[Floats]]:
+        """For a few images at a time, the blocks of their samples' logits, without the temperature."""
+        size = max(self._rows // settings.samples, 1)
         for start in range(0, len(values["input"]), size):
-            yield {name: rows[start : start + size] for name, rows in values.items()}
+            yield self._blocks({name: rows[start : start + size] for name, rows in values.items()}, settings)
 
-    def _blocks(
-        self,
-        group: Columns,
-        samples: int,
-        seed: int,
-        input_variance: float,
-        cancelled: Callable[[], bool] | None = None,
-    ) -> Iterator[Floats]:
+    def _blocks(self, group: Columns, settings: Settings) -> Iterator[Floats]:
         """Logits for up to `_MAX_CHUNK_ROWS` samples at a time, so that numpy's overhead is paid rarely."""
-        known = group | {"input_variance": np.array([input_variance], np.float32)}
+        known, samples, seed = group | settings.feeds(), settings.samples, settings.seed
         feeds = {name: known[name] for name in self._body.input_names if name in known}
         for first in range(0, samples, _MAX_CHUNK_ROWS):
             keys = sample_keys(group["input"], seed, range(first, min(first + _MAX_CHUNK_ROWS, samples)))
@@ -94,24 +83,18 @@ class Sampler:
             size = math.ceil(keys.size / math.ceil(keys.size / self._rows))
             logits = []
             for start in range(0, keys.size, size):
-                if cancelled is not None and cancelled():
+                if settings.cancelled and settings.cancelled():
                     raise Cancelled
                 chunk = slice(start, start + size)
                 logits += self._body.run({**feeds, "rows": rows[chunk], "keys": keys.ravel()[chunk]})
             yield np.concatenate(logits).reshape(*keys.shape, -1)
 
 
-class Means:
-    """What a `SampleTally` builds on: the running mean of each term over its second axis, the samples."""
-
-    def __init__(self) -> None:
-        self._count = 0
-        self._sums: list[Floats] = []
-
-    def count(self, *terms: Floats) -> None:
-        sums = [term.sum(1) for term in terms]
-        self._sums = [old + new for old, new in zip(self._sums, sums, strict=True)] if self._count else sums
-        self._count += terms[0].shape[1]
-
-    def means(self) -> list[Floats]:
-        return [total / self._count for total in self._sums]
+def sample_means(terms: Callable[[Floats], Sequence[Floats]], blocks: Iterable[Floats]) -> list[Floats]:
+    """The mean of each term over the second axis, the samples, of all blocks."""
+    count, totals = 0, list[Floats]()
+    for block in blocks:
+        sums = [term.sum(1) for term in terms(block)]
+        totals = [old + new for old, new in zip(totals, sums, strict=True)] if count else sums
+        count += block.shape[1]
+    return [total / count for total in totals]

@@ -1,8 +1,8 @@
 """What differs between kinds of model. Other code asks what a task reads, takes and gives, never which it is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, ClassVar, Generic, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,14 +23,6 @@ RANKING = "ranking"  # a column that is no field: the classes, likeliest first, 
 AnyScores = TypeVar("AnyScores", default=Any)
 
 TASKS: dict[str, type["Task"]] = {}  # by the manifest's `task`
-
-
-class SampleTally(Protocol):
-    """Running sums over sampled outputs, which arrive as (inputs, samples, outputs) in float64."""
-
-    def add(self, samples: Floats, /) -> None: ...
-
-    def outputs(self) -> Columns: ...
 
 
 class TensorMetadata(BaseModel):
@@ -67,7 +59,6 @@ class Task(ABC, Generic[AnyManifest, AnyScores]):
 
     manifest_type: ClassVar[Any]
     info_type: ClassVar[type[Info]]
-    tally: ClassVar[type[SampleTally]]
     reads: ClassVar[Literal["image", "row"]]
     usage: ClassVar[str]  # follows the model's name, for whoever gave it the other kind of input
     checked_on: ClassVar[str]  # the array of checks.npz that holds the inputs
@@ -96,6 +87,10 @@ class Task(ABC, Generic[AnyManifest, AnyScores]):
 
     @abstractmethod
     def network_input(self, inputs: NDArray[Any]) -> NDArray[np.float32]: ...
+
+    @abstractmethod
+    def tally(self, samples: Iterable[Floats]) -> Columns:
+        """What the ap2 graph would give, from blocks of sampled outputs: (inputs, samples, outputs) in float64."""
 
     @abstractmethod
     def scores(self, outputs: Columns, method: Method, calibration: str) -> AnyScores:

@@ -4,7 +4,7 @@ A row's conformal score is |y − mean| over the predicted deviation. `ap1` pred
 intervals all have one width.
 """
 
-from collections.abc import Sized
+from collections.abc import Iterable, Sized
 from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
@@ -13,7 +13,7 @@ from pydantic import Field, model_validator
 
 from ap2serve.bundle.manifest import Manifest
 from ap2serve.inference.options import Options
-from ap2serve.inference.sampling import Means
+from ap2serve.inference.sampling import sample_means
 from ap2serve.inference.task import Columns, Info, Signature, Task, refuse_overflow, tensors_of
 from ap2serve.methods import Method
 from ap2serve.promises.conformal import score_limits
@@ -89,17 +89,6 @@ class Gaussian(NamedTuple):
         return np.asarray(np.abs(targets - self.mean) / self.deviation)
 
 
-class MomentTally(Means):
-    """The outputs' mean (1/T)·Σŷ and variance (1/T)·Σŷ² − mean² over T samples."""
-
-    def add(self, samples: Floats) -> None:
-        self.count(samples, samples**2)
-
-    def outputs(self) -> Columns:
-        mean, square = self.means()
-        return {"mean": mean, "variance": np.maximum(square - mean**2, 0)}
-
-
 class Regression(Task[RegressionManifest, Gaussian], name="regression"):
     manifest_type, info_type = RegressionManifest, RegressionInfo
     usage = (
@@ -107,7 +96,7 @@ class Regression(Task[RegressionManifest, Gaussian], name="regression"):
         "Send them as `input` to /v2/models/{name}/infer, or to ap2 predict as a CSV file, "
         "or use ap2serve.Regressor in Python."
     )
-    reads, checked_on, tally = "row", "rows", MomentTally
+    reads, checked_on = "row", "rows"
     takes, gives = Task.takes | {"coverage"}, ("mean", "variance", "interval")
 
     def __init__(self, manifest: RegressionManifest) -> None:
@@ -138,6 +127,11 @@ class Regression(Task[RegressionManifest, Gaussian], name="regression"):
 
     def network_input(self, inputs: NDArray[Any]) -> NDArray[np.float32]:
         return standardise(inputs, self.manifest.inputs)
+
+    def tally(self, samples: Iterable[Floats]) -> Columns:
+        """The outputs' mean (1/T)·Σŷ and variance (1/T)·Σŷ² − mean² over T samples."""
+        mean, square = sample_means(lambda outputs: (outputs, outputs**2), samples)
+        return {"mean": mean, "variance": np.maximum(square - mean**2, 0)}
 
     def scores(self, outputs: Columns, method: Method, calibration: str) -> Gaussian:
         fitted, (centre, unit) = self.manifest.calibration, means_and_stds(self.manifest.targets)

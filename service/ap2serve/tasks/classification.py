@@ -1,7 +1,7 @@
 """One class for each image, from a softmax, with a set of classes that holds the true one."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import lru_cache, partial
 
@@ -19,22 +19,19 @@ from ap2serve.promises.decisions import ACCEPT, REVIEW
 from ap2serve.promises.misses import MissRule, items_for, lowest_max_miss, miss_limit, with_max_error
 from ap2serve.promises.scores import Floats, Scores
 from ap2serve.tasks.image_task import ImageTask
-from ap2serve.tasks.scores import PER_CLASS, PER_IMAGE, ScoreTally, score_columns
+from ap2serve.tasks.scores import PER_CLASS, PER_IMAGE, score_columns, tally_scores
 from ap2serve.text import counted, quoted
 
 
-class SoftmaxTally(ScoreTally):
-    def add(self, logits: Floats) -> None:
-        shifted = logits - logits.max(2, keepdims=True)
-        weights = np.exp(shifted)
-        totals = weights.sum(2, keepdims=True)
-        probabilities = weights / totals
-        entropies = np.log(totals[..., 0]) - (probabilities * shifted).sum(2)
-        self.count_samples(logits, probabilities, entropies)
+def _softmax_and_entropy(logits: Floats) -> tuple[Floats, Floats]:
+    shifted = logits - logits.max(2, keepdims=True)
+    weights = np.exp(shifted)
+    totals = weights.sum(2, keepdims=True)
+    probabilities = weights / totals
+    return probabilities, np.log(totals[..., 0]) - (probabilities * shifted).sum(2)
 
 
 class Classification(ImageTask, name="classification"):
-    tally = SoftmaxTally
     takes = ImageTask.takes | {"coverage", "coverage_per_class", "max_error", "max_miss"}
     gives = ("label", "class_index", "confidence", *PER_IMAGE, *PER_CLASS, "prediction_set")
 
@@ -66,6 +63,9 @@ class Classification(ImageTask, name="classification"):
         elif options.coverage is not None:
             for method in options.methods:
                 self._limits(method, options)
+
+    def tally(self, samples: Iterable[Floats]) -> Columns:
+        return tally_scores(samples, _softmax_and_entropy)
 
     def columns(self, scores: Scores, method: Method, options: Options) -> Columns:
         best = scores.probabilities.argmax(axis=1)
@@ -167,11 +167,8 @@ class Classification(ImageTask, name="classification"):
         )
 
     def _limits_per_class(self, method: str, options: Options) -> Floats:
-        fitted = self.manifest.calibration.conformal_classes
-        if reason := self._obstacle(fitted, "sets per class", method, options):
-            raise OptionError(
-                f"{self.manifest.name} cannot keep coverage_per_class. {reason}.", code="coverage_unavailable"
-            )
+        if reason := self._obstacle(self._class_scores, "sets per class", method, options):
+            raise self._unkept("coverage_per_class", reason, "coverage_unavailable")
         return self._class_limits(method, options.coverage or DEFAULT_COVERAGE)
 
     def _fit_class_limits(self, method: str, coverage: float) -> Floats:

@@ -1,12 +1,13 @@
 """From an image task's samples to its scores, and from those to the columns of a reply."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ap2serve.inference.options import Options
-from ap2serve.inference.sampling import Means
+from ap2serve.inference.sampling import sample_means
 from ap2serve.inference.task import RANKING, Columns, refuse_overflow
 from ap2serve.methods import Method
 from ap2serve.promises.scores import UNFAMILIAR_ABOVE, Floats, Scores
@@ -16,27 +17,28 @@ PER_IMAGE = ("entropy", "mutual_information", "novelty", "unfamiliar", "review_r
 PER_CLASS = ("probabilities", "variances", "logit_means", "logit_variances")
 
 
-class ScoreTally(Means):
-    """Sums the samples of `mc-N` into the fields that the `ap2` graph gives."""
+def tally_scores(
+    samples: Iterable[Floats],
+    read: Callable[[Floats], tuple[Floats, Floats]],
+    outcomes: Callable[[Floats], Floats] = np.asarray,
+) -> Columns:
+    """`read` gives the probabilities and the entropy of each sample's logits. An entropy sums over `outcomes`."""
 
-    def count_samples(self, logits: Floats, probabilities: Floats, entropies: Floats) -> None:
-        self.count(logits, logits**2, probabilities, probabilities**2, entropies)
+    def terms(logits: Floats) -> tuple[Floats, ...]:
+        probabilities, entropies = read(logits)
+        return logits, logits**2, probabilities, probabilities**2, entropies
 
-    def outcomes(self, probabilities: Floats) -> Floats:
-        return probabilities
-
-    def outputs(self) -> Columns:
-        logits, logit_squares, probabilities, squares, sample_entropy = self.means()
-        outcomes = self.outcomes(probabilities)
-        entropy = np.abs((outcomes * np.log(np.maximum(outcomes, 1e-300))).sum(1))
-        return {
-            "probabilities": probabilities,
-            "logit_means": logits,
-            "entropy": entropy,
-            "variances": np.maximum(squares - probabilities**2, 0),
-            "logit_variances": np.maximum(logit_squares - logits**2, 0),
-            "mutual_information": np.maximum(entropy - sample_entropy, 0),
-        }
+    logits, logit_squares, probabilities, squares, sample_entropy = sample_means(terms, samples)
+    chances = outcomes(probabilities)
+    entropy = np.abs((chances * np.log(np.maximum(chances, 1e-300))).sum(1))
+    return {
+        "probabilities": probabilities,
+        "logit_means": logits,
+        "entropy": entropy,
+        "variances": np.maximum(squares - probabilities**2, 0),
+        "logit_variances": np.maximum(logit_squares - logits**2, 0),
+        "mutual_information": np.maximum(entropy - sample_entropy, 0),
+    }
 
 
 def score_columns(scores: Scores, method: Method, options: Options, **own: NDArray[Any] | None) -> Columns:

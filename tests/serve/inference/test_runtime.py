@@ -15,7 +15,6 @@ from ap2serve.inference.runtime import Runtime
 from ap2serve.inference.sampling import Cancelled
 from ap2serve.promises.scores import Scores
 from ap2serve.tasks import open_bundle
-from ap2serve.tasks.classification import SoftmaxTally
 
 BUNDLE = open_bundle(resolve("fashion-mnist"))
 PREPROCESSING = BUNDLE.manifest.preprocessing
@@ -76,12 +75,10 @@ def test_the_temperature_divides_the_logits(runtime, method):
         np.testing.assert_allclose(full.logit_variances * temperature**2, without.logit_variances, rtol=1e-4)
 
 
-def test_the_tally_equals_the_statistics_of_all_samples():
+def test_the_tally_equals_the_statistics_of_all_samples(runtime):
     logits = np.random.default_rng(0).normal(0, 3, (2, 30, 4))
-    tally = SoftmaxTally()
-    for block in np.split(logits, [7, 20], axis=1):
-        tally.add(block)
-    scores, samples = Scores(**tally.outputs()), special.softmax(logits, 2)
+    tallied = runtime.task.tally(np.split(logits, [7, 20], axis=1))
+    scores, samples = Scores(**tallied), special.softmax(logits, 2)
     np.testing.assert_allclose([scores.variances, scores.logit_variances], [samples.var(1), logits.var(1)])
     information = stats.entropy(samples.mean(1), axis=1) - stats.entropy(samples, axis=2).mean(1)
     np.testing.assert_allclose(scores.mutual_information, information)

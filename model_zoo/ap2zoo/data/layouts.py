@@ -92,8 +92,9 @@ class _FolderReader:
         labelled = [entry for entry in entries if entry.labels is not None]
         settled = {e.split for e in labelled if e.source in self.listed or self._options.folders == "classes"}
         if any(entry.split not in settled for entry in entries):
+            by_folder = [entry for entry in labelled if entry.source not in self.listed]
             found = self._read_label_files(folder, splits, settled, guess=not labelled)
-            found = [entry for entry in _named_as_folders(found, labelled) if entry.split not in settled]
+            found = [entry for entry in _named_as_folders(found, by_folder) if entry.split not in settled]
             replaced = {entry.split for entry in found}
             entries = [entry for entry in entries if entry.split not in replaced] + found
         used = {_top(entry.source, folder) for entry in entries}

@@ -21,7 +21,7 @@ _NUMBER = re.compile(r"(\d+|n\d{8})[\s_.,:;)-]+(?=[^\W\d_])")
 _BARE_NUMBER = re.compile(r"(?:class|label)?(\d+)")  # of a key
 _SYNSET = re.compile(r"n\d{8}(?!\d)")  # WordNet's id
 _IMAGENET_ENDS = {"n01440764": "tench", "n15075141": "toilet"}
-_SEPARATORS = re.compile(r"""[\s_.,:;/\\|()'\u2019"\u2013-]+""")
+_SEPARATORS = re.compile(r"""[\s\0_.,:;/\\|()'\u2019"\u2013-]+""")
 
 
 def name_key(name: str) -> str:

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +15,7 @@ from ap2serve.tables.columns import Column, category_key
 from ap2serve.tables.numerals import is_number
 from ap2serve.tables.table import CsvTable, ParsedRows
 from ap2serve.text import counted, listed, quoted
-from ap2zoo.data.class_matching import is_slip
+from ap2zoo.data.class_matching import is_slip, spelling_key
 from ap2zoo.data.options import DataOptions
 from ap2zoo.tables.rows import Rows, Schema
 
@@ -96,15 +96,15 @@ def _kind(name: str, cells: Sequence[str], forced: bool) -> Column:
     quantities = set(filter(_QUANTITY.fullmatch, sample))
     if not forced and (2 * plain >= len(sample) or len(quantities) > _FEW):
         return _numbers(name, filled).model_copy(update={"may_be_empty": True})
-    usual = sorted((found[0][0] for found in _spellings(cells)), key=category_key)
+    usual = sorted((found[0][0] for found in _spellings(cells, category_key)), key=category_key)
     return Column(name=name, categories=tuple(usual), may_be_empty=True)
 
 
-def _spellings(cells: Sequence[str]) -> list[list[tuple[str, int]]]:
-    """Those of each category with their counts, the commonest first."""
+def _spellings(cells: Sequence[str], key: Callable[[str], str]) -> list[list[tuple[str, int]]]:
+    """Those that share a key, with their counts, the commonest first."""
     spellings: dict[str, list[tuple[str, int]]] = {}
     for cell, count in Counter(" ".join(cell.split()) for cell in cells if cell).most_common():
-        spellings.setdefault(category_key(cell), []).append((cell, count))
+        spellings.setdefault(key(cell), []).append((cell, count))
     return list(spellings.values())
 
 
@@ -138,12 +138,13 @@ def _unfit(
             f"{count} of its {filled} texts differ, such as {quoted(column.categories[0])}, so it looks like an "
             "identifier. Name it in --ignore, or in --category if it is none"
         )
-    for (usual, most), *others in _spellings(cells) if count and not forced else ():
-        if common := [cell for cell, times in others if not is_slip(cell, times, most)]:
-            return (
-                f"{quoted(usual)} and {quoted(common[0])} could be one category or two. "
-                "For one, name the column in --category. For two, rename one of them"
-            )
+    for (usual, most), *others in _spellings(cells, spelling_key) if count and not forced else ():
+        for cell, times in others:
+            if category_key(cell) != category_key(usual) or not is_slip(cell, times, most):
+                return (
+                    f"{quoted(usual)} and {quoted(cell)} could be one category or two. Rename one, or name the "
+                    "column in --category, which joins only what differs in case or spacing"
+                )
     if (
         not count
         and _IDENTIFIER.fullmatch(column.name)

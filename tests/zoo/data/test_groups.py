@@ -16,6 +16,14 @@ def test_a_column_declares_the_items(tmp_path, heading, column, multilabel):
     assert (data.main.groups, data.test.groups) == (["Ann", None], ["Ann"])
 
 
+def test_an_item_has_one_name_in_joined_sources(tmp_path):
+    sources = [
+        str(build(tmp_path / str(k), {"": "1", "labels.csv": f"path,label,group\n1.png,cat,{name}"}))
+        for k, name in enumerate(["Ann", "ANN"])
+    ]
+    assert open_data(sources).main.groups == ["Ann", "Ann"]
+
+
 def test_a_column_called_group_holds_the_labels_only_if_it_is_named(tmp_path):
     build(tmp_path, {"": "1 2", "labels.csv": "path,group\n1.png,a\n2.png,b"})
     with pytest.raises(DataError, match="--label-column group"):

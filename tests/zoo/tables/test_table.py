@@ -160,6 +160,15 @@ def test_only_a_slip_joins_another_category_unasked(tmp_path):
     assert training(tmp_path, text, categories=["a"])[0][0].categories == ("Co", "Ni")
 
 
+@pytest.mark.parametrize("slip", ["north east.", "north-east", "north east\0"])
+def test_a_slip_of_punctuation_is_no_category_unasked(tmp_path, slip):
+    text = table_of(a=[*["north east"] * 9, slip, "A", "A-", "A+"])
+    with pytest.raises(DataError, match=r"a fault:\n.*'north east' and .* could be one category or two"):
+        training(tmp_path, text)
+    assert len(training(tmp_path, text, categories=["a"])[0][0].categories) == 5
+    assert len(training(tmp_path, text.replace(slip, "north east"))[0][0].categories) == 4
+
+
 @pytest.mark.parametrize("name", ["Id", "house_id", "PassengerId", "Unnamed: 0"])
 def test_row_numbers_are_no_input(tmp_path, name):
     with pytest.raises(DataError, match="looks like an identifier"):

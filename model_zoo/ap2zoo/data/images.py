@@ -21,8 +21,22 @@ from ap2zoo.data.class_matching import class_indices
 log = logging.getLogger(__name__)
 
 _MAX_BYTES_IN_MEMORY = 1 << 30
+_MOST_COPIED_BYTES = 1 << 28
 _MOST_DOUBTED_SHARE = 0.01
 _Element = TypeVar("_Element", bound=np.generic)
+
+
+class _Rows:
+    """Stands for a part of an array that is too large to copy. An index reads just those rows."""
+
+    def __init__(self, whole: NDArray[np.uint8], rows: NDArray[np.int64]) -> None:
+        self.whole, self.rows, self.shape = whole, rows, (len(rows), *whole.shape[1:])
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int | slice | NDArray[np.int64]) -> NDArray[np.uint8]:
+        return np.asarray(self.whole[self.rows[index]])
 
 
 @dataclass(frozen=True)
@@ -48,12 +62,11 @@ class Pixels:
     def take(self, indices: NDArray[np.int64] | slice) -> "Pixels":
         columns = self.labels, self.files, self.groups, self.items, self.picked, self.folds
         others: list[Any] = [None if column is None else column[indices] for column in columns]
-        if isinstance(indices, slice) or not isinstance(self.values, np.memmap):
-            return Pixels(self.values[indices], *others)
-        values = _allocate((len(indices), *self.values.shape[1:]))  # a large part must stay on disk too
-        for row, index in enumerate(indices):
-            values[row] = self.values[index]
-        return Pixels(values, *others)
+        values: Any = self.values
+        if not isinstance(values, _Rows):
+            values = _Rows(values, np.arange(len(self)))
+        values = _Rows(values.whole, values.rows[indices])
+        return Pixels(values if math.prod(values.shape) > _MOST_COPIED_BYTES else values[:], *others)
 
     def inputs(self, preprocessing: Preprocessing, batch: int = 32) -> Iterator[NDArray[np.float32]]:
         """The network's inputs, a batch at a time."""

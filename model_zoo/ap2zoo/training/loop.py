@@ -116,7 +116,9 @@ def _backbone_digest(network: Network) -> str:
 
 
 def _digest(data: Pixels, preprocessing: Preprocessing) -> str:
-    digest = hashlib.sha256(np.ascontiguousarray(data.values).data)
+    digest = hashlib.sha256()
+    for picture in data.values:
+        digest.update(picture.tobytes())
     digest.update(np.asarray(data.labels, "<i8").tobytes())
     digest.update(np.array([preprocessing.mean, preprocessing.std], "<f8").tobytes())
     return digest.hexdigest()

@@ -29,7 +29,6 @@ from ap2zoo.passes.noise import NoiseChoice
 from ap2zoo.publish.calibrating import CalibrationOptions
 from ap2zoo.publish.classifier import Classifier, made_up_pictures
 from ap2zoo.publish.publishing import publish
-from ap2zoo.publish.writing import check_writable
 from ap2zoo.tasks.choice import TaskName, choose_task
 from ap2zoo.terminal import printing
 
@@ -134,7 +133,6 @@ def export(
                 check_pictures(source, preprocessing, parts.fitting.files)
         gap = check_agreement(source.model, network, preprocessing, pixels, outputs)
         log.info("Agreement: ap1 is within %.1e of the model's own %s", gap, kind.likelihood.name)
-        check_writable(folder)
         provenance = {"model": source.name, "difference_from_model": gap}
         ready = Classifier(network, kind, preprocessing, names, offers_noise, provenance=provenance)
         return publish(ready, folder, parts, CalibrationOptions(exact, effort, seed, precision=precision))

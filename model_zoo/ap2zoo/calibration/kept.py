@@ -15,8 +15,10 @@ from ap2zoo.moments.affine import Correction
 
 def read_match(bundle: Bundle[ImageManifest], network: Network, graph: Graph) -> Match:
     tensors = load(bundle.file(WEIGHTS))
-    if f"{graph.name}/head/points" not in tensors:
-        raise OptionError(f"{bundle.path} was never matched to sampling. Leave --keep-match out.")
+    if f"{graph.name}/head/points" not in tensors or not bundle.manifest.calibration.images:
+        raise OptionError(
+            f"{bundle.path} was never matched to sampling on real images. Leave --keep-match out."
+        )
     stored = {
         node.name: Correction(
             *(tensors.get(f"{graph.name}/{node.name}/{role}") for role in Correction._fields)

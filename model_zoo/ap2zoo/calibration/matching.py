@@ -37,6 +37,7 @@ _HEAD_TITLE = "Fitting the logits' correlation"
 _SHIFT_UNIT = 0.05  # of a channel's standard deviation
 _HELD_OUT_SHARE = 0.1
 _CHECKS = 10
+_HARMLESS_ERROR = 0.05
 
 _Groups = Sequence[tuple[Sequence[Tensor], float, float]]  # tensors, with their learning rate and decay
 
@@ -75,6 +76,12 @@ class Problem:
     def head_inputs(self, rows: Tensor, tuning: Tuning, batch: int) -> HeadInputs:
         parts = [head_inputs(self.network, self.run(part, tuning)) for part in rows.split(batch)]
         return HeadInputs(*map(torch.cat, zip(*parts, strict=True)))
+
+    def needs_match(self, batch: int) -> bool:
+        """Whether the logits' deviations are on the whole clearly unlike those of the samples."""
+        variance = self.head_inputs(torch.arange(len(self.samples)), UNTUNED, batch).variance
+        error = (variance.sqrt().sum() / self.samples.std(1).sum() - 1).abs()
+        return bool(error.isfinite() and error > _HARMLESS_ERROR)
 
 
 def match_sampling(problem: Problem, likelihood: Likelihood, steps: Steps, *, exact: bool = False) -> Match:

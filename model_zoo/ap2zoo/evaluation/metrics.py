@@ -33,8 +33,10 @@ def reliability(forecasts: Floats, came_true: NDArray[np.bool_]) -> Reliability:
     bins = np.searchsorted(np.linspace(0, 1, _BINS + 1)[1:-1], forecasts.ravel())
     counts = np.bincount(bins, minlength=_BINS)
     used = counts > 0
-    means = (np.bincount(bins, x.ravel(), _BINS)[used] / counts[used] for x in (forecasts, came_true))
-    return Reliability(*means, share=counts[used] / len(bins))
+    confidence, accuracy = (
+        np.bincount(bins, x.ravel(), _BINS)[used] / counts[used] for x in (forecasts, came_true)
+    )
+    return Reliability(confidence, accuracy, counts[used] / len(bins))
 
 
 def average_precision(probabilities: Floats, present: NDArray[np.bool_]) -> float:

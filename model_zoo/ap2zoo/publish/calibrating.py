@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -16,6 +17,7 @@ from ap2serve.methods import Method
 from ap2serve.promises.scores import Floats
 from ap2zoo.calibration.batches import in_batches
 from ap2zoo.calibration.budget import budget
+from ap2zoo.calibration.collages import collages
 from ap2zoo.calibration.head import HeadInputs, head_inputs, spread_logits
 from ap2zoo.calibration.matching import Match, Problem, Steps, match_sampling
 from ap2zoo.calibration.novelty import Features, fit_novelty, novelty_features, novelty_of, quantiles_of
@@ -34,7 +36,7 @@ from ap2zoo.publish.precision import served_stem
 log = logging.getLogger(__name__)
 
 _NOISE_LEVELS = (0.0001, 0.001, 0.003, 0.01, 0.03)
-_NOISE_EFFORT = 0.5
+_NOISE_EFFORT, _COLLAGE_EFFORT = 0.5, 0.05
 _SAMPLES = "(samples)"  # no node has this name
 
 
@@ -64,7 +66,7 @@ def calibrate(model: Classifier, data: Pixels, options: CalibrationOptions) -> C
         model = replace(model, network=network)
     if not model.has_own_noise:
         return replace(model, calibration=Calibration(images={"fitting": len(data)}))
-    model, samples = matched(model, data, options)
+    model, samples = _matched(model, data, options)
     features, inputs = _probed(model, data)
     if unseen := model.unseen_logits(data):
         samples += (unseen.mean - features[Method.AP1].logits)[: len(samples), None]
@@ -78,11 +80,33 @@ def calibrate(model: Classifier, data: Pixels, options: CalibrationOptions) -> C
     return _with_novelty(replace(model, calibration=calibration), features)
 
 
-def matched(model: Classifier, data: Pixels, options: CalibrationOptions) -> tuple[Classifier, Tensor]:
+def matched_without_data(model: Classifier, options: CalibrationOptions) -> Classifier:
+    """AP2's errors lie in the network far more than in the pictures, so made-up ones correct most of them."""
+    data, options = (
+        collages(model.preprocessing, options.seed),
+        replace(options, effort=options.effort * _COLLAGE_EFFORT),
+    )
+    matches = {}
+    with _seeded(options.seed):
+        for noisy in [graph.input_noise for graph in model.matched_graphs]:
+            problem, steps = (_under_input_noise if noisy else _under_own_noise)(model, data, options)
+            if problem.needs_match(steps.body_batch):
+                matches[noisy] = match_sampling(problem, model.task.likelihood, steps, exact=True)
+    return replace(model, matches=matches)
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Leaves the caller's generator as it was."""
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        torch.manual_seed(seed)
+        yield
+
+
+def _matched(model: Classifier, data: Pixels, options: CalibrationOptions) -> tuple[Classifier, Tensor]:
     """The model with its matches to sampling, and the sampled logits of the first images."""
     matches, likelihood = dict(model.matches), model.task.likelihood
-    with torch.random.fork_rng(devices=[]), torch.enable_grad():
-        torch.manual_seed(options.seed)
+    with _seeded(options.seed):
         if model.input_noise and not options.keep_match:
             problem, steps = _under_input_noise(model, data, options)
             matches[True] = match_sampling(problem, likelihood, steps, exact=options.exact)

@@ -70,6 +70,10 @@ class Classifier(Draft):
         return [graph for graph in GRAPHS if graph.family == Method.AP1 or offered[graph.input_noise]]
 
     @property
+    def matched_graphs(self) -> list[Graph]:
+        return [graph for graph in self.graphs if graph.family == Method.AP2 and not graph.raw]
+
+    @property
     def input_precision(self) -> Tensor:
         return pixel_precision(self.preprocessing)
 

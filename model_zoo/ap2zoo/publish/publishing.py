@@ -29,7 +29,7 @@ from ap2zoo.lowering.stem import Stem
 from ap2zoo.passes.endings import ends_in_sigmoid
 from ap2zoo.publish import findings
 from ap2zoo.publish.assembly import VERIFIED_INPUTS, verified
-from ap2zoo.publish.calibrating import CalibrationOptions, calibrate
+from ap2zoo.publish.calibrating import CalibrationOptions, calibrate, matched_without_data
 from ap2zoo.publish.classifier import Classifier
 from ap2zoo.publish.draft import recalibrated
 from ap2zoo.publish.origins import OUT_OF_FOLD, TRAINED_ON, training_files, without_paths
@@ -52,8 +52,10 @@ def publish(
     check_writable(out)
     model = replace(model, provenance={**without_paths(model.provenance), "calibration": vars(options)})
     if parts is None:
-        log.warning("With no calibration data, variances are too small and there are no sets or novelty.")
-        bundle, _ = checked(model, out, None)
+        log.warning(
+            "With no calibration data, ap2 is matched on made-up pictures. There are no sets or novelty."
+        )
+        bundle, _ = checked(matched_without_data(model, options), out, None)
     else:
         log.info(_GUARANTEES[parts.guarantee].format(len(parts.fitting), len(parts.held_out)))
         model = _with_record(calibrate(model, parts.fitting, options))
@@ -155,10 +157,8 @@ def reopened(bundle: Bundle[ImageManifest], task: Task, *, keep_match: bool = Fa
             "the model's, and calibration cannot mend that. Export the model again, with --task multilabel."
         )
     if keep_match:
-        graphs = (graph for graph in model.graphs if graph.family == Method.AP2 and not graph.raw)
-        model = replace(
-            model, matches={graph.input_noise: read_match(bundle, network, graph) for graph in graphs}
-        )
+        matches = {graph.input_noise: read_match(bundle, network, graph) for graph in model.matched_graphs}
+        model = replace(model, matches=matches)
         stem = (
             None if manifest.precision == "float32" else Stem(network, manifest.precision, bundle.graph(STEM))
         )

@@ -4,6 +4,7 @@ import math
 import shutil
 import tempfile
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -66,41 +67,35 @@ def placed(values: NDArray[Any], device: str) -> Tensor:
     return fast_layout(tensor if device == "cpu" else tensor.pin_memory().to(device, non_blocking=True))
 
 
+@dataclass
 class FeatureCache:
     """What the trained nodes read for each image. The frozen nodes run only once, if the disk has room."""
 
-    def __init__(
-        self,
-        network: Network,
-        trained: set[str],
-        preprocessing: Preprocessing,
-        pixels: NDArray[np.uint8],
-        device: str,
-    ) -> None:
-        self._network, self._preprocessing, self._pixels, self._device = (
-            network,
-            preprocessing,
-            pixels,
-            device,
-        )
-        self._frozen = {node.name for node in network.nodes} - trained
-        self._names = anatomy.read_by(network, trained)
+    network: Network
+    trained: set[str]
+    preprocessing: Preprocessing
+    pixels: NDArray[np.uint8]
+    device: str
+
+    def __post_init__(self) -> None:
+        self._frozen = {node.name for node in self.network.nodes} - self.trained
+        self._names = anatomy.read_by(self.network, self.trained)
 
     def of(self, rows: NDArray[np.int64], augment: Augmentation | None = None) -> dict[str, Tensor]:
         """Augmented images differ each time, so the cache cannot serve them."""
         if augment or self._cache is None:
-            return self._computed(augment(self._pixels[rows]) if augment else self._pixels[rows])
-        return {name: placed(values[rows], self._device) for name, values in self._cache.items()}
+            return self._computed(augment(self.pixels[rows]) if augment else self.pixels[rows])
+        return {name: placed(values[rows], self.device) for name, values in self._cache.items()}
 
     @torch.no_grad()
     def _computed(self, pixels: NDArray[np.uint8]) -> dict[str, Tensor]:
-        inputs = placed(self._preprocessing.normalise(pixels), self._device)
-        values = run_plain(self._network, {INPUT: inputs}, only=self._frozen)
+        inputs = placed(self.preprocessing.normalise(pixels), self.device)
+        values = run_plain(self.network, {INPUT: inputs}, only=self._frozen)
         return {name: fast_layout(values[name]) for name in self._names}
 
     @cached_property
     def _cache(self) -> dict[str, NDArray[np.float32]] | None:
-        shapes = {name: (len(self._pixels), *self._network.shape_of(name)) for name in self._names}
+        shapes = {name: (len(self.pixels), *self.network.shape_of(name)) for name in self._names}
         size = 4 * sum(map(math.prod, shapes.values()))
         on_disk = size > _MAX_BYTES_IN_MEMORY
         if not self._frozen or (on_disk and size > shutil.disk_usage(tempfile.gettempdir()).free / 2):
@@ -110,8 +105,8 @@ class FeatureCache:
             for name, shape in shapes.items()
         }
         for start in tqdm(
-            range(0, len(self._pixels), _BATCH), "Running the frozen layers", leave=False, disable=None
+            range(0, len(self.pixels), _BATCH), "Running the frozen layers", leave=False, disable=None
         ):
-            for name, values in self._computed(self._pixels[start : start + _BATCH]).items():
+            for name, values in self._computed(self.pixels[start : start + _BATCH]).items():
                 cache[name][start : start + _BATCH] = values.cpu().numpy()
         return cache

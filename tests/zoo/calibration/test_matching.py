@@ -59,6 +59,19 @@ def test_a_fresh_fit_is_closer_to_sampling_than_a_hundred_samples_are(tmp_path):
     np.testing.assert_array_less(distances(fitted.probabilities, fitted.variances), of_a_hundred)
 
 
+def test_with_no_data_the_variances_are_still_of_the_right_size(ap2, tmp_path):
+    model, inputs = briefly_trained(), inputs_and_labels(30, seed=8)[0]
+    version = export(model, tmp_path / "model", mean=MEAN, std=STD)
+    truth, runtime = sampled(model, inputs, 500).softmax(2).std(0).sum(), runtime_of(version)
+    raw, served = (
+        runtime.run(inputs.numpy(), "ap2", calibration=level).variances for level in ("none", "full")
+    )
+    assert np.sqrt(raw).sum() < 0.7 * truth
+    assert 0.8 * truth < np.sqrt(served).sum() < 1.25 * truth
+    result = ap2("calibrate", "--model", version, "--data", tmp_path, "--keep-match")
+    assert "never matched to sampling on real images" in result.stderr
+
+
 def test_the_spread_of_the_logits_can_be_recorded_for_a_task_with_no_fused_op():
     torch.manual_seed(0)
     inputs = HeadInputs(torch.randn(5, 3), torch.rand(5, 3), torch.randn(5, 4))

@@ -59,7 +59,7 @@ def draw(world, items, share, seed):
     probabilities[:, head.classes_] = head.predict_proba(world.features)
     doubts, wrong = 1 - probabilities.max(1), probabilities.argmax(1) != labels
     scores = class_scores(probabilities)[np.arange(len(labels)), labels]
-    fitting, held_out = (part.files for part in divide(validation, seed))
+    fitting, held_out = (part.files for part in divide(validation, seed)[:2])
     rule = certify(
         *(Outcomes({"confidence": doubts[r]}, wrong[r], np.ones(len(r), bool)) for r in (fitting, held_out))
     )

@@ -102,7 +102,7 @@ class Checks(Limits):
         self.check(f"NLL within {NLL_MARGIN} of mc-100", nll <= least + NLL_MARGIN)
 
     def _quality(self, name, probabilities):
-        figures = metrics.Answers(probabilities, self.test.labels).quality()
+        figures = metrics.Judged(probabilities, self.test.labels).quality()
         print(f"  {name:13}", ", ".join(f"{key} {value:.4f}" for key, value in figures.items()))
         return figures
 
@@ -133,14 +133,14 @@ class Checks(Limits):
         scores, random = class_scores(probabilities)[rows, labels], np.random.default_rng(0)
         # Random splits would miss the request half of the time by chance, as the promise has almost no slack.
         groups = [np.sort(random.choice(scores, 2401, replace=False)) for _ in range(20)]
-        accuracy = metrics.Answers(probabilities, labels).right.mean()
+        accuracy = metrics.Judged(probabilities, labels).right.mean()
         for coverage in (0.8, 0.95, 0.99):
             found = np.mean(
                 [g[i] <= threshold(np.delete(g, i), coverage) for g in groups for i in range(len(g))]
             )
             met = coverage <= found <= max(coverage, accuracy) + 0.01
             self.check(f"coverage {coverage} over splits: {found:.3%}", met)
-        risks, confidences = metrics.Answers(probabilities, labels).risks(), probabilities.max(1)
+        risks, confidences = metrics.Judged(probabilities, labels).risks(), probabilities.max(1)
         for least in (0.5, 0.7, 0.9, 0.99):
             answered = int((confidences >= least).sum())
             print(

@@ -58,7 +58,7 @@ def measure(name, data, images, test_images, diagnosed_images, samples, epochs, 
     if arch == "all-cnn":
         probabilities = _one_pass(run, layers) | (_sampled(run, samples) if layers else {})
         found["test"] = {
-            method: metrics.Answers(values.cpu().numpy(), run.test.labels).quality()
+            method: metrics.Judged(values.cpu().numpy(), run.test.labels).quality()
             for method, values in probabilities.items()
         }
     result_file(name).write_text(json.dumps(found))

@@ -51,8 +51,8 @@ def report(name, networks, prepared, test):
     temperature = fit_temperature([(logits(validation), torch.from_numpy(validation.labels))], SOFTMAX)
     probabilities = (logits(test) / temperature).softmax(1).mean(2).numpy()
     risks, quality = (
-        metrics.Answers(probabilities, test.labels).risks(),
-        metrics.Answers(probabilities, test.labels).quality(),
+        metrics.Judged(probabilities, test.labels).risks(),
+        metrics.Judged(probabilities, test.labels).quality(),
     )
     accepted = (np.flatnonzero(risks <= MAX_ERROR).max(initial=-1) + 1) / len(risks)
     print(

@@ -178,13 +178,13 @@ def rows_of(run, seed):
 
 def figures(answers, cost):
     (clean, damaged), (labels, damaged_labels) = (np.split(part, [TEST_IMAGES]) for part in answers)
-    judged = metrics.Answers(clean, labels)
+    judged = metrics.Judged(clean, labels)
     safe = np.flatnonzero(judged.risks() <= MAX_ERROR)
     return {
         "accuracy": judged.right.mean(),
         "nll": judged.log_losses.mean(),
         "accepted": (safe.max(initial=-1) + 1) / len(labels),
-        "damaged": metrics.Answers(damaged, damaged_labels).quality()["ece"],
+        "damaged": metrics.Judged(damaged, damaged_labels).quality()["ece"],
         "cost": cost,
         "losses": judged.log_losses,
     }

@@ -60,7 +60,7 @@ def run(data, images, recipe, folder):
     test = test.load(prepared.preprocessing, data.classes)
 
     def quality(pixels, method, calibration):
-        return metrics.Answers(
+        return metrics.Judged(
             score(runtime, pixels, method, calibration=calibration).probabilities, pixels.labels
         ).quality()
 

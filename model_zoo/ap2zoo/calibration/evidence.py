@@ -34,6 +34,7 @@ class Evidence(NamedTuple):
     held_out: Scored
     damaged: Callable[[NDArray[np.int64], Damage, float], Scored]  # scores copies of those fitting images
     copies: int  # how many of them the budget allows
+    strays: Mapping[Method, Scores] | None = None  # of images of none of the classes, beside `held_out`
 
 
 Promise = Callable[[Evidence], Mapping[str, Any]]  # gives fields of `Calibration`

@@ -78,9 +78,12 @@ def _about_centres(features: Tensor, classes: Tensor) -> tuple[Tensor, Tensor, T
 
 
 def principal_axes(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """The singular values and right vectors. Through QR, since the left ones would be as large as `rows`."""
-    _, singular, directions = torch.linalg.svd(torch.linalg.qr(rows, mode="r").R, full_matrices=False)
-    return singular, directions
+    """The singular values and right vectors. Of many rows, the left ones would be as large as `rows` itself."""
+    if len(rows) <= rows.shape[1]:
+        _, singular, directions = torch.linalg.svd(rows, full_matrices=False)
+        return singular, directions
+    squares, columns = torch.linalg.eigh(rows.T @ rows)
+    return squares.flip(0).clamp_min(0).sqrt(), columns.flip(1).T.contiguous()
 
 
 def fit_absolute(features: Tensor, classes: Tensor) -> Absolute:

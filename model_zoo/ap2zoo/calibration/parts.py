@@ -1,7 +1,9 @@
 """Divides calibration data into the part that is fitted to and the part that is only measured on."""
 
 import logging
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +16,7 @@ from ap2serve.promises.decisions import MOST_CALIBRATION_IMAGES
 from ap2serve.text import counted, listed
 from ap2zoo.data.data_set import DataSet
 from ap2zoo.data.fingerprints import Fingerprints
-from ap2zoo.data.images import Pixels
+from ap2zoo.data.images import Pixels, joined
 from ap2zoo.data.items import described, item_marks, one_of_each, split_by_item, with_items
 
 log = logging.getLogger(__name__)
@@ -35,6 +37,7 @@ class Parts(NamedTuple):
 
     fitting: Pixels
     held_out: Pixels
+    strays: Pixels | None = None  # of none of the classes; they join `held_out` for the decisions' bounds
 
     @property
     def guarantee(self) -> Guarantee:
@@ -58,7 +61,21 @@ def calibration_parts(
     images = data.load_unseen(chosen, preprocessing, classes, trained_on)
     parts = divide(images, seed, may_cross_fit=True)
     check_classes(images, classes)
-    return parts
+    return with_strays(parts, data, preprocessing)
+
+
+def with_strays(parts: Parts, data: DataSet, preprocessing: Preprocessing) -> Parts:
+    """As large a share of them certifies as of the other fair items, so that the trials are mixed as the traffic is."""
+    if not data.strays:
+        return parts
+    others = data.validation or data.main
+    items = one_of_each(
+        replace(joined([others, data.strays]), labels=None).load(preprocessing, (), numbered=True)
+    )
+    rows = np.flatnonzero(np.asarray(items.files) >= len(others))
+    count = math.ceil(len(rows) * len(parts.held_out) / max(len(items) - len(rows), 1))
+    log.info("%s of none of the classes will count as errors if accepted.", counted(count, "item"))
+    return parts._replace(strays=items.take(rows[:count]) or None)
 
 
 def divide(data: Pixels, seed: int = 0, *, may_cross_fit: bool = False) -> Parts:

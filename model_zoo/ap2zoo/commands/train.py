@@ -10,9 +10,10 @@ import numpy as np
 from pydantic import ValidationError
 
 from ap2serve.backend.device_option import device_option
+from ap2serve.bundle.manifest import Precision
 from ap2serve.errors import DataError, OptionError, first_problem
 from ap2zoo.architectures import ARCHITECTURES
-from ap2zoo.calibration.parts import Parts, divide
+from ap2zoo.calibration.parts import Parts, divide, with_strays
 from ap2zoo.commands.common import (
     DATA_HELP,
     Command,
@@ -157,9 +158,9 @@ def train(data: tuple[str, ...], reading: DataOptions, out: Path, task: str, **o
         files=sample_pictures(parts.fitting, options["samples"]),
         provenance={**model.provenance, "training_images": len(model.training)},
     )
-    precision = options["precision"] or "float32"
+    precision: Precision = options["precision"] or "float32"
     chosen = CalibrationOptions(options["exact"], options["effort"], recipe.seed, precision=precision)
-    click.echo(publish(model, out, parts, chosen, test or None))
+    click.echo(publish(model, out, with_strays(parts, data_set, model.preprocessing), chosen, test or None))
 
 
 def _default_architecture(data: DataSet) -> dict[str, str]:

@@ -22,6 +22,7 @@ class DataSet:
     validation: Images | None = None
     test: Images | None = None
     main_is_training: bool = False
+    strays: Images | None = None  # a store's fair images that are none of the classes
 
     def for_calibration(self) -> Images:
         if not self.validation and not self.main:

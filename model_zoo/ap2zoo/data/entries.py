@@ -27,6 +27,7 @@ class Listing(NamedTuple):
     name: str
     entries: list[Entry]
     classes: Sequence[str] = ()  # where it has an order of its own
+    strays: Sequence[Entry] = ()  # as in `DataSet`
 
 
 def assembled(listings: Sequence[Listing], spellings: str | None, multilabel: bool) -> DataSet:
@@ -54,7 +55,11 @@ def assembled(listings: Sequence[Listing], spellings: str | None, multilabel: bo
     # With several labels, a rare class may be missing from any split.
     found = in_order(main.counts()) if main and not multilabel else vocabulary
     classes = next((own.classes for own in listings if own.classes and set(found) <= set(own.classes)), found)
-    return DataSet(main, classes, validation or None, test or None, any(entry.split for entry in entries))
+    others = [entry for listing in listings for entry in listing.strays]
+    strays = Images([entry.source for entry in others], None, [entry.group for entry in others]) or None
+    return DataSet(
+        main, classes, validation or None, test or None, any(entry.split for entry in entries), strays
+    )
 
 
 def in_order(names: Iterable[str]) -> list[str]:

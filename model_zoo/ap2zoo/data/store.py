@@ -20,7 +20,7 @@ def with_store(others: list[Listing], location: str, options: DataOptions) -> li
     name, folder = shown(location), temporary_folder()
     with Store(location) as store:
         rows = store.labelled()
-        if not (models := sorted({row.model for row in rows})):
+        if not (models := sorted({row.model for row in rows if row.label is not None})):
             raise DataError(f"The store {name} has no labels yet. Give some on the review page.")
         if (model := options.store_model or (len(models) == 1 and models[0])) not in models:
             raise DataError(f"The store {name} has labels for {listed(models)}. Name one with --store-model.")
@@ -28,16 +28,21 @@ def with_store(others: list[Listing], location: str, options: DataOptions) -> li
         for row in rows:
             (folder / row.id).write_bytes(store.image(row.id))
     if broken_at is not None:
-        others = [listing._replace(entries=_only_for_training(listing.entries)) for listing in others]
+        others = [
+            listing._replace(entries=_only_for_training(listing.entries), strays=()) for listing in others
+        ]
     validates = any(entry.split == "validation" for listing in others for entry in listing.entries)
     entries = []
     for row in rows:
         fair = row.fair and row.created > (broken_at or 0)
         split: Split | None = "validation" if fair and validates else None
-        entries.append(Entry(folder / row.id, (row.label,), split, picked=not fair))
+        entries.append(
+            Entry(folder / row.id, None if row.label is None else (row.label,), split, picked=not fair)
+        )
     if options.group_pattern:
         entries = captured(entries, [row.name for row in rows], options.group_pattern)
-    return [*others, Listing(name, entries)]
+    strays = [entry for entry in entries if entry.labels is None and not entry.picked]
+    return [*others, Listing(name, [entry for entry in entries if entry.labels], strays=strays)]
 
 
 def _only_for_training(entries: list[Entry]) -> list[Entry]:

@@ -19,7 +19,7 @@ from ap2zoo.data.images import Pixels
 from ap2zoo.evaluation import intervals
 from ap2zoo.evaluation.comparison import Variant
 from ap2zoo.evaluation.intervals import shown
-from ap2zoo.evaluation.metrics import Answers
+from ap2zoo.evaluation.metrics import Judged
 from ap2zoo.evaluation.plan import plan, plan_tables
 from ap2zoo.evaluation.tables import Fields, Table
 
@@ -38,7 +38,7 @@ def advise(
 ) -> Fields:
     """As plain values. All is of `variant`, but for the AUROCs, which are of each method in `scores`."""
     own, labels, classes = scores[str(variant)], np.asarray(data.labels), task.output_names
-    answers = Answers(own.probabilities, labels)
+    answers = Judged(own.probabilities, labels)
     rows = answers.by_class(classes)
     if not isinstance(task, Classification):
         return {"method": str(variant), "classes": rows}

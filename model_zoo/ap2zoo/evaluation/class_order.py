@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from ap2serve.errors import DataError
 from ap2serve.promises.scores import Floats
-from ap2zoo.evaluation.metrics import Answers
+from ap2zoo.evaluation.metrics import Judged
 
 _LEAST_GAIN = 8  # images that the other order gets right, beyond the one that suggests each of its matches
 _SHOWN = 20
@@ -18,7 +18,7 @@ def check_class_order(probabilities: Floats, labels: NDArray[np.generic], classe
 
     So a weak model, which gives two classes the same answer, is not taken for one with misplaced names.
     """
-    answers = Answers(probabilities, labels)
+    answers = Judged(probabilities, labels)
     given = np.flatnonzero(answers.present.any(0))
     truth, claimed = answers.present[:, given], answers.claimed
     both = truth.T.astype(np.float32) @ claimed.astype(np.float32)

@@ -18,7 +18,7 @@ from ap2zoo.data.images import Pixels
 from ap2zoo.evaluation import intervals
 from ap2zoo.evaluation.corruptions import CORRUPTIONS
 from ap2zoo.evaluation.fidelity import Yardstick
-from ap2zoo.evaluation.metrics import Answers, reliability
+from ap2zoo.evaluation.metrics import Judged, reliability
 from ap2zoo.evaluation.scoring import ImageRuntime, score
 from ap2zoo.evaluation.tables import Fields
 
@@ -67,7 +67,7 @@ def against_labels(
     shown = np.unique(np.linspace(len(data) // 10, len(data) - 1, _RISK_POINTS).astype(int))
     methods, bins, curves = {}, {}, {}
     for variant, own in scores.items():
-        name, answers = str(variant), Answers(own.probabilities, labels)
+        name, answers = str(variant), Judged(own.probabilities, labels)
         sets, risks = _of_sets(runtime, variant, own, labels, coverage), answers.risks()
         methods[name] = {
             **answers.quality(),
@@ -117,7 +117,7 @@ def under_corruptions(runtime: ImageRuntime, data: Pixels, variants: Sequence[Va
     def row(level: float, damaged: Pixels, variant: Variant) -> Fields:
         scores = variant.scores(runtime, damaged)
         flagged = None if scores.novelty is None else float(np.mean(scores.novelty > UNFAMILIAR_ABOVE))
-        quality = Answers(scores.probabilities, np.asarray(data.labels)).quality()
+        quality = Judged(scores.probabilities, np.asarray(data.labels)).quality()
         return {"variant": str(variant), "level": level, **quality, "unfamiliar": flagged}
 
     clean = [row(0, data, variant) for variant in variants]

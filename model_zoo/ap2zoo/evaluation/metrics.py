@@ -46,7 +46,7 @@ def average_precision(probabilities: Floats, present: NDArray[np.bool_]) -> floa
     return float(np.mean(hits / claims))
 
 
-class Answers:
+class Judged:
     """Each image's answer, judged. With several labels, it is wrong if any is, and its losses are their sums."""
 
     def __init__(self, probabilities: Floats, labels: NDArray[Any]) -> None:

@@ -15,7 +15,7 @@ from ap2serve.promises.scores import Scores
 from ap2serve.tasks.classification import Classification
 from ap2zoo.evaluation.comparison import Variant
 from ap2zoo.evaluation.intervals import share, shown, wilson
-from ap2zoo.evaluation.metrics import Answers
+from ap2zoo.evaluation.metrics import Judged
 from ap2zoo.evaluation.tables import Fields, Table
 
 _RATES = USUAL_RATES[1:]
@@ -24,7 +24,7 @@ _FEW_CLASSES = 10
 
 def plan(task: Classification, variant: Variant, scores: Scores, labels: NDArray[Any]) -> Fields:
     """As plain values. Rates above 5% are listed only until one is certified, and a class gets its lowest."""
-    predicted, risks = scores.probabilities.argmax(1), Answers(scores.probabilities, labels).risks()
+    predicted, risks = scores.probabilities.argmax(1), Judged(scores.probabilities, labels).risks()
     found: Fields = {"method": str(variant), "acceptance": [], "misses": [], "more_labels": []}
 
     def accepted(**promise: object) -> NDArray[np.bool_]:

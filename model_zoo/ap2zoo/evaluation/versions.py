@@ -15,7 +15,7 @@ from ap2zoo.data.fingerprints import Fingerprints, fingerprints
 from ap2zoo.data.images import Images, Pixels
 from ap2zoo.data.items import one_of_each, trained_rows, with_items
 from ap2zoo.evaluation.intervals import Z_95
-from ap2zoo.evaluation.metrics import Answers
+from ap2zoo.evaluation.metrics import Judged
 from ap2zoo.evaluation.scoring import ImageRuntime, score
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ def paired(old: Version, new: Version, images: Images) -> tuple[int, dict[str, D
     rows = np.asarray(one_of_each(pixels.take(np.flatnonzero(known))).files)
     if len(rows) < 2:
         return len(rows), {}
-    was, now = (Answers(probabilities[rows], labels[rows]) for probabilities in (before, after))
+    was, now = (Judged(probabilities[rows], labels[rows]) for probabilities in (before, after))
     brier = of_means(was.squared_errors, now.squared_errors)
     return len(rows), {"accuracy": of_shares(was.right, now.right), "brier": brier}
 

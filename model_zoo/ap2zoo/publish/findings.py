@@ -21,7 +21,7 @@ from ap2zoo.evaluation.advice import class_table, mistakes_table, surest_mistake
 from ap2zoo.evaluation.class_order import check_class_order
 from ap2zoo.evaluation.comparison import Variant
 from ap2zoo.evaluation.fidelity import Yardstick
-from ap2zoo.evaluation.metrics import Answers
+from ap2zoo.evaluation.metrics import Judged
 from ap2zoo.evaluation.plan import plan, plan_tables
 from ap2zoo.evaluation.scoring import ImageRuntime, score
 
@@ -42,7 +42,7 @@ def against_labels(task: Task, measured: Scored, kind: str, spare: Scored | None
     `spare` images, which no head that answers them was trained on, add to the recall and the doubtful labels.
     """
     *_, method = measured.scores
-    found = {m: Answers(own.probabilities, measured.labels).quality() for m, own in measured.scores.items()}
+    found = {m: Judged(own.probabilities, measured.labels).quality() for m, own in measured.scores.items()}
     seen, classes = [measured, spare] if spare else [measured], task.output_names
     probabilities = np.concatenate([part.scores[method].probabilities for part in seen])
     labels = np.concatenate([part.labels for part in seen])
@@ -61,7 +61,7 @@ def against_labels(task: Task, measured: Scored, kind: str, spare: Scored | None
         right,
         found[method]["nll"],
     )
-    log.info("%s", class_table(Answers(probabilities, labels).by_class(classes)))
+    log.info("%s", class_table(Judged(probabilities, labels).by_class(classes)))
     return {str(name): quality for name, quality in found.items()}
 
 

@@ -129,9 +129,9 @@ def _evidence(runtime: ImageRuntime, model: Classifier, parts: Parts, effort: fl
     fitting = _scored(runtime, model, parts.fitting, model.unseen_novelty)
     held_out = fitting if parts.guarantee == "cross-fitted" else _scored(runtime, model, parts.held_out)
     cost = None if anatomy.has_opaque_stem(model.network) else anatomy.cost(model.network)
-    return Evidence(
-        model.classes, fitting, held_out, damaged, damaged_copies(cost, len(parts.fitting), effort)
-    )
+    strays = _scored(runtime, model, parts.strays).scores if parts.strays else None
+    copies = damaged_copies(cost, len(parts.fitting), effort)
+    return Evidence(model.classes, fitting, held_out, damaged, copies, strays)
 
 
 def _scored(

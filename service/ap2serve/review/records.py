@@ -29,7 +29,7 @@ class Labelled(BaseModel):
     model: str
     version: int
     name: str
-    label: str  # the true one
+    label: str | None  # the true one, or None for none of the classes
     answer: str  # the model's
     audit: bool
     fair: bool

@@ -105,8 +105,8 @@ class Store:
         self._database.erase_deleted()
 
     def labelled(self) -> list[Labelled]:
-        """Oldest first, without those that are none of the classes."""
-        query = "SELECT * FROM ap2_images WHERE label IS NOT NULL ORDER BY created, id"
+        """Oldest first."""
+        query = f"SELECT * FROM ap2_images WHERE state = {LABELLED} ORDER BY created, id"
         with self._transaction() as sql:
             return [Labelled(**row) for row in sql(query).mappings()]
 

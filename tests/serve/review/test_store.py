@@ -56,7 +56,8 @@ def test_an_image_goes_through_the_queue_once(store):
         store.label(id, label)
     store.add([first], *NO_LIMITS)
     assert [(row.id, row.label, row.answer, row.fair) for row in store.labelled()] == [
-        (first.id, "dog", "cat", False)
+        (first.id, "dog", "cat", False),
+        (audit.id, None, "cat", True),
     ]
     assert [(rate.measure, rate.count, rate.audits) for rate in status(store).versions[0].rates] == [
         ("automated", 1, 1),

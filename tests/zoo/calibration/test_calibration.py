@@ -57,6 +57,6 @@ def test_identical_images_are_refused():
 
 def test_no_image_is_both_fitted_to_and_held_out():
     numbers = np.arange(200, dtype=np.uint8)
-    fitting, held_out = divide(Pixels(numbers.reshape(-1, 1, 1, 1), numbers % 4))
+    fitting, held_out, _ = divide(Pixels(numbers.reshape(-1, 1, 1, 1), numbers % 4))
     assert sorted([*fitting.values.ravel(), *held_out.values.ravel()]) == numbers.tolist()
     np.testing.assert_array_equal(held_out.labels, held_out.values.ravel() % 4)

@@ -156,7 +156,7 @@ def test_calibration_runs_each_photo_through_a_large_stem_once(photos, tmp_path,
     monkeypatch.setattr(Session, "run", counted)
     path = export(convolutional(), tmp_path, calibration_data=photos, effort=0.002, input_noise=False)
     manifest = open_bundle(path).manifest
-    fitting, held_out = calibration_parts(open_data(photos), manifest.preprocessing, manifest.classes, 0)
+    fitting, held_out, _ = calibration_parts(open_data(photos), manifest.preprocessing, manifest.classes, 0)
     images = [[x.tobytes() for x in manifest.preprocessing.normalise(p.values)] for p in (fitting, held_out)]
     unverified = {*images[0], *images[1]}.difference(images[0][:VERIFIED_INPUTS])
     assert {seen[image] for image in unverified} == {1}

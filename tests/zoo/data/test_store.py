@@ -11,7 +11,9 @@ from PIL import Image
 from ap2serve.bundle.preprocessing import Preprocessing
 from ap2serve.errors import Ap2Error
 from ap2serve.review.store import Store
-from ap2zoo.calibration.parts import calibration_parts
+from ap2serve.tasks import open_bundle
+from ap2zoo.calibration.parts import calibration_parts, divide, with_strays
+from ap2zoo.data.images import Images
 from ap2zoo.data.options import DataOptions
 from ap2zoo.data.sources import open_data
 from ap2zoo.training.preparation import loaded
@@ -41,7 +43,7 @@ def test_doubtful_images_join_the_first_photos_but_never_certify(store, tmp_path
     data = open_data([str(first), store])
     assert (data.classes, len(data.main), sum(data.main.picked)) == (CLASSES, 66, 12)
     parts = calibration_parts(data, GREY, CLASSES, 0)
-    used = {one.tobytes() for part in parts for one in part.values}
+    used = {one.tobytes() for part in parts[:2] for one in part.values}
     assert used == {one.tobytes() for count, seed in [(9, 1), (45, 6)] for one in bars(count, seed)[0]}
 
 
@@ -129,6 +131,38 @@ def test_what_cannot_be_used_is_refused_with_the_way_out(store, tmp_path):
     }.items():
         with pytest.raises(Ap2Error, match=words):
             attempt()
+
+
+def test_images_of_no_class_that_would_be_accepted_count_as_errors(ap2, trained, tmp_path):
+    """The strays look like the classes, so the model is sure of them."""
+    labelled = [(data, label.removeprefix("class "), fair) for data, label, fair in rows(150, 7, True)]
+    path, lowest = str(filled_store(tmp_path / "review.db", labelled)), []
+    for count in (0, 40):
+        with Store(path) as store:
+            store.add(
+                strays := [entry(data, audit=True, fair=True) for data, *_ in rows(count, 8, True)],
+                *NO_LIMITS,
+            )
+            for stray in strays:
+                store.label(stray.id, None)
+            store.lift("m", 1)
+        out = tmp_path / f"with-{count}"
+        result = ap2(
+            "calibrate", "--model", trained, "--data", path, "--out", out, "--keep-match", "--effort", 0.01
+        )
+        assert result.exit_code == 0, result.output
+        lowest.append(open_bundle(out / "1").manifest.calibration.decisions["ap2"].lowest_max_error)
+    assert lowest[0] < 0.1 and lowest[1] > 0.15
+
+
+def test_fewer_images_of_no_class_certify_where_fewer_of_the_others_do(store, tmp_path):
+    data = open_data(store)
+    strays = Images(sorted(class_folders(tmp_path, 20, seed=9).glob("*/*")), None)
+    parts = divide(data.main.load(GREY, CLASSES))
+    assert (len(parts.held_out), len(with_strays(parts, replace(data, strays=strays), GREY).strays)) == (
+        18,
+        8,
+    )
 
 
 def test_evaluate_measures_on_the_fair_images_and_its_report_has_no_password(

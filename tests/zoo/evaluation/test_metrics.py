@@ -25,7 +25,7 @@ def test_quality_equals_scikit_learn(probabilities, labels):
     confidence, correct = probabilities.max(1), probabilities.argmax(1) == labels
     hit_rate, mean_confidence = calibration_curve(correct, confidence, n_bins=15, pos_label=True)
     counts = np.histogram(confidence, 15, (0, 1))[0]
-    found = metrics.Answers(probabilities, labels).quality()
+    found = metrics.Judged(probabilities, labels).quality()
     assert {key: found[key] for key in ("accuracy", "nll", "brier", "ece")} == pytest.approx(
         {
             "accuracy": sk.accuracy_score(labels, probabilities.argmax(1)),
@@ -51,7 +51,7 @@ def test_risk_is_one_minus_the_precision_at_each_threshold(probabilities, labels
     precision, _, thresholds = sk.precision_recall_curve(probabilities.argmax(1) == labels, confidence)
     answered = (confidence >= thresholds[:, None]).sum(1)
     np.testing.assert_allclose(
-        metrics.Answers(probabilities, labels).risks()[answered - 1], 1 - precision[:-1], atol=1e-12
+        metrics.Judged(probabilities, labels).risks()[answered - 1], 1 - precision[:-1], atol=1e-12
     )
 
 

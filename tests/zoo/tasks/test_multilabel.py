@@ -125,11 +125,11 @@ def test_metrics_of_a_small_case():
     """The first class is scikit-learn's example for `average_precision_score`. The second has a tie."""
     probabilities = np.array([[0.1, 0.9], [0.4, 0.9], [0.35, 0.2], [0.8, 0.05]], np.float32)
     labels = np.array([[0, 1], [0, 0], [1, 0], [1, 0]], bool)
-    found = metrics.Answers(probabilities, labels).quality()
+    found = metrics.Judged(probabilities, labels).quality()
     assert found["mean_average_precision"] == pytest.approx((5 / 6 + 1 / 2) / 2)
     assert (found["accuracy"], found["f1"]) == pytest.approx((1 / 2, 2 / 3))
     assert found["nll"] == pytest.approx(-np.log(0.81 * 0.06 * 0.28 * 0.76) / 4)
-    assert metrics.Answers(probabilities, labels).risks() == pytest.approx([0, 0, 1 / 3, 1 / 2])
+    assert metrics.Judged(probabilities, labels).risks() == pytest.approx([0, 0, 1 / 3, 1 / 2])
 
 
 def test_a_trained_model_is_evaluated(ap2, tags):

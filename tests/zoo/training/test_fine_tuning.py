@@ -117,7 +117,7 @@ def test_a_small_unbalanced_set_leaves_enough_for_calibration(tmp_path, caplog):
         prepared = prepare(open_data(data), Recipe(size=8))
     assert "'2' only 2" in caplog.text
     assert set(prepared.training.labels) == {0, 1, 2}
-    assert sum(map(len, divide(prepared.validation))) >= 40
+    assert sum(map(len, divide(prepared.validation)[:2])) >= 40
     next((data / "2").iterdir()).unlink()
     with pytest.raises(DataError, match="only one item of '2'"):
         prepare(open_data(data), Recipe(size=8))

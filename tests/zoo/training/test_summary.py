@@ -51,6 +51,7 @@ def trained(ap2, tmp_path_factory):
     files = {
         name: sorted(Path(file).relative_to(photos).as_posix() for file in part.files)
         for name, part in divided[0]._asdict().items()
+        if part
     }
     return folder, result.stderr, files, judged_on
 
@@ -61,7 +62,7 @@ def test_the_held_out_files_give_the_recorded_figures(trained):
     probabilities = np.array([answer.probabilities for answer in reply.predictions])
     truth = [reply.classes.index(name.split("/")[0]) for name in files["held_out"]]
     recorded = open_bundle(folder / "model/1").manifest.quality["ap2"]["nll"]
-    assert metrics.Answers(probabilities, np.array(truth)).log_losses.mean() == pytest.approx(
+    assert metrics.Judged(probabilities, np.array(truth)).log_losses.mean() == pytest.approx(
         recorded, rel=1e-3
     )
 

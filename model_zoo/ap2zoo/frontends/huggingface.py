@@ -10,16 +10,9 @@ from typing import Any
 from torch import nn
 
 from ap2serve.text import listed
-from ap2zoo.errors import ModelError
+from ap2zoo.errors import ModelError, explained
 from ap2zoo.frontends.insertion import insert_dropout
-from ap2zoo.frontends.source import (
-    HUB_PREFIX,
-    LoadOptions,
-    Source,
-    explained,
-    has_an_adapter,
-    has_no_head,
-)
+from ap2zoo.frontends.source import HUB_PREFIX, LoadOptions, Source, has_an_adapter, has_no_head
 from ap2zoo.frontends.timm_models import resizes_of
 from ap2zoo.frontends.transforms import Resize, levels_of, reproducing
 from ap2zoo.frontends.weights import LOSS, load_weights

@@ -13,10 +13,9 @@ from torch import nn
 
 from ap2serve.errors import Ap2Error
 from ap2serve.text import listed
-from ap2zoo.errors import ModelError
+from ap2zoo.errors import ModelError, first_line
 from ap2zoo.frontends.huggingface import is_saved_folder, transformers_classifier
 from ap2zoo.frontends.onnx_files.reading import onnx_classifier
-from ap2zoo.frontends.pytorch.capture import first_line
 from ap2zoo.frontends.source import (
     ADAPTER_CONFIG,
     HUB_PREFIX,
@@ -33,8 +32,11 @@ from ap2zoo.frontends.weights import LOSS, load_weights
 def open_source(model: nn.Module | str | Path, options: LoadOptions) -> Source:
     if not isinstance(model, str | Path):
         return Source(type(model).__name__, model)
+    path = Path(model).expanduser()
+    if path.suffix.lower() == ".onnx" and ".py:" not in str(model) and not is_saved_folder(str(model)):
+        return onnx_classifier(path, options)
     with RandomWeights() as random:
-        source = _opened(str(model), Path(model).expanduser(), options)
+        source = _opened(str(model), path, options)
     if untrained := [name for name in random.names_in(source.model) if not LOSS.match(name)]:
         raise ModelError(
             f"{model} has weights that were drawn at random and never loaded: {listed(untrained, 5)}. "
@@ -45,8 +47,6 @@ def open_source(model: nn.Module | str | Path, options: LoadOptions) -> Source:
 
 def _opened(name: str, path: Path, options: LoadOptions) -> Source:
     in_file = name.rpartition(":")[0].endswith(".py")
-    if path.suffix.lower() == ".onnx" and not in_file and not is_saved_folder(name):
-        return onnx_classifier(path, options)
     if is_saved_folder(name) or (name.startswith(HUB_PREFIX) and not in_file):
         return transformers_classifier(name, options)
     if name.startswith(TIMM_PREFIX) and not in_file:

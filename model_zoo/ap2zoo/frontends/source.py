@@ -1,16 +1,13 @@
 """What is asked of a model's source, and what it gives."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from ap2serve.errors import Ap2Error, install_command
 from ap2zoo.errors import ModelError
-from ap2zoo.frontends.pytorch.capture import first_line
 from ap2zoo.frontends.pytorch.trace import Traced, trace_with_ending
 from ap2zoo.frontends.transforms import Transform
 
@@ -49,21 +46,6 @@ class Source:
         if self.imported and noise_from is not None:
             raise ModelError(f"{self.name} has no noise of its own to keep. Leave out --noise-from.")
         return self.imported or trace_with_ending(self.model, input_shape, noise_from, quiet=quiet)
-
-
-@contextmanager
-def explained(failure: str, advice: str = "") -> Iterator[None]:
-    """For calls into a library, where the hub's client, the network and each format raise their own errors."""
-    try:
-        yield
-    except Ap2Error:
-        raise
-    except Exception as error:
-        raise ModelError(f"{failure}: {first_line(error)}\n{advice}".strip()) from error
-
-
-def needs_extra(name: str, extra: str) -> ModelError:
-    return ModelError(f"{name} needs the {extra} extra. Run {install_command(f'zoo,{extra}')}.")
 
 
 def has_an_adapter(name: str) -> ModelError:

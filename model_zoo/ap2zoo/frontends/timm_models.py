@@ -4,15 +4,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ap2serve.errors import install_command
+from ap2zoo.errors import ModelError, explained
 from ap2zoo.frontends.source import (
     ADAPTER_CONFIG,
     TIMM_PREFIX,
     LoadOptions,
     Source,
-    explained,
     has_an_adapter,
     has_no_head,
-    needs_extra,
 )
 from ap2zoo.frontends.transforms import Resize, levels_of, reproducing
 from ap2zoo.frontends.weights import load_weights
@@ -47,7 +47,7 @@ def _created(name: str, size: tuple[int, int] | None, **arguments: Any) -> Any:
         try:
             import timm
         except ImportError as error:
-            raise needs_extra(name, "timm") from error
+            raise ModelError(f"{name} needs the timm extra. Run {install_command('zoo,timm')}.") from error
     own_name = name.removeprefix(TIMM_PREFIX)
     if own_name.startswith("local-dir:") and Path(own_name.partition(":")[2], ADAPTER_CONFIG).is_file():
         raise has_an_adapter(name)

@@ -13,8 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ap2serve.text import listed
-from ap2zoo.errors import ModelError
-from ap2zoo.frontends.pytorch.capture import first_line
+from ap2zoo.errors import ModelError, first_line
 
 # Where a file holds the model twice, as with a moving average, the earlier name wins.
 _USUAL_NAMES = ("state_dict", "model_state_dict", "model_state", "model", "net", "module")

@@ -103,7 +103,7 @@ _COMPLAINTS = {
 
 
 def converts(*aten_names: str) -> Callable[[_Converter], _Converter]:
-    """A converter with a parameter `result` also gets the shape of the op's result."""
+    """A converter with a parameter `result` also gets the shape of the op's result, or a list if there are several."""
 
     def register(converter: _Converter) -> _Converter:
         CONVERTERS.update(dict.fromkeys(aten_names, converter))
@@ -120,7 +120,7 @@ def converts_as_is(name: str) -> None:
         return Step(name, [input])
 
 
-def convert(op: str, arguments: dict[str, Any], result: Shape) -> Converted:
+def convert(op: str, arguments: dict[str, Any], result: Shape | list[Shape]) -> Converted:
     """Arguments that the converter has no parameter for go to its `**` parameter, which takes no images."""
     converter = CONVERTERS[op]
     allowed = _allowed_kinds(converter)

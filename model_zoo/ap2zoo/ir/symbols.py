@@ -14,7 +14,7 @@ from ap2zoo.errors import ModelError
 from ap2zoo.ir.translations import TRANSLATIONS
 from ap2zoo.moments.base import FUSED_OPS
 
-_IR_VERSION = 10
+IR_VERSION = 10
 
 
 class Symbol(Tensor):
@@ -141,7 +141,7 @@ class Recorder:
             graph,
             opset_imports=opsets,
             functions=_definitions(nodes) + imported,
-            ir_version=_IR_VERSION,
+            ir_version=IR_VERSION,
             producer_name="ap2serve",
         )
 

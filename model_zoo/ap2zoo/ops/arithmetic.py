@@ -26,22 +26,32 @@ from ap2zoo.moments.affine import Correction
 from ap2zoo.moments.base import Moments
 from ap2zoo.ops.pooling import window
 
-Operand = Value | Weight | float
+Constant = Weight | float
+Operand = Value | Constant
 
 
-def _with_constant(x: Value | Step, role: str, constant: Weight | float, result: Shape) -> Step | Value:
+def values_of(constant: Constant) -> Any:
+    return constant.tensor if isinstance(constant, Weight) else constant
+
+
+def as_constant(values: Any) -> Constant:
+    return Weight(None, values) if isinstance(values, Tensor) and values.numel() > 1 else float(values)
+
+
+def times(constant: Constant, factor: Constant) -> Constant:
+    """A factor of 1 leaves a parameter itself, with its key."""
+    if 1 in (constant, factor):
+        return factor if constant == 1 else constant
+    return as_constant(values_of(constant) * values_of(factor))
+
+
+def with_constant(x: Value | Step, role: str, constant: Constant, result: Shape) -> Step | Value:
     """`role` is `factor` or `offset`."""
     if x.shape != result:
         x = Step("expand", [x], shape=result)
     if isinstance(constant, Weight) and constant.tensor.numel() > 1:
-        return Step("scale", [x], {}, {role: constant})
-    return scaled(x, **{role: float(constant.tensor if isinstance(constant, Weight) else constant)})
-
-
-def _times(constant: Weight | float, factor: float) -> Weight | float:
-    if factor == 1:
-        return constant
-    return Weight(None, constant.tensor * factor) if isinstance(constant, Weight) else constant * factor
+        return Step("scale", [x], {}, {role: constant}, result)
+    return scaled(x, **{role: float(values_of(constant))})
 
 
 @converts("add")
@@ -50,9 +60,9 @@ def _add(input: Operand, other: Operand, result: Shape, alpha: float = 1) -> Ste
         second = scaled(other, alpha)
         if isinstance(input, Value):
             return Step("add", [input, second])
-        return _with_constant(second, "offset", input, result)
+        return with_constant(second, "offset", input, result)
     assert isinstance(input, Value)
-    return _with_constant(input, "offset", _times(other, alpha), result)
+    return with_constant(input, "offset", times(other, alpha), result)
 
 
 @converts("sub")
@@ -75,19 +85,16 @@ def _mul(input: Operand, other: Operand, result: Shape) -> Step | Value:
     if isinstance(other, Value):
         if isinstance(input, Value):
             return Step("multiply", [input, other])
-        return _with_constant(other, "factor", input, result)
+        return with_constant(other, "factor", input, result)
     assert isinstance(input, Value)
-    return _with_constant(input, "factor", other, result)
+    return with_constant(input, "factor", other, result)
 
 
 @converts("div")
-def _div(
-    input: Value, other: Weight | float, result: Shape, rounding_mode: str | None = None
-) -> Step | Value:
+def _div(input: Value, other: Constant, result: Shape, rounding_mode: str | None = None) -> Step | Value:
     if rounding_mode or other == 0:
         raise UnsupportedError("with rounding" if rounding_mode else "by zero")
-    reciprocal: Tensor | float = 1 / (other.tensor if isinstance(other, Weight) else other)
-    return _mul(input, Weight(None, reciprocal) if isinstance(reciprocal, Tensor) else reciprocal, result)
+    return _mul(input, as_constant(1 / values_of(other)), result)
 
 
 @converts("pow", "square")

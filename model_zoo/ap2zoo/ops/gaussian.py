@@ -15,11 +15,10 @@ from ap2zoo.ir.op import OPS, Layer, Noise, RandomSource
 from ap2zoo.moments.affine import Correction
 from ap2zoo.moments.base import Moments
 from ap2zoo.moments.noise import gaussian_dropout, gaussian_noise, weight_noise
+from ap2zoo.ops.arithmetic import Constant, as_constant, times, values_of, with_constant
 
 _VARIANCE_FLOOR = 1e-24
 DRAWS = ("randn", "randn_like", "normal")
-
-Constant = Weight | float
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ def follow(op: str, arguments: dict[str, Any], result: Shape) -> Normal | Step |
         op, first, second = ("add", second, first) if op == "rsub" else ("add", first, second)
         second = scaled(second, sign) if isinstance(second, Value) else _times(second, sign)
     elif op == "div" and isinstance(second, Weight | int | float) and not arguments.get("rounding_mode"):
-        op, second = "mul", _constant(torch.as_tensor(_values(second)).double().reciprocal())
+        op, second = "mul", as_constant(torch.as_tensor(values_of(second)).double().reciprocal())
     noise, other = (first, second) if isinstance(first, Normal) else (second, first)
     if isinstance(noise, Normal) and not noise.relative:
         match op, other:
@@ -63,7 +62,7 @@ def follow(op: str, arguments: dict[str, Any], result: Shape) -> Normal | Step |
                 scaled_noise: Normal = _times(noise, other)
                 return scaled_noise
             case "add", Weight() | int() | float():
-                mean = other if noise.mean == 0 else _constant(_values(noise.mean) + _values(other))
+                mean = other if noise.mean == 0 else as_constant(values_of(noise.mean) + values_of(other))
                 return replace(noise, mean=mean)
             case "add", Value() | Step() if other.shape == result:
                 return _added(other, noise)
@@ -75,29 +74,18 @@ def follow(op: str, arguments: dict[str, Any], result: Shape) -> Normal | Step |
     )
 
 
-def _values(constant: Constant) -> Any:
-    return constant.tensor if isinstance(constant, Weight) else constant
-
-
-def _constant(values: Any) -> Constant:
-    return Weight(None, values) if isinstance(values, torch.Tensor) and values.numel() > 1 else float(values)
-
-
 def _times(term: Any, factor: Constant) -> Any:
-    """A factor of 1 leaves a parameter itself, with its key."""
-    if isinstance(term, Normal):
-        std = term.std if term.relative else _times(term.std, factor)
-        return replace(term, mean=term.mean if term.mean == 0 else _times(term.mean, factor), std=std)
-    if 1 in (term, factor):
-        return factor if term == 1 else term
-    return _constant(_values(term) * _values(factor))
+    if not isinstance(term, Normal):
+        return times(term, factor)
+    std = term.std if term.relative else times(term.std, factor)
+    return replace(term, mean=term.mean if term.mean == 0 else times(term.mean, factor), std=std)
 
 
 def _spread(noise: Normal) -> tuple[dict[str, Any], dict[str, Any]]:
     """`std` as an attribute if it is one number, and otherwise as a weight."""
     if isinstance(noise.std, Weight) and noise.std.tensor.numel() > 1:
         return {}, {"std": noise.std}
-    return {"std": float(_values(noise.std))}, {}
+    return {"std": float(values_of(noise.std))}, {}
 
 
 def _node(op: str, x: Value | Step, noise: Normal, **more: float) -> Step:
@@ -107,12 +95,7 @@ def _node(op: str, x: Value | Step, noise: Normal, **more: float) -> Step:
 
 
 def _added(x: Value | Step, noise: Normal) -> Step:
-    shifted = x
-    if isinstance(noise.mean, Weight):
-        shifted = Step("scale", [x], {}, {"offset": noise.mean}, x.shape)
-    elif noise.mean:
-        shifted = scaled(x, offset=noise.mean)
-    return _node("gaussian_noise", shifted, noise)
+    return _node("gaussian_noise", with_constant(x, "offset", noise.mean, x.shape), noise)
 
 
 def _noisy_layer(op: str, arguments: dict[str, Any], result: Shape) -> Step:
@@ -132,9 +115,11 @@ def _noisy_layer(op: str, arguments: dict[str, Any], result: Shape) -> Step:
         output = Step("weight_noise", [output, *layer.inputs], attributes, weights, result)
     if bias := noises.get("bias"):
         along = (-1, 1, 1) if op == "conv2d" else (-1,)
-        std = torch.as_tensor(_values(bias.std) * (_values(bias.mean) if bias.relative else 1)).reshape(along)
+        std = torch.as_tensor(values_of(bias.std) * (values_of(bias.mean) if bias.relative else 1)).reshape(
+            along
+        )
         sizes = (*bias.sizes, *along[1:])
-        output = _node("gaussian_noise", output, Normal(0.0, _constant(std), sizes=sizes))
+        output = _node("gaussian_noise", output, Normal(0.0, as_constant(std), sizes=sizes))
     return output
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from ap2zoo.errors import ModelError
-from ap2zoo.ir.converters import op_name
+from ap2zoo.ir.converters import UnsupportedError, op_name
 from ap2zoo.ir.op import OPS, Layer, Op
 from ap2zoo.moments.activations import integrate
 from ap2zoo.moments.base import Moments, sliced
@@ -24,10 +24,6 @@ from ap2zoo.moments.base import Moments, sliced
 Program = dict[str, Any]
 
 _EXAMPLE_BATCH = 2
-
-
-class NoPrimitiveError(Exception):
-    """Its arguments are the ops that programs cannot call."""
 
 
 def _times(value: Any, factor: float) -> Any:
@@ -140,7 +136,7 @@ def record(
             calls.append([name, stored(arguments), keywords])
             numbers[node] = len(numbers)
     if unknown := sorted({name for name, _, _ in calls} - PRIMITIVES.keys()):
-        raise NoPrimitiveError(*unknown)
+        raise UnsupportedError(f"it or its rule uses {', '.join(unknown)}, which rules cannot")
     return {"calls": calls, "results": stored(output.args[0])}
 
 

@@ -94,24 +94,12 @@ def _select(input: Value, dim: int, index: int) -> Step:
     return Step("reshape", [_slice(input, dim, index, index + 1 or None)])
 
 
-@converts("unbind")
-def _unbind(input: Value, dim: int) -> list[Step | Value | None]:
-    return [
-        _select(input, dim, index) for index in range(input.shape[image_axis(dim, len(input.shape) + 1) - 1])
-    ]
-
-
-@converts("split", "split_with_sizes", "chunk")
-def _split(
-    input: Value,
-    dim: int,
-    split_size: int | list[int] = 0,
-    split_sizes: list[int] | None = None,
-    chunks: int = 0,
-) -> list[Step | Value | None]:
-    length = input.shape[image_axis(dim, len(input.shape) + 1) - 1]
-    sizes = split_sizes or split_size or math.ceil(length / chunks)
-    edges = [0, *accumulate(sizes)] if isinstance(sizes, list) else [*range(0, length, sizes), length]
+@converts("split", "split_with_sizes", "chunk", "unbind")
+def _split(input: Value, dim: int, result: list[Shape], **_: Any) -> list[Step | Value]:
+    axis = image_axis(dim, len(input.shape) + 1)
+    if len(result[0]) < len(input.shape):  # `unbind` drops the axis
+        return [_select(input, dim, index) for index in range(len(result))]
+    edges = [0, *accumulate(part[axis - 1] for part in result)]
     return [_slice(input, dim, start, end) for start, end in pairwise(edges)]
 
 

@@ -20,9 +20,8 @@ from ap2serve.tables.columns import Column
 from ap2serve.text import counted, listed
 from ap2zoo.data.options import DataOptions
 from ap2zoo.errors import ModelError
-from ap2zoo.frontends.pytorch.agreement import TOLERANCE
-from ap2zoo.frontends.pytorch.capture import class_scores, first_line, private_copy
-from ap2zoo.frontends.pytorch.draws import NoiseOff
+from ap2zoo.frontends.pytorch.agreement import TOLERANCE, own_scores
+from ap2zoo.frontends.pytorch.capture import private_copy
 from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.ir.anatomy import noise_sources
 from ap2zoo.ir.network import Network
@@ -147,12 +146,7 @@ def _check(model: nn.Module, network: Network, columns: Schema, rows: Rows) -> N
             "Insert some with ap2zoo.insert_dropout(model, 0.05), fine-tune, and export that copy."
         )
     inputs = columns.tensors(rows)[0][:_COMPARED_ROWS]
-    try:
-        with torch.random.fork_rng(devices=[]), NoiseOff():
-            expected = class_scores(private_copy(model).eval()(inputs.clone())).reshape(len(inputs), -1)
-    except Exception as error:  # the model's own code runs here
-        raise ModelError(f"The model fails in evaluation mode: {first_line(error)}") from error
-    gap = relative_error(ap1_outputs(network, inputs)["mean"].numpy(), expected.numpy())
+    gap = relative_error(ap1_outputs(network, inputs)["mean"].numpy(), own_scores(model, inputs).numpy())
     if not gap <= TOLERANCE:
         raise ModelError(
             f"Nothing was written, because the export is off by {gap:.2g} from the model in evaluation mode. The "

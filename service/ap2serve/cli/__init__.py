@@ -13,7 +13,7 @@ from ap2serve.errors import Ap2Error, install_command
 FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _GROUP = "ap2serve.commands"
-_FROM_EXTRAS = {"matplotlib", "onnxscript", "pyarrow", "ray", "safetensors", "torch", "tqdm"}
+_FROM_EXTRAS = {"matplotlib", "onnx_ir", "onnxscript", "pyarrow", "ray", "safetensors", "torch", "tqdm"}
 _BUILT_IN = ("serve", "predict", "select", "bench")
 # Listing the commands must not import them.
 _SUMMARIES = {

@@ -1,38 +1,36 @@
 """Reads a classifier's ONNX file."""
 
 import logging
-import math
 from collections.abc import Sequence
 from contextlib import suppress
-from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import torch
-from onnx import GraphProto, ModelProto, TensorProto, helper, inliner
+from onnx import GraphProto, TensorProto, inliner, numpy_helper
+from onnx_ir.passes import common as passes
 from torch import Tensor, nn
 
-from ap2serve.backend.devices import import_onnxruntime
 from ap2serve.bundle.op_definitions import OPSET
 from ap2serve.errors import DataError, OptionError
 from ap2serve.text import counted, listed
-from ap2zoo.errors import ModelError
+from ap2zoo.errors import ModelError, explained
 from ap2zoo.frontends.class_files import NAME_FIELDS, names_in
-from ap2zoo.frontends.onnx_files.last_layer import ENDINGS, LastLayer, last_layer, scores_behind
-from ap2zoo.frontends.onnx_files.stems import Feed, ImportedStem, all_nodes, float_value, sort_nodes, widen
-from ap2zoo.frontends.pytorch.trace import Traced
-from ap2zoo.frontends.source import LoadOptions, Source, explained
-from ap2zoo.ir.network import INPUT, Network, Node
+from ap2zoo.frontends.onnx_files.last_layer import Head, last_layer, scores_behind
+from ap2zoo.frontends.onnx_files.stems import Feed, ImportedStem
+from ap2zoo.frontends.pytorch.trace import Traced, trace_with_ending
+from ap2zoo.frontends.source import LoadOptions, Source
+from ap2zoo.ir.network import INPUT, Network
 from ap2zoo.ir.run import run_plain
-from ap2zoo.ops.opaque import GRAPH, STEM, as_weight, take_weights
-from ap2zoo.ops.pooling import window
+from ap2zoo.ir.symbols import IR_VERSION
+from ap2zoo.ops.opaque import STEM, quiet_session
 
 log = logging.getLogger(__name__)
 
-_CLASSIFIER = "classifier"
+_HALF = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _MAX_FILE_BYTES = 2**31  # protobuf's own limit
 _TOLERANCE = 1e-3
 _LEAST_SCALE = 1e-3  # onnxruntime's Sigmoid is off by 1e-7, however small its result
@@ -49,7 +47,7 @@ class OnnxClassifier(nn.Module):
         self.path, self.feed, self.output, self._edited = path, feed, output, edited
 
     def forward(self, images: Tensor) -> Tensor:
-        session, size = _quiet_session(self._edited or self.path), self.feed.batch or 1
+        session, size = quiet_session(self._edited or self.path), self.feed.batch or 1
         fed = images.permute(0, 2, 3, 1) if self.feed.channels_last else images
         fed = fed.round().byte() if self.feed.whole_levels else fed
         padded = np.resize(fed.numpy(), (-(-len(images) // size), size, *self.feed.shape))
@@ -60,96 +58,94 @@ class OnnxClassifier(nn.Module):
 def onnx_classifier(path: Path, options: LoadOptions) -> Source:
     if options.arguments or options.weights:
         raise OptionError(f"{path} holds its own weights, so it takes no --weights or --arg.")
-    original, layer, model, weights = _read(path, options.size)
-    feed, width = original.feed, None if layer.pool else layer.weight.shape[1]
+    model, is_edited = _read(path)
+    graph = model.graph
+    with explained(f"The last layer of {path} cannot be read"):
+        feed, scores = _feed(graph, path, options.size), scores_behind(_output(graph))
+        if not scores.is_graph_output():
+            graph.outputs.append(scores)
+            is_edited = True
+        edited = ir.to_proto(model).SerializeToString() if is_edited else None
+        original = OnnxClassifier(path, feed, str(scores.name), edited)
+        features, head = last_layer(scores, str(path))
     with explained(f"{path} cannot be converted to ONNX opset {OPSET}", f"Export it with opset {OPSET}."):
-        shapes = {name: weight.shape for name, weight in weights.items()}
-        stem = ImportedStem(model, shapes, feed, layer.features, width)
-    network = _checked(original, stem, {name: weights[name] for name in stem.weights}, layer)
-    supplied: dict[str, object] = {"input_shape": network.input_shape}
+        stem = ImportedStem(graph, feed, features, getattr(head.classifier, "in_features", None))
+    opaque, (rest, ending) = _checked(original, stem, head), trace_with_ending(head, stem.feature_shape)
+    nodes = (*opaque.nodes, replace(rest.nodes[0], inputs=(STEM,)), *rest.nodes[1:])
+    traced = Traced(Network(feed.image_shape, nodes, opaque.weights | rest.weights), ending)
+    supplied: dict[str, object] = {"input_shape": feed.image_shape}
     if feed.whole_levels:
         supplied |= {"mean": 0, "std": 1 / 255}
-    traced = Traced(
-        network, "sigmoid" if "Sigmoid" in layer.endings else "softmax" if layer.endings else None
-    )
-    return Source(path.name, original, supplied, _own_names(model, len(layer.bias)), imported=traced)
+    return Source(path.name, original, supplied, _own_names(model, *rest.output.shape), imported=traced)
 
 
-def _own_names(model: ModelProto, count: int) -> list[str] | None:
+def _own_names(model: ir.Model, count: int) -> list[str] | None:
     """From the metadata, where Ultralytics and others write them."""
-    for entry in model.metadata_props:
+    for key, text in model.metadata_props.items():
         with suppress(DataError):  # the field may mean something else, and --classes is then asked for
-            if entry.key.lower() in NAME_FIELDS and len(names := names_in(entry.value, entry.key)) in (
-                count,
-                max(count, 2),
-            ):
+            if key.lower() in NAME_FIELDS and len(names := names_in(text, key)) in (count, max(count, 2)):
                 return names
     return None
 
 
-def _read(
-    path: Path, size: tuple[int, int] | None
-) -> tuple[OnnxClassifier, LastLayer, ModelProto, dict[str, Tensor]]:
-    """The model comes without its large tensors, and the memory that held them is freed on return."""
+def _read(path: Path) -> tuple[ir.Model, bool]:
+    """In float32, and whether the file had anything in half precision."""
     with explained(
         f"{path} cannot be read as an ONNX model", "Is it whole, with its external data beside it?"
     ):
         if path.stat().st_size > _MAX_FILE_BYTES:
             raise ModelError(f"{path} is larger than the 2 GiB that an ONNX file can hold.")
-        model = onnx.load(path, "protobuf")
-        if not model.graph.node:
+        proto = onnx.load(path, "protobuf")
+        if not proto.graph.node:
             raise ValueError("it has no graph")
-        if model.functions:
-            model = inliner.inline_local_functions(model, convert_version=True)
-    graph = model.graph
-    foreign = {
-        f"{node.domain}.{node.op_type}" for node in all_nodes(graph) if node.domain not in ("", "ai.onnx")
-    }
+        if proto.functions:
+            proto = inliner.inline_local_functions(proto, convert_version=True)
+        for value in (*proto.graph.output, *proto.graph.value_info):
+            if not value.type.HasField("tensor_type"):  # onnx_ir cannot read the type of ZipMap's result
+                value.ClearField("type")
+        was_half, model = _widen(proto.graph), ir.from_proto(proto)
+        model.ir_version = max(model.ir_version, IR_VERSION)
+        passes.RemoveInitializersFromInputsPass()(model)  # old files list them as inputs too
+        passes.TopologicalSortPass()(model)  # onnxruntime's converter to float16 loses the order
+        passes.LiftConstantsToInitializersPass(size_limit=0)(model)  # some exporters keep weights in nodes
+        passes.ClearMetadataAndDocStringPass()(model)  # exporters' notes hold paths of the user's files
+    foreign = {f"{node.domain}.{node.op_type}" for node in model.graph.all_nodes() if node.domain}
     if foreign := foreign - {"ai.onnx.ml.ZipMap"}:
         raise ModelError(
             f"{path} uses ops that are not standard ONNX: {listed(sorted(foreign), 5)}. "
             "Give the file as it was exported, before any optimiser."
         )
-    with explained(f"The last layer of {path} cannot be read"):
-        is_edited = widen(graph)
-        feed, output = _feed(graph, path, size), _output(graph)
-        _lift_constants(graph)
-        sort_nodes(graph)
-        if (scores := scores_behind(graph, output)) not in [value.name for value in graph.output]:
-            graph.output.append(helper.make_empty_tensor_value_info(scores))
-            is_edited = True
-        model.ir_version = max(
-            model.ir_version, 4
-        )  # before that, every constant had to be listed as an input
-        original = OnnxClassifier(path, feed, scores, model.SerializeToString() if is_edited else None)
-        layer = last_layer(graph, scores, str(path))
-    weights = take_weights(graph)
-    for node in all_nodes(graph):  # exporters' notes hold paths of the user's files
-        node.ClearField("doc_string")
-        node.ClearField("metadata_props")
-    return original, layer, onnx.load_from_string(model.SerializeToString()), weights
+    return model, was_half
 
 
-def _lift_constants(graph: GraphProto) -> None:
-    """Some exporters keep weights and shapes in nodes."""
-    for index, node in reversed(list(enumerate(graph.node))):
-        if node.op_type == "Constant" and node.attribute[0].name == "value":
-            graph.initializer.append(node.attribute[0].t)
-            graph.initializer[-1].name = node.output[0]
-            del graph.node[index]
+def _widen(graph: GraphProto) -> bool:
+    """Makes all that is in half precision float32, and tells whether anything was."""
+    values = [value.type.tensor_type for value in (*graph.input, *graph.output, *graph.value_info)]
+    attributes = [attribute for node in graph.node for attribute in node.attribute]
+    tensors = [*graph.initializer, *(attribute.t for attribute in attributes)]
+    found = [_widen(attribute.g) for attribute in attributes if attribute.HasField("g")]
+    for tensor in (tensor for tensor in tensors if tensor.data_type in _HALF):
+        tensor.CopyFrom(
+            numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name)
+        )
+        found.append(True)
+    for value in (value for value in values if value.elem_type in _HALF):
+        value.elem_type = TensorProto.FLOAT
+        found.append(True)
+    for cast in (each for each in attributes if each.name in ("to", "dtype") and each.i in _HALF):
+        cast.i = TensorProto.FLOAT
+        found.append(True)
+    return any(found)
 
 
-def _feed(graph: GraphProto, path: Path, size: tuple[int, int] | None) -> Feed:
-    stored = {tensor.name for tensor in graph.initializer}  # old files list these as inputs too
-    inputs = [value for value in graph.input if value.name not in stored]
-    if len(inputs) != 1:
-        found = listed([value.name for value in inputs]) or "none"
+def _feed(graph: ir.Graph, path: Path, size: tuple[int, int] | None) -> Feed:
+    if len(graph.inputs) != 1:
+        found = listed([str(value.name) for value in graph.inputs]) or "none"
         raise ModelError(f"{path} must have one input, the images, and has {found}.")
-    name, kind = inputs[0].name, inputs[0].type.tensor_type
-    if kind.elem_type not in (TensorProto.FLOAT, TensorProto.UINT8):
-        found = TensorProto.DataType.Name(kind.elem_type).lower()
-        raise ModelError(f"{path} takes {found} images. Export it in float32.")
-    batch, *shape = [max(dim.dim_value, 0) for dim in kind.shape.dim] or [0]  # 0 is free
+    (images,) = graph.inputs
+    if images.dtype not in (ir.DataType.FLOAT, ir.DataType.UINT8):
+        raise ModelError(f"{path} takes {str(images.dtype).lower()} images. Export it in float32.")
+    batch, *shape = [max(dim, 0) if isinstance(dim, int) else 0 for dim in images.shape or [0]]  # 0 is free
     last = len(shape) == 3 and shape[0] not in (1, 3) and shape[2] in (1, 3)
     if len(shape) == 3 and not shape[0] and not last:
         shape[0] = 3
@@ -163,105 +159,41 @@ def _feed(graph: GraphProto, path: Path, size: tuple[int, int] | None) -> Feed:
     if size and any(own not in (0, given) for own, given in zip(shape[sides], size, strict=True)):
         raise OptionError(f"{path} takes {_written([batch, *shape])}, not images of {size[0]}×{size[1]}.")
     shape[sides] = size or shape[sides]
-    return Feed(name, tuple(shape), batch or None, last, kind.elem_type == TensorProto.UINT8)
+    return Feed(str(images.name), tuple(shape), batch or None, last, images.dtype == ir.DataType.UINT8)
 
 
 def _written(shape: Sequence[int]) -> str:
     return f"({', '.join(str(size or 'any') for size in shape)})"
 
 
-def _output(graph: GraphProto) -> str:
+def _output(graph: ir.Graph) -> ir.Value:
     """As for a module: the one called `logits`, or else the first that is no label, if there is one."""
-    names = [value.name for value in graph.output if value.type.tensor_type.elem_type == TensorProto.FLOAT]
-    return "logits" if "logits" in names else (names or [graph.output[0].name])[0]
+    floats = {value.name: value for value in graph.outputs if value.dtype == ir.DataType.FLOAT}
+    return floats.get("logits") or next(iter(floats.values()), graph.outputs[0])
 
 
-def _checked(
-    original: OnnxClassifier, stem: ImportedStem, weights: dict[str, Tensor], layer: LastLayer
-) -> Network:
-    """With the first form of the stem that gives the file's answers for a batch of another size."""
+def _checked(original: OnnxClassifier, stem: ImportedStem, head: Head) -> Network:
+    """The first form of the stem that gives the file's answers for a batch of another size."""
     count = 2 if original.feed.batch == 3 else 3
-    images = torch.rand(count, *stem.image_shape, generator=torch.Generator().manual_seed(0))
+    images = torch.rand(count, *original.feed.image_shape, generator=torch.Generator().manual_seed(0))
     # Each is brighter than the last, so that an answer in the wrong row shows.
     images *= torch.linspace(0.2, 1, count).view(-1, 1, 1, 1) * (255 if original.feed.whole_levels else 3)
     with explained(f"onnxruntime cannot run {original.path}"):
         expected = original(images)
-    if expected.shape[1] != len(layer.bias):
+    if expected.shape[1] != (classes := len(head.classifier.weight)):
         raise ModelError(
             f"{original.path} gives {counted(expected.shape[1], 'value')} for an image, from a last layer of "
-            f"{len(layer.bias)}. It must give one for each class."
+            f"{classes}. It must give one for each class."
         )
     scale = expected.abs().max().clamp_min(_LEAST_SCALE)
-    head = _head(stem.feature_shape, layer)
-    for candidate in stem.candidates():
+    for candidate, loops in stem.candidates():
         with suppress(Exception):  # a wrong shape can fail in onnxruntime or in torch
-            found = run_plain(head, {INPUT: _features(candidate, weights, images)})[head.output.name]
-            for ending in reversed(layer.endings):
-                found = ENDINGS[ending](found)
+            found = head(run_plain(candidate, {INPUT: images})[STEM])
             if found.shape == expected.shape and (found - expected).abs().max() <= _TOLERANCE * scale:
-                if candidate.functions:
+                if loops:
                     log.info("%s runs in batches of %d, in a loop.", original.path, original.feed.batch or 1)
-                return _network(
-                    stem, weights | {GRAPH: as_weight(candidate)}, head, "Sigmoid" in layer.endings
-                )
+                return candidate
     raise ModelError(
         f"{original.path} gives other answers once it is split at its last layer. "
         "It must have been exported in evaluation mode, and treat each image alone."
     )
-
-
-def _features(stem: ModelProto, weights: dict[str, Tensor], images: Tensor) -> Tensor:
-    """The weights are fed as inputs, which spares a copy of them."""
-    model = deepcopy(stem)
-    model.graph.input.extend(float_value(name, weight.shape) for name, weight in weights.items())
-    feeds = {name: value.numpy() for name, value in {stem.graph.input[0].name: images, **weights}.items()}
-    (features,) = _quiet_session(model.SerializeToString()).run(None, feeds)
-    return torch.from_numpy(features)
-
-
-def _quiet_session(model: Path | bytes) -> Any:
-    """Failures are raised, and not also printed."""
-    onnxruntime = import_onnxruntime()
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
-    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-
-
-def _head(feature_shape: tuple[int, ...], layer: LastLayer) -> Network:
-    """From the stem's row of features to the logits."""
-    nodes: list[Node] = []
-
-    def then(name: str, op: str, shape: Sequence[int], **fields: Any) -> None:
-        nodes.append(Node(name, op, (nodes[-1].name if nodes else INPUT,), tuple(shape), **fields))
-
-    keys = {role: f"{_CLASSIFIER}.{role}" for role in ("weight", "bias")}
-    weights = {keys["weight"]: torch.from_numpy(layer.weight), keys["bias"]: torch.from_numpy(layer.bias)}
-    if layer.pool:
-        names = {"stride": ("strides", 1), "padding": ("pads", 0), "dilation": ("dilations", 1)}
-        geometry = {ours: layer.attributes.get(key, [usual] * 2)[:2] for ours, (key, usual) in names.items()}
-        maps = torch.conv2d(torch.zeros(feature_shape), weights[keys["weight"]], **geometry).shape
-        then("maps", "reshape", feature_shape)
-        then(_CLASSIFIER, "conv2d", maps, attributes=geometry | {"groups": 1}, weights=keys)
-    else:
-        then(_CLASSIFIER, "linear", layer.bias.shape, weights=keys)
-    if layer.rectified:
-        then("relu", "leaky_relu", nodes[-1].shape, attributes={"alpha": 0.0})
-    if layer.pool:
-        whole = window(list(maps[1:]), list(maps[1:]), [0], False)
-        whole |= {"count_include_pad": True} if layer.pool == "avg_pool2d" else {}
-        then("pool", layer.pool, (maps[0], 1, 1), attributes=whole)
-        then("scores", "reshape", maps[:1])
-    return Network((math.prod(feature_shape),), tuple(nodes), weights)
-
-
-def _network(stem: ImportedStem, stem_weights: dict[str, Tensor], head: Network, sigmoid: bool) -> Network:
-    """As for a module, a final softmax is left to the bundle, and a final sigmoid stays."""
-    keys = {role: f"{STEM}/{role}" for role in stem_weights}
-    opaque = Node(
-        STEM, "opaque", (INPUT,), head.input_shape, {"largest_activation": stem.largest_activation}, keys
-    )
-    nodes = [opaque, replace(head.nodes[0], inputs=(STEM,)), *head.nodes[1:]]
-    if sigmoid:
-        nodes.append(Node("sigmoid", "sigmoid", (head.output.name,), head.output.shape))
-    weights = {keys[role]: weight for role, weight in stem_weights.items()}
-    return Network(stem.image_shape, tuple(nodes), weights | head.weights)

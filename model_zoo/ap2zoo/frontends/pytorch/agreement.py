@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ap2serve.bundle.preprocessing import Preprocessing
-from ap2zoo.errors import ModelError
-from ap2zoo.frontends.pytorch.capture import class_scores, first_line, private_copy
+from ap2zoo.errors import ModelError, explained
+from ap2zoo.frontends.pytorch.capture import class_scores, private_copy
 from ap2zoo.frontends.pytorch.draws import NoiseOff
 from ap2zoo.ir.anatomy import has_steps
 from ap2zoo.ir.network import INPUT, Network
@@ -33,7 +33,7 @@ def check_agreement(
 ) -> float:
     """The largest difference of a probability."""
     inputs = preprocessing.normalise(pixels)
-    scores = _scores(model, torch.tensor(inputs))
+    scores = own_scores(model, torch.tensor(inputs))
     recorder, recorded = recording(network)
     values = run_plain(recorded, {INPUT: recorder.input(INPUT, ["images", *network.input_shape])})
     session = cpu_session(recorder.finish("probe", {"logits": values[network.output.name]}))
@@ -54,14 +54,13 @@ def check_agreement(
     return gap
 
 
-def _scores(model: nn.Module, inputs: Tensor) -> Tensor:
+@torch.no_grad()
+def own_scores(model: nn.Module, inputs: Tensor) -> Tensor:
+    """A row for each input, with the model's noise off."""
     clone = private_copy(model)
     clone.eval()
-    try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]), NoiseOff():
-            return class_scores(clone(inputs)).float().reshape(len(inputs), -1)
-    except Exception as error:  # the model's own code runs here
-        raise ModelError(f"The model fails in evaluation mode: {first_line(error)}") from error
+    with explained("The model fails in evaluation mode"), torch.random.fork_rng(devices=[]), NoiseOff():
+        return class_scores(clone(inputs.clone())).float().reshape(len(inputs), -1)
 
 
 def _probabilities(logits: Tensor, scores: Tensor, outputs: Outputs) -> tuple[Tensor, Tensor]:

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils.parametrizations import _SpectralNorm
 
-from ap2zoo.errors import ModelError
-from ap2zoo.frontends.pytorch.draws import WholeDraws
-from ap2zoo.frontends.pytorch.multi_head import SeparateHeads
+from ap2zoo.errors import ModelError, explained, first_line
 from ap2zoo.frontends.pytorch.noise_from import QuietUntil, find_layer
+from ap2zoo.frontends.pytorch.stand_ins import StandIns
 
 EXAMPLE_BATCH = 2
 
@@ -49,13 +48,7 @@ def capture(
     )  # by tensor, so that the forward's signature does not matter
     any_batch[example] = {0: torch.export.Dim.DYNAMIC}
     try:
-        with (
-            torch.no_grad(),
-            WholeDraws(),
-            QuietUntil(clone, first_noisy, quiet),
-            SeparateHeads(),
-            warnings.catch_warnings(),
-        ):
+        with torch.no_grad(), QuietUntil(clone, first_noisy, quiet), StandIns(), warnings.catch_warnings():
             # Pruning and weight norm compute a weight in each pass, and the graph holds that computation.
             warnings.filterwarnings("ignore", "The tensor attribute.* assigned during export")
             program = torch.export.export(clone, (example,), dynamic_shapes=any_batch)
@@ -89,12 +82,10 @@ def deep_copy(model: nn.Module) -> nn.Module:
     kept = (
         value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor)
     )
-    try:
+    with explained("The model cannot be copied"):
         return copy.deepcopy(
             model, {id(value): value.detach().clone() for value in kept if not value.is_leaf}
         )
-    except Exception as error:
-        raise ModelError(f"The model cannot be copied: {first_line(error)}") from error
 
 
 def class_scores(output: Any) -> Tensor:
@@ -108,10 +99,6 @@ def class_scores(output: Any) -> Tensor:
     if isinstance(output, list | tuple) and output:
         return class_scores(output[0])
     raise ModelError(f"The model must return a tensor of logits, and returns a {type(output).__name__}.")
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def _why_not(model: nn.Module, example: Tensor, export_error: Exception) -> str:

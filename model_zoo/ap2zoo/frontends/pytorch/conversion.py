@@ -96,7 +96,8 @@ class Conversion:
             return self._ruled_op(call, shape)
         if op not in CONVERTERS:
             raise UnsupportedError("noise cannot be given a rule")
-        return convert(op, given, shape or ())
+        parts = call.meta["val"] if isinstance(call.meta["val"], list | tuple) else ()
+        return convert(op, given, shape or [tuple(part.shape[1:]) for part in parts])
 
     def _constant(self, call: fx.Node) -> Any:
         """Weights computed from weights, as by weight norm or a frozen batch norm."""

@@ -1,4 +1,4 @@
-"""What stands in for torch's random functions while a model is captured, or compared with its export."""
+"""What stands in for torch's random functions where a model's noise is to be off."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,28 +10,11 @@ from torch.overrides import TorchFunctionMode
 
 DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, torch.dropout, torch.feature_dropout)
 
-# Only ever traced, so it needs no kernel.
-torch.library.define(
-    "ap2::categorical", "(Tensor self, int dim) -> Tensor", tags=[torch.Tag.nondeterministic_seeded]
-)
-torch.library.register_fake("ap2::categorical", lambda logits, dim: torch.empty_like(logits))
-
 
 def attention_without_dropout(*args: Any, **kwargs: Any) -> Tensor:
     given = dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args, strict=False))
     given |= kwargs | {"dropout_p": 0.0}
     return F.scaled_dot_product_attention(**given)
-
-
-class WholeDraws(TorchFunctionMode):
-    """A hard `gumbel_softmax` is a dozen ops, and is captured as one."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if func is F.gumbel_softmax and kwargs["hard"]:
-            return torch.ops.ap2.categorical(args[0], kwargs["dim"])
-        return func(*args, **(kwargs or {}))
 
 
 class NoiseOff(TorchFunctionMode):

@@ -7,16 +7,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-import onnx
+import onnx_ir as ir
 import torch
-from torch import Tensor, fx
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+from torch import fx
 
 from ap2serve.bundle.op_definitions import OPSET
-from ap2zoo.errors import ModelError
+from ap2zoo.errors import ModelError, first_line
 from ap2zoo.frontends.pytorch import calls
-from ap2zoo.frontends.pytorch.capture import EXAMPLE_BATCH, Capture, first_line
-from ap2zoo.ir.network import INPUT, Network, Node
-from ap2zoo.ops.opaque import GRAPH, STEM, as_weight, take_weights
+from ap2zoo.frontends.pytorch.capture import EXAMPLE_BATCH, Capture
+from ap2zoo.ir.network import Network, Node
+from ap2zoo.ops.opaque import STEM, opaque_network, take_weights
 
 
 def with_opaque_stem(
@@ -24,12 +25,11 @@ def with_opaque_stem(
 ) -> Network:
     """`outputs` are the calls of `stem` that the rest reads, by node name. They leave it side by side in a row."""
     shapes = {name: calls.image_shape(call, captured) or () for name, call in outputs.items()}
-    module = _as_module(captured, stem, list(outputs.values()))
-    weights = _exported(module, network.input_shape)
-    sizes = (calls.values_per_image(call) for call in stem)
-    keys = {role: f"{STEM}/{role}" for role in weights}
-    row = (sum(map(math.prod, shapes.values())),)
-    nodes = [Node(STEM, "opaque", (INPUT,), row, {"largest_activation": max(*sizes, *row)}, keys)]
+    model = _exported(_as_module(captured, stem, list(outputs.values())), network.input_shape)
+    weights, row = take_weights(model.graph), (sum(map(math.prod, shapes.values())),)
+    sizes = map(calls.values_per_image, stem)
+    opaque = opaque_network(ir.to_proto(model), weights, network.input_shape, row, sizes)
+    nodes = list(opaque.nodes)
     start = 0
     for name, shape in shapes.items():
         span = {"axis": 1, "start": start, "stop": start + math.prod(shape), "step": 1}
@@ -38,7 +38,7 @@ def with_opaque_stem(
         nodes.append(Node(name, "reshape", (nodes[-1].name,), shape))
         start += math.prod(shape)
     rest = [node for node in network.nodes if node.name not in outputs]
-    stored = network.weights | {keys[role]: weight for role, weight in weights.items()}
+    stored = network.weights | opaque.weights
     return replace(network, nodes=(*nodes, *rest), weights=stored).ending_at(network.output.name)
 
 
@@ -60,7 +60,7 @@ def _as_module(captured: Capture, stem: Sequence[fx.Node], outputs: Sequence[fx.
     return fx.GraphModule(attributes, graph).eval()
 
 
-def _exported(module: fx.GraphModule, input_shape: Sequence[int]) -> dict[str, Tensor]:
+def _exported(module: fx.GraphModule, input_shape: Sequence[int]) -> ir.Model:
     example, batch = torch.zeros(EXAMPLE_BATCH, *input_shape), ({0: torch.export.Dim.DYNAMIC},)
     try:
         with _quiet(), torch.no_grad():
@@ -68,7 +68,7 @@ def _exported(module: fx.GraphModule, input_shape: Sequence[int]) -> dict[str, T
                 module, (example,), dynamic_shapes=batch, opset_version=OPSET, verbose=False
             )
         assert program is not None
-        model = program.model_proto
+        model = program.model
     except Exception as error:  # the exporter's errors share no base class
         cause: BaseException = error
         while isinstance(cause.__cause__, Exception) and cause.__cause__.__class__.__module__.startswith(
@@ -78,25 +78,9 @@ def _exported(module: fx.GraphModule, input_shape: Sequence[int]) -> dict[str, T
         raise ModelError(
             f"torch.onnx cannot export the layers before the first dropout: {first_line(cause)}"
         ) from error
-    nested = any(attribute.HasField("g") for node in model.graph.node for attribute in node.attribute)
-    if (
-        nested
-        or model.functions
-        or {entry.version for entry in model.opset_import if not entry.domain} != {OPSET}
-    ):
+    if any(True for _ in model.graph.subgraphs()) or model.functions or model.opset_imports[""] != OPSET:
         raise ModelError(f"The layers before the first dropout do not export as plain ONNX of opset {OPSET}.")
-    return _split(model)
-
-
-def _split(model: onnx.ModelProto) -> dict[str, Tensor]:
-    """The large tensors by name, and the rest of the model as bytes."""
-    graph = model.graph
-    weights = take_weights(graph)
-    # The exporter's notes hold paths of the user's files.
-    del graph.value_info[:], graph.metadata_props[:]
-    for item in (*graph.node, *graph.input, *graph.output, *graph.initializer):
-        item.ClearField("metadata_props")
-    return weights | {GRAPH: as_weight(model)}
+    return ClearMetadataAndDocStringPass()(model).model  # the exporter's notes hold paths of the user's files
 
 
 @contextmanager

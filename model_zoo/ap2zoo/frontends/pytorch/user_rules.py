@@ -6,10 +6,9 @@ from typing import Any, Literal, TypeVar, overload
 import torch
 from torch import Tensor, nn
 
-from ap2zoo.errors import ModelError
-from ap2zoo.frontends.pytorch.capture import first_line
+from ap2zoo.errors import ModelError, first_line
 from ap2zoo.ir.converters import Shape, Step, UnsupportedError, Value
-from ap2zoo.ops.programs import NoPrimitiveError, record
+from ap2zoo.ops.programs import record
 
 Formula = Callable[[Any, Tensor, Tensor], tuple[Tensor, Tensor]]
 Target = type[nn.Module] | Callable[..., Any] | str
@@ -78,8 +77,6 @@ def user_step(key: type[nn.Module] | str, layer: Callable[[Tensor], Tensor], x: 
             moments = record(lambda m, v: list(formula(layer, m.clone(), v.clone())), [x.shape] * 2, weights)
     except UnsupportedError:
         raise
-    except NoPrimitiveError as error:
-        raise UnsupportedError(f"it or its rule uses {', '.join(error.args)}, which rules cannot") from error
     except Exception as error:  # the user's code runs here
         raise UnsupportedError(f"its rule fails: {first_line(error)}") from error
     return Step("program", [x], {"plain": plain, "moments": moments}, dict(weights))

@@ -1,7 +1,4 @@
-"""What stands in for `nn.MultiheadAttention` while a model is captured.
-
-torch's own code merges the batch with the heads, and no rule can follow an image through that.
-"""
+"""What stands in for some of torch's functions while a model is captured, in terms that have rules."""
 
 import inspect
 import math
@@ -16,11 +13,19 @@ from torch.overrides import TorchFunctionMode
 
 _RARE = ("bias_k", "key_padding_mask", "static_k", "static_v")
 
+# Only ever traced, so it needs no kernel.
+torch.library.define(
+    "ap2::categorical", "(Tensor self, int dim) -> Tensor", tags=[torch.Tag.nondeterministic_seeded]
+)
+torch.library.register_fake("ap2::categorical", lambda logits, dim: torch.empty_like(logits))
 
-class SeparateHeads(TorchFunctionMode):
+
+class StandIns(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if func is F.gumbel_softmax and kwargs["hard"]:  # a dozen ops, which make one draw
+            return torch.ops.ap2.categorical(args[0], kwargs["dim"])
         if func is F.multi_head_attention_forward:
             bound = inspect.signature(func).bind(*args, **kwargs)
             bound.apply_defaults()
@@ -36,7 +41,7 @@ def _is_usual(given: SimpleNamespace) -> bool:
 
 
 def _attend(given: SimpleNamespace) -> tuple[Tensor, Tensor | None]:
-    """Takes and gives (tokens, batch, channels)."""
+    """On (tokens, batch, channels). torch's own code merges the batch with the heads, which no rule can follow."""
     separate = (given.q_proj_weight, given.k_proj_weight, given.v_proj_weight)
     projections = separate if given.use_separate_proj_weight else given.in_proj_weight.chunk(3)
     biases = [None] * 3 if given.in_proj_bias is None else given.in_proj_bias.chunk(3)

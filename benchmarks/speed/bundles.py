@@ -29,10 +29,10 @@ def untrained_module(architecture, shape, classes):
     """Batch norm has seen some noise, so that activations have the scale of a trained network's."""
     import torch
 
-    from ap2zoo.architectures import build
+    from ap2zoo.architectures import Plan, build
 
     torch.manual_seed(0)
-    module = build(architecture, shape, classes, 0.2)
+    module = build(architecture, Plan(shape, classes, 0.2))
     for layer in module.modules():
         if hasattr(layer, "momentum"):
             layer.momentum = None

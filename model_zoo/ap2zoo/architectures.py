@@ -14,8 +14,8 @@ class Plan(NamedTuple):
     input_shape: Sequence[int]
     classes: int
     dropout: float
-    width: float
-    batch_norm: bool
+    width: float = 1.0
+    batch_norm: bool | None = None  # None leaves it to the architecture
     channel_dropout: float = 0.0
 
     def widths(self, *counts: int) -> list[int]:
@@ -108,22 +108,14 @@ ARCHITECTURES = {
 }
 
 
-def build(
-    name: str,
-    input_shape: Sequence[int],
-    classes: int,
-    dropout: float,
-    width: float = 1.0,
-    batch_norm: bool | None = None,
-    channel_dropout: float = 0.0,
-) -> nn.Module:
+def build(name: str, plan: Plan) -> nn.Module:
     if name not in ARCHITECTURES:
         raise ModelError(
             f"There is no architecture {name!r}. Choose from {', '.join(ARCHITECTURES)}, "
             "or a pretrained backbone such as timm/resnet18.a1_in1k or hf/facebook/dinov2-small."
         )
     architecture = ARCHITECTURES[name]
-    if min(input_shape[1:]) < architecture.smallest_side:
+    if min(plan.input_shape[1:]) < architecture.smallest_side:
         raise ModelError(f"{name} needs images of {architecture.smallest_side} pixels a side. Raise --size.")
-    batch_norm = architecture.batch_norm if batch_norm is None else batch_norm
-    return architecture.build(Plan(input_shape, classes, dropout, width, batch_norm, channel_dropout))
+    batch_norm = architecture.batch_norm if plan.batch_norm is None else plan.batch_norm
+    return architecture.build(plan._replace(batch_norm=batch_norm))

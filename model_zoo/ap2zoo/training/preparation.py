@@ -82,10 +82,8 @@ def untrained(recipe: Recipe, shape: Sequence[int], classes: int) -> Network:
         (0, 0) if recipe.dropout_mode == "none" else (recipe.dropout, recipe.channel_dropout)
     )
     batch_norm = None if recipe.normalisation is None else recipe.normalisation == "batch"
-    model = architectures.build(
-        recipe.arch, shape, classes, dropout, recipe.width, batch_norm, channel_dropout
-    )
-    network = trace(model, shape)
+    plan = architectures.Plan(shape, classes, dropout, recipe.width, batch_norm, channel_dropout)
+    network = trace(architectures.build(recipe.arch, plan), shape)
     if recipe.normalisation == "analytic-init":
         return normalised(with_gains(network))
     return with_gains(network) if recipe.normalisation == "analytic" else network

@@ -198,6 +198,26 @@ def test_the_scores_are_found_behind_other_endings(ending, tmp_path):
     assert_exports_as(saved(nn.Sequential(convnet(), Apply(AFTER_THE_SCORES[ending])), tmp_path), convnet())
 
 
+def test_the_scores_are_found_behind_a_dictionary_of_them(tmp_path):
+    model = onnx.load(path := saved(nn.Sequential(convnet(), nn.Softmax(1)), tmp_path))
+    scores = model.graph.output.pop()
+    zipped = helper.make_node(
+        "ZipMap", [scores.name], ["all"], domain="ai.onnx.ml", classlabels_int64s=[0, 1, 2]
+    )
+    model.graph.node.append(zipped)
+    score = helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, [])
+    rows = helper.make_sequence_type_proto(helper.make_map_type_proto(onnx.TensorProto.INT64, score))
+    model.graph.output.append(helper.make_value_info("all", rows))
+    model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 1))
+    onnx.save(model, path)
+    assert_exports_as(path, convnet())
+
+
+def test_the_last_layer_may_be_the_only_one(tmp_path):
+    model = nn.Sequential(nn.Conv2d(3, 3, SHAPE[1:]), nn.Flatten())
+    assert_exports_as(saved(model, tmp_path), model)
+
+
 @pytest.mark.parametrize("fed", [torch.float16, torch.float32])
 def test_half_precision_weights_are_used_in_float32(fed, tmp_path):
     model = nn.Sequential(Apply(torch.Tensor.half), convnet().half())

@@ -56,7 +56,10 @@ def odd_network():
 @torch.no_grad()
 def test_ap1_equals_the_module_before_and_after_simplifying(name):
     torch.manual_seed(0)
-    model, x = with_random_norms(architectures.build(name, (1, 16, 17), 4, 0.2)), torch.randn(3, 1, 16, 17)
+    model, x = (
+        with_random_norms(architectures.build(name, architectures.Plan((1, 16, 17), 4, 0.2))),
+        torch.randn(3, 1, 16, 17),
+    )
     traced = trace(model, (1, 16, 17))
     for network in (traced, simplify(traced)):
         torch.testing.assert_close(run_plain(network, {INPUT: x})[network.output.name], model(x))

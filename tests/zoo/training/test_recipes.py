@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ap2serve.errors import OptionError
-from ap2zoo.architectures import build
+from ap2zoo.architectures import Plan, build
 from ap2zoo.data.sources import open_data
 from ap2zoo.errors import ModelError
 from ap2zoo.frontends.pytorch.trace import trace
@@ -69,7 +69,7 @@ def test_training_through_the_normalisation_learns_and_leaves_ordinary_layers(ba
 
 def test_all_cnn_has_the_published_size_and_width_scales_it():
     def parameters(width):
-        model = build("all-cnn", (3, 32, 32), 10, 0.2, width, batch_norm=False)
+        model = build("all-cnn", Plan((3, 32, 32), 10, 0.2, width, batch_norm=False))
         return sum(weight.numel() for weight in model.parameters())
 
     assert parameters(1) == 1_369_738

@@ -10,7 +10,7 @@ import numpy as np
 from ap2serve.bundle.files import resolve
 from ap2serve.bundle.image_manifest import Calibration
 from ap2serve.promises.conformal import threshold
-from ap2serve.serving.feedback import Feedback, judge
+from ap2serve.serving.feedback import MOST_LABELLED_CLASSES, tolerated_rates
 from ap2serve.tasks import open_bundle
 from ap2serve.tasks.classification import Classification
 from benchmarks.limits import Limits
@@ -31,13 +31,10 @@ def tolerated_misses(classes, images, coverage, per_class):
     manifest = open_bundle(resolve("mnist")).manifest.model_copy(
         update={"classes": names, "calibration": fitted}
     )
-    feedback = Feedback(
-        options={"coverage": coverage, "coverage_per_class": per_class},
-        predictions=[{"label": name, "prediction_set": [name]} for name in names],
-        labels=names,
+    rates = list(
+        tolerated_rates(SimpleNamespace(task=Classification(manifest)), coverage, per_class).values()
     )
-    verdict = judge(feedback, SimpleNamespace(name="simulated", task=Classification(manifest)))
-    return np.array(list(verdict.tolerated.values()))
+    return np.array(rates if per_class and classes <= MOST_LABELLED_CLASSES else [sum(rates)])
 
 
 def share_alerted(classes, images, feedback, *, per_class, coverage=0.95, bundles=1000, first_misses=None):

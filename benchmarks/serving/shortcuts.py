@@ -22,12 +22,11 @@ SWITCHES = f"""
     import signal
     from uvicorn.protocols.http.h11_impl import H11Protocol
     from ap2serve.http import middleware, protocol, server
-    shortcut, without = middleware.ShortcutMiddleware.handle, None
+    shortcut, without = middleware.SHORTCUT, None
     def switch(number, frame):
         global without
         without = {WITHOUT}[number - signal.SIGRTMIN]
-        passing = lambda self, *call: self.app(*call)
-        middleware.ShortcutMiddleware.handle = passing if without == "the shortcut" else shortcut
+        middleware.SHORTCUT = None if without == "the shortcut" else shortcut
     for place in range({len(WITHOUT)}):
         signal.signal(signal.SIGRTMIN + place, switch)
     server.HttpProtocol = lambda **given: (H11Protocol if without == "our protocol" else protocol.HttpProtocol)(**given)

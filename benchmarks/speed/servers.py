@@ -59,7 +59,13 @@ def mlserver(peers, folder, port, settings):
 def running(launch, port, folder, picture):
     """The URL, the first reply and the process id, once the server answers. Its workers end with it."""
     url, log = f"http://127.0.0.1:{port}{launch.path}", folder / "server.log"
-    environment = {**os.environ, "PYTHONPATH": str(PEERS), "OTEL_SDK_DISABLED": "true"}
+    paths = os.pathsep.join(filter(None, [str(PEERS), os.environ.get("PYTHONPATH")]))
+    environment = {
+        **os.environ,
+        "PYTHONPATH": paths,
+        "OTEL_SDK_DISABLED": "true",
+        "ORT_DISABLE_TELEMETRY": "1",
+    }
     with log.open("w") as output:
         server = subprocess.Popen(
             launch.command, cwd=folder, env=environment, stdout=output, stderr=output, process_group=0

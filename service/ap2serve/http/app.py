@@ -10,12 +10,10 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from ap2serve.http import feedback, openapi, predict, review, status, v2, web
-from ap2serve.http.errors import RequestError, reported
 from ap2serve.http.middleware import middleware_for
 from ap2serve.serving.service import Service
 from ap2serve.serving.settings import Settings
 from ap2serve.serving.worker import SupervisorChannel
-from ap2serve.text import quoted
 
 
 def create_app(settings: Settings, supervisor: SupervisorChannel | None = None) -> FastAPI:
@@ -36,34 +34,18 @@ def create_app(settings: Settings, supervisor: SupervisorChannel | None = None) 
         docs_url=None,
         redoc_url=None,
         lifespan=lifespan,
-        telemetry={
-            "tracing": False,
-            "metrics": False,
-            "logs": False,
-        },  # or each request looks for a collector
+        telemetry={"tracing": False, "metrics": False, "logs": False},  # or requests seek a collector
         middleware=middleware_for(service),
-        exception_handlers={HTTPException: _refuse_route, RequestValidationError: _refuse_parameter},
+        exception_handlers={HTTPException: _pass_on, RequestValidationError: _pass_on},
     )
     app.state.service = service
     for module in (predict, v2, feedback, review, status, web):
         app.routes.extend(module.router.routes)  # `include_router` would match each request twice
     app.mount("/static", web.files)
-    openapi.complete(app, with_keys=bool(settings.api_keys))
+    openapi.complete(app, with_keys=bool(settings.api_key))
     return app
 
 
-async def _refuse_parameter(request: Request, error: RequestValidationError) -> Response:
-    first = error.errors()[0]
-    return reported(request.scope, RequestError(f"{quoted(first['loc'][-1])} is invalid: {first['msg']}."))
-
-
-async def _refuse_route(request: Request, error: HTTPException) -> Response:
-    if error.status_code == 405:
-        message, code = f"This route does not take {request.method}. See /docs.", "method_not_allowed"
-    elif error.status_code == 404:
-        message, code = "There is no such route. See /docs.", "not_found"
-    else:
-        message, code = f"{error.detail}.", None
-    response = reported(request.scope, RequestError(message, status=error.status_code, code=code))
-    response.headers.update(error.headers or {})
-    return response
+async def _pass_on(_: Request, error: Exception) -> Response:
+    """To the middleware, so that FastAPI's own refusals take the shape of ours."""
+    raise error

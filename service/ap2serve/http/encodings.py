@@ -2,12 +2,16 @@
 
 import json
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import pybase64
+from pydantic import BaseModel, ValidationError
 
-from ap2serve.errors import ImageError, LimitError
+from ap2serve.errors import ImageError, LimitError, first_problem
 from ap2serve.http.errors import RequestError
+from ap2serve.text import quoted
+
+Body = TypeVar("Body", bound=BaseModel)
 
 # Not strict: a shell pastes base64 into a string with its line breaks unescaped.
 _DECODER = json.JSONDecoder(strict=False)
@@ -26,6 +30,15 @@ def parse_json_object(data: bytes, max_values: int, advice: str) -> dict[str, An
     if not isinstance(parsed, dict):
         raise RequestError("The JSON must be an object, in braces.", code="invalid_json")
     return parsed
+
+
+def validated(kind: type[Body], fields: object, advice: str = "", code: str | None = None) -> Body:
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        _, path, problem = first_problem(error)
+        message = f"The body is invalid at {quoted(path)}: {problem}. {advice}"
+        raise RequestError(message.strip(), code=code) from None
 
 
 def decode_base64(text: object, name: str, index: int) -> bytes:

@@ -2,19 +2,16 @@
 
 import base64
 import copy
-import io
 import re
 from typing import Any
 
 from fastapi import FastAPI
-from PIL import Image, ImageDraw
 from pydantic import BaseModel
 
+from ap2serve.bundle.files import DEFAULT_MODEL, resolve
 from ap2serve.http.errors import ErrorReply
-from ap2serve.http.tensors import InferenceRequest
 from ap2serve.inference.options import OPTIONS, Options
 from ap2serve.methods import Method
-from ap2serve.serving.feedback import Feedback
 from ap2serve.serving.registry import Registry
 
 Json = dict[str, Any]
@@ -30,6 +27,7 @@ _ERRORS = {
     504: "The deadline passed, or is too short for the work.",
 }
 _BINARY = {"type": "string", "format": "binary"}
+_NESTED_SCHEMAS: Json = {}  # those that the bodies of `json_body` refer to
 
 
 def errors(*statuses: int) -> dict[int | str, Json]:
@@ -37,12 +35,9 @@ def errors(*statuses: int) -> dict[int | str, Json]:
 
 
 def json_body(kind: type[BaseModel]) -> Json:
-    return {
-        "requestBody": {
-            "required": True,
-            "content": {"application/json": {"schema": kind.model_json_schema()}},
-        }
-    }
+    schema = kind.model_json_schema(ref_template="#/components/schemas/{model}")
+    _NESTED_SCHEMAS.update(schema.pop("$defs", {}))
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
 def path_parameters(path: str) -> list[Json]:
@@ -60,9 +55,7 @@ def complete(app: FastAPI, with_keys: bool) -> None:
     def document() -> Json:
         spec = copy.deepcopy(FastAPI.openapi(app))
         _add_examples(spec["paths"], app.state.service.registry)
-        for body in (InferenceRequest, Feedback):
-            schema = body.model_json_schema(ref_template="#/components/schemas/{model}")
-            spec["components"]["schemas"] |= schema.pop("$defs") | {body.__name__: schema}
+        spec["components"]["schemas"] |= _NESTED_SCHEMAS
         if with_keys:
             spec["components"]["securitySchemes"] = {"apiKey": {"type": "http", "scheme": "bearer"}}
             spec["security"] = [{"apiKey": []}]
@@ -77,9 +70,11 @@ def _add_examples(paths: Json, registry: Registry) -> None:
     model = min(newest, key=lambda model: (model.task.reads != "image", model.name != registry.default))
     named: Json = {"model": model.name, "version": model.version}
     options = model.task.plain_options(Method.AP2).model_dump(exclude_defaults=True) | {"method": Method.AP2}
-    tensor = {"name": "image", "datatype": "BYTES", "shape": [1], "data": [_IMAGE]}
+    # A built-in picture, since the document needs no key and a model's own samples may be private.
+    image = base64.b64encode(sorted(resolve(DEFAULT_MODEL).glob("sample-*.png"))[1].read_bytes()).decode()
+    tensor = {"name": "image", "datatype": "BYTES", "shape": [1], "data": [image]}
     bodies = {
-        "predict": {"images": [_IMAGE], "model": model.name, **options},
+        "predict": {"images": [image], "model": model.name, **options},
         "infer": {"inputs": [tensor], "parameters": options},
         # With no true label, trying it counts nothing.
         "feedback": {**named, "predictions": [{"label": model.task.output_names[0]}], "labels": [None]},
@@ -104,15 +99,7 @@ def _option_schemas() -> dict[str, Json]:
     return schemas
 
 
-def _example_image() -> str:
-    """A drawing of trousers, in base64."""
-    image, file = Image.new("L", (28, 28)), io.BytesIO()
-    ImageDraw.Draw(image).polygon([(9, 0), (18, 0), (19, 27), (16, 27), (14, 8), (12, 27), (9, 27)], fill=200)
-    image.save(file, "PNG")
-    return base64.b64encode(file.getvalue()).decode()
-
-
-_OPTIONS, _IMAGE = _option_schemas(), _example_image()
+_OPTIONS = _option_schemas()
 _FILES = {"type": "array", "items": _BINARY, "minItems": 1, "description": "Image files."}
 _IMAGES = {"type": "array", "items": {"type": "string"}, "minItems": 1, "description": "Files in base64."}
 
@@ -143,5 +130,3 @@ PREDICT: Json = {
     },
 }
 INFER_REPLIES = errors(*_ERRORS) | {200: {"content": {"application/octet-stream": {"schema": _BINARY}}}}
-_INFERENCE = {"application/json": {"schema": {"$ref": "#/components/schemas/InferenceRequest"}}}
-INFER: Json = {"requestBody": {"required": True, "content": _INFERENCE}}

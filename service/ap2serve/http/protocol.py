@@ -9,7 +9,6 @@ import asyncio
 import os
 import time
 from http import HTTPStatus
-from operator import attrgetter
 from typing import Any, cast
 
 import httptools
@@ -17,7 +16,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from ap2serve.errors import Ap2Error
 from ap2serve.http.errors import RequestError, error_response
-from ap2serve.http.middleware import request_id_for, route_pattern
+from ap2serve.http.middleware import request_id_for, route_path, route_pattern
 from ap2serve.serving.admission import QUEUE_FULL
 from ap2serve.serving.deadlines import OverloadError
 
@@ -38,44 +37,34 @@ _SHED_HEAD, _SHED_BODY = _reply(OverloadError(QUEUE_FULL))
 class HttpProtocol(HttpToolsProtocol):
     """uvicorn alone would buffer an endless header, and wait for ever for an unfinished one."""
 
-    _heads = 0  # complete ones, on this connection
     _head_bytes: int | None = 0  # None while a body arrives
-    _head_timer: asyncio.TimerHandle | None = None
     _skipped = False  # the current request was shed, or is to be parsed again
-    _active_at = 0.0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(cast(asyncio.Transport, _JoiningTransport(transport, self.loop)))
-        self._active_at = time.monotonic()
         self._await_head()
         if os.name == "posix" and len(self.connections) > os.sysconf("SC_OPEN_MAX") - _SPARE_FILES > 0:
             self._make_room()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_timer()
+        self._unset_keepalive_if_required()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        heads, head_bytes = self._heads, self._head_bytes
-        self._active_at = time.monotonic()
-        self._unset_keepalive_if_required()
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)  # this stands only if all of `data` turns out to be head
         try:
             self._parse(data)
         except httptools.HttpParserError:
-            self._refuse(
-                RequestError("The request is not valid HTTP/1.1. Look for unescaped spaces in the URL.")
-            )
-        self._await_head()
-        if head_bytes is not None and self._heads == heads:  # all of `data` was head
-            self._head_bytes = head_bytes + len(data)
-            if self._head_bytes > MAX_HEAD_BYTES:
-                message = f"The URL and headers are over {MAX_HEAD_BYTES} bytes. Send images in the body."
-                self._refuse(RequestError(message, status=431, code="headers_too_large"))
+            message = "The request is not valid HTTP/1.1. Look for unescaped spaces in the URL."
+            self._refuse(RequestError(message))
+        if (self._head_bytes or 0) > MAX_HEAD_BYTES:
+            message = f"The URL and headers are over {MAX_HEAD_BYTES} bytes. Send images in the body."
+            self._refuse(RequestError(message, status=431, code="headers_too_large"))
 
     def on_headers_complete(self) -> None:
-        self._heads += 1
         self._head_bytes = None
-        self._stop_timer()
+        self._unset_keepalive_if_required()
         self._skipped = self.parser.should_upgrade() or self._shed()
         if not self._skipped:
             super().on_headers_complete()
@@ -107,8 +96,8 @@ class HttpProtocol(HttpToolsProtocol):
     def _make_room(self) -> None:
         """Closes the connection that has been idle longest, so that probes and new clients still get in."""
         others = cast(set[HttpProtocol], self.connections)
-        idle = min((other for other in others if other._is_between_requests()), key=attrgetter("_active_at"))
-        others.discard(idle)
+        closing_times = {other: timer.when() for other in others if (timer := other.timeout_keep_alive_task)}
+        others.discard(idle := min(closing_times, key=closing_times.__getitem__))
         idle._refuse(OverloadError("The server has too many connections. Try again shortly."))
 
     def _shed(self) -> bool:
@@ -120,9 +109,10 @@ class HttpProtocol(HttpToolsProtocol):
         self.transport.writelines(
             (_SHED_HEAD, b"x-request-id: %s\r\n" % request_id_for(self.headers), _SHED_BODY)
         )
-        path = self.url.partition(b"?")[0].decode("latin-1").removeprefix(service.settings.root_path)
+        path = route_path(self.url.partition(b"?")[0].decode("latin-1"), service.settings.root_path)
         service.metrics.requests(route_pattern(app, path), 503).inc()
         service.metrics.errors("overloaded").inc()
+        self._await_head()
         return True
 
     def _is_plain(self) -> bool:
@@ -130,27 +120,19 @@ class HttpProtocol(HttpToolsProtocol):
         return (
             self.parser.get_http_version() == "1.1"
             and self.parser.should_keep_alive()
-            and self._is_between_requests()
+            and (self.cycle is None or self.cycle.response_complete)
             and all(name != b"origin" for name, _ in self.headers)  # a browser needs the CORS headers
             and not (self.expect_100_continue or self.flow.write_paused)
             and time.monotonic() < self.deadline
         )
-
-    def _is_between_requests(self) -> bool:
-        return self.cycle is None or self.cycle.response_complete
 
     def _refuse(self, error: Ap2Error) -> None:
         self.transport.write(b"connection: close\r\n".join(_reply(error)))
         self.transport.close()
 
     def _await_head(self) -> None:
-        if self._head_timer is None and self._is_between_requests():
-            self._head_timer = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
-
-    def _stop_timer(self) -> None:
-        if self._head_timer is not None:
-            self._head_timer.cancel()
-            self._head_timer = None
+        """uvicorn starts this timer after each reply. Here only a whole head stops it, and not any byte."""
+        self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
 
 
 class _JoiningTransport:

@@ -6,12 +6,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 from fastapi import APIRouter, Path, Query, Request, Response
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from ap2serve.bundle.preprocessing import Preprocessing
-from ap2serve.errors import first_problem
 from ap2serve.http import openapi
-from ap2serve.http.encodings import parse_json_object
+from ap2serve.http.encodings import Body, parse_json_object, validated
 from ap2serve.http.errors import RequestError
 from ap2serve.http.exchange import received, service_of
 from ap2serve.images.formats import open_image
@@ -23,7 +22,6 @@ if TYPE_CHECKING:
     from ap2serve.serving.reviews import Reviews
 
 T = TypeVar("T")
-Body = TypeVar("Body", bound=BaseModel)
 
 _ERRORS = openapi.errors(401, 404, 503) | {"4XX": openapi.errors(400)[400]}  # or FastAPI lists a 422
 router = APIRouter(tags=["Review"], responses=_ERRORS)
@@ -134,8 +132,4 @@ async def _body(request: Request, kind: type[Body]) -> Body:
     """FastAPI would read it with no limit on its size or its time."""
     async with received(request) as (body, _):
         advice = f"Send a JSON object with {', '.join(kind.model_fields)}."
-        try:
-            return kind.model_validate(parse_json_object(body, 100, advice))
-        except ValidationError as error:
-            _, path, problem = first_problem(error)
-            raise RequestError(f"The body is invalid at {path}: {problem}. {advice}") from None
+        return validated(kind, parse_json_object(body, 100, advice), advice)

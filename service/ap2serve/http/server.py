@@ -39,7 +39,7 @@ def run_server(settings: Settings) -> None:
     # Bound at once, to report a taken port; it accepts connections only when the models are warm.
     with _bind(settings.host, settings.port) as listener:
         is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-        settings = replace(settings, built_in_only=not (is_local or settings.api_keys or settings.no_auth))
+        settings = replace(settings, built_in_only=not (is_local or settings.api_key or settings.no_auth))
         _check_store(settings)
         _announce_keys(settings, is_local)
         if settings.workers == 1:
@@ -169,8 +169,8 @@ def _check_store(settings: Settings) -> None:
 
 
 def _announce_keys(settings: Settings, is_local: bool) -> None:
-    if settings.api_keys:
-        log(logging.INFO, "API keys are required", keys=len(set(settings.api_keys)))
+    if settings.api_key:
+        log(logging.INFO, "API keys are required", keys=len(set(settings.api_key)))
     else:
         reach = "on this machine" if is_local else f"who can reach {settings.host}"
         risk = f"Anyone {reach} can use the server. Set --api-key to prevent that."

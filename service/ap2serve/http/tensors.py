@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, StrictInt, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, StrictInt, model_validator
 
-from ap2serve.errors import ImageError, first_problem
-from ap2serve.http.encodings import decode_base64, parse_json_object
+from ap2serve.errors import ImageError
+from ap2serve.http.encodings import decode_base64, parse_json_object, validated
 from ap2serve.http.errors import RequestError
 from ap2serve.inference.options import Options
 from ap2serve.inference.task import Task
@@ -123,17 +123,13 @@ class InferenceResponse(BaseModel):
 
 
 def parse_request(
-    body: bytes, header_length: bytes | None, task: Task, max_images: int
+    body: bytes, header_length: str | None, task: Task, max_images: int
 ) -> tuple[InferenceRequest, list[Upload] | NDArray[np.float32]]:
-    if header_length and not (header_length.isdigit() and int(header_length[:20]) <= len(body)):
+    if header_length and not (header_length.isdecimal() and int(header_length[:20]) <= len(body)):
         raise RequestError(f"{HEADER_LENGTH} must be a number of bytes within the body's {len(body)}.")
     split = int(header_length[:20]) if header_length else len(body)
     fields = parse_json_object(body[:split], MAX_JSON_VALUES, "Send the tensor as binary data.")
-    try:
-        request = InferenceRequest.model_validate(fields)
-    except ValidationError as error:
-        problem = first_problem(error)
-        raise RequestError(f"{quoted(problem.path)}: {problem.message}.") from None
+    request = validated(InferenceRequest, fields)
     tensor, binary = request.inputs[0], memoryview(body)[split:]
     declared = tensor.parameters.binary_data_size if tensor.parameters else None
     if (declared is None) == (tensor.data is None):

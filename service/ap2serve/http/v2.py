@@ -87,10 +87,7 @@ async def infer(request: Request) -> Response:
 
     A regression model takes rows of a table as `input`, and gives `mean`, `variance` and `interval`.
     """
-    service, header_length = (
-        service_of(request),
-        dict(request.scope["headers"]).get(HEADER_LENGTH.lower().encode()),
-    )
+    service, header_length = service_of(request), request.headers.get(HEADER_LENGTH)
     async with received(request) as (body, deadline):
         model = _model(request)
         message, inputs = await service.decoder.run(
@@ -121,7 +118,7 @@ for _path in (_MODEL, _VERSION):
         f"{_path}/infer",
         response_model=InferenceResponse,
         responses=openapi.INFER_REPLIES,
-        openapi_extra=_named | openapi.INFER,
+        openapi_extra=_named | openapi.json_body(InferenceRequest),
     )(infer)
 
 

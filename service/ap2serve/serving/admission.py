@@ -1,12 +1,12 @@
-"""The one place that admits work or refuses it: for its size, for lack of room, or for lack of time."""
+"""Admitting work, or refusing it for its size, or for lack of room."""
 
 import asyncio
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from ap2serve.errors import ImageError, LimitError, OptionError
 from ap2serve.inference.options import Options
-from ap2serve.serving.deadlines import Deadline, Forecast, OverloadError
+from ap2serve.serving.deadlines import OverloadError
 from ap2serve.serving.metrics import Metrics
 from ap2serve.serving.settings import Settings
 from ap2serve.text import counted
@@ -22,9 +22,9 @@ class Admission:
 
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
         self.queue_depth = 0
-        self._settings, self._metrics = settings, metrics
+        self._settings = settings
         self._sampling_depth = self._expected = self._body_bytes = 0
-        self._forecast = Forecast()
+        metrics.queue_depth.set_function(lambda: self.queue_depth)
         metrics.queue_capacity.set(settings.max_queue)
 
     def expect(self) -> bool:
@@ -54,9 +54,8 @@ class Admission:
         finally:
             self._body_bytes -= held
 
-    @contextmanager
-    def inference(self, count: int, options: Options, deadline: Deadline) -> Iterator[Forecast]:
-        """Admits `count` images or rows. The forecast ends the request once it is bound to be late."""
+    def inference(self, count: int, options: Options) -> AbstractContextManager[None]:
+        """Admits `count` images or rows."""
         if count == 0:
             raise ImageError(
                 "The request has no image. Send files in the field `file`, one image as the body, "
@@ -70,8 +69,7 @@ class Admission:
                 f"{self._settings.max_samples}. Ask for fewer, or raise --max-samples.",
                 code="too_many_samples",
             )
-        with self.slot(sampling=options.samples > 0), self._forecast.following(deadline):
-            yield self._forecast
+        return self.slot(sampling=options.samples > 0)
 
     @contextmanager
     def slot(self, *, sampling: bool = False) -> Iterator[None]:
@@ -79,16 +77,13 @@ class Admission:
         self._check_room()
         if sampling and self._sampling_depth >= max(1, self._settings.max_queue // 2):
             raise OverloadError("The queue for mc-N is full. Try again shortly, or use ap2.")
-        self._count(1, sampling)
+        self.queue_depth += 1
+        self._sampling_depth += sampling
         try:
             yield
         finally:
-            self._count(-1, sampling)
-
-    def _count(self, change: int, sampling: bool) -> None:
-        self.queue_depth += change
-        self._sampling_depth += change * sampling
-        self._metrics.queue_depth.set(self.queue_depth)
+            self.queue_depth -= 1
+            self._sampling_depth -= sampling
 
     def _check_room(self) -> None:
         if self.queue_depth >= self._settings.max_queue:

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -34,37 +35,33 @@ class _Job:
     inputs: Inputs
     key: Hashable  # jobs with equal keys may share a batch
     future: asyncio.Future[Answers]
-    photo: bool
     queued_at: float = field(default_factory=time.perf_counter)
 
 
 class Batcher:
-    """Runs jobs on a thread of its own, oldest first. A job whose caller was cancelled is dropped.
+    """Runs jobs on threads of its own, oldest first. A job whose caller was cancelled is dropped."""
 
-    Photos and other inputs take turns to lead a batch, so a backlog of one kind never holds up the other.
-    """
-
-    def __init__(self, name: str, max_batch: int, metrics: Metrics, watchdog: Watchdog) -> None:
+    def __init__(self, name: str, threads: int, max_batch: int, metrics: Metrics, watchdog: Watchdog) -> None:
         self._max_batch = max_batch
         self._metrics, self._watchdog = metrics, watchdog
         self._seconds_an_image: WeakKeyDictionary[Model, tuple[float, ...]] = WeakKeyDictionary()
-        self._photo_led = False
         self._jobs: deque[_Job] = deque()
         self._changed = threading.Condition(threading.Lock())
         self._closed = False
-        self._thread = threading.Thread(target=self._work, name=name, daemon=True)
-        self._thread.start()
+        self._threads = [threading.Thread(target=self._work, name=name, daemon=True) for _ in range(threads)]
+        for thread in self._threads:
+            thread.start()
 
     def batch_limit(self, model: Model) -> int:
         """By the best of the last few batches, so that one slow pass does not shrink the next."""
         least_s = min(self._seconds_an_image.get(model, ()), default=0)
         return max(1, min(self._max_batch, int(_BATCH_S / least_s))) if least_s else self._max_batch
 
-    async def submit(self, model: Model, options: Options, inputs: Inputs, *, photo: bool = False) -> Answers:
+    async def submit(self, model: Model, options: Options, inputs: Inputs) -> Answers:
         future: asyncio.Future[Answers] = asyncio.get_running_loop().create_future()
         # Sampling fills its own batches, and runs alone so that it can be stopped alone.
         shared = (model, inputs.dtype, options.batch_key)
-        job = _Job(model, options, inputs, future if options.samples else shared, future, photo)
+        job = _Job(model, options, inputs, future if options.samples else shared, future)
         with self._changed:
             self._jobs.append(job)
             self._changed.notify()
@@ -78,8 +75,9 @@ class Batcher:
     def close(self) -> None:
         with self._changed:
             self._closed = True
-            self._changed.notify()
-        self._thread.join(5)  # it may be stuck
+            self._changed.notify_all()
+        for thread in self._threads:
+            thread.join(5 / len(self._threads))  # it may be stuck
 
     def _work(self) -> None:
         while not self._closed:
@@ -118,14 +116,12 @@ class Batcher:
             self._seconds_an_image[model] = (sum(answers.timings_ms.values()) / 1000 / size, *earlier[:7])
 
     def _take_batch(self) -> list[_Job]:
-        batch = [next((job for job in self._jobs if job.photo != self._photo_led), self._jobs[0])]
-        self._jobs.remove(batch[0])
-        self._photo_led = batch[0].photo
+        batch = [self._jobs.popleft()]
         room = self.batch_limit(batch[0].model) - len(batch[0].inputs)
         passed_over = []
         while self._jobs and room > 0:
             job = self._jobs.popleft()
-            if job.key == batch[0].key and job.photo == batch[0].photo and len(job.inputs) <= room:
+            if job.key == batch[0].key and len(job.inputs) <= room:
                 batch.append(job)
                 room -= len(job.inputs)
             else:
@@ -148,12 +144,8 @@ class Batcher:
             return [outcome for job in batch for outcome in self._run([job], cancelled)]
         if len(batch) == 1:
             return [answers]
-        outcomes: list[Answers | Exception] = []
-        start = 0
-        for job in batch:
-            outcomes.append(answers.rows(start, start + len(job.inputs)))
-            start += len(job.inputs)
-        return outcomes
+        ends = accumulate((len(job.inputs) for job in batch), initial=0)
+        return [answers.rows(start, stop) for start, stop in pairwise(ends)]
 
 
 def _deliver(batch: list[_Job], outcomes: list[Answers | Exception]) -> None:

@@ -3,8 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
 
 from ap2serve.errors import Ap2Error
 
@@ -34,11 +33,10 @@ class Deadline:
     def __init__(self, seconds: float) -> None:
         self.seconds, self.started = seconds, time.perf_counter()
         self.timeout = asyncio.timeout(seconds)
-        self._at = time.monotonic() + seconds
         self._reason: Ap2Error | None = None
 
     def left_s(self) -> float:
-        return self._at - time.monotonic()
+        return self.started + self.seconds - time.perf_counter()
 
     def end(self, reason: Ap2Error) -> None:
         if not self.timeout.expired():
@@ -84,18 +82,11 @@ class Forecast:
         self._kinds: dict[Deadline, Hashable] = {}
         self._reviewing = False
 
-    @contextmanager
-    def following(self, request: Deadline) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            self._leave(request)
-
     def enter(self, request: Deadline, kind: Hashable, images: int) -> None:
         """Puts a request in the line for `kind`, out of any other. Raises if it would be late there."""
         if self._kinds.get(request) == kind:
             return
-        self._leave(request)
+        self.leave(request)
         line = self._lines.get(kind) or _Line()
         if pace := line.seconds_an_image():
             ahead = min(sum(line.images_left.values()), images * len(line.images_left))
@@ -110,7 +101,7 @@ class Forecast:
         line.images_left[request] -= images
         line.advance(images)
 
-    def _leave(self, request: Deadline) -> None:
+    def leave(self, request: Deadline) -> None:
         if (kind := self._kinds.pop(request, None)) is not None:
             del self._lines[kind].images_left[request]
             if not self._lines[kind].images_left:

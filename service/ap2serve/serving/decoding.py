@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from ap2serve.bundle.preprocessing import Preprocessing
@@ -71,37 +72,19 @@ class Decoder:
     async def small(
         self, uploads: Sequence[Upload], span: range, preprocessing: Preprocessing
     ) -> list[Picture]:
-        """The small pictures with which `span` begins. There are none if the first is a photo."""
-        done: list[Picture] = []
-
-        def take_turn(max_pixels: float, turn_s: float) -> bool:
-            """False if it stopped at a larger picture."""
-            end = time.perf_counter() + turn_s
-            for index in span[len(done) :]:
-                if (picture := self._decode(uploads, index, preprocessing, max_pixels)) is None:
-                    return False
-                done.append(picture)
-                if time.perf_counter() >= end:
-                    break
-            return True
-
-        first = uploads[span[0]].data
+        """The small pictures with which `span` begins, for one turn. There are none if the first is a photo."""
+        first, turn = uploads[span[0]].data, partial(self._take_turn, uploads, span, preprocessing)
         if len(span) == 1 and len(first) <= _INLINE_BYTES and first.startswith(_INLINE_SIGNATURES):
             await self._inline.wait_for_turn()
-            take_turn(_INLINE_PIXELS, 0)
-        while len(done) < len(span) and await self._on(self._small, take_turn, _SMALL_PIXELS, _TURN_S):
-            pass
-        return done
+            if pictures := turn(_INLINE_PIXELS):
+                return pictures
+        return await self._on(self._small, turn, _SMALL_PIXELS)
 
     async def photo(self, uploads: Sequence[Upload], index: int, preprocessing: Preprocessing) -> Picture:
         """One picture of any size."""
-        picture = await self._on(
-            self._ordinary, self._decode, uploads, index, preprocessing, _ORDINARY_PIXELS
-        )
-        if picture is None:
-            picture = await self._on(self._large, self._decode, uploads, index, preprocessing, math.inf)
-        assert picture is not None
-        return picture
+        turn = partial(self._take_turn, uploads, range(index, index + 1), preprocessing)
+        ordinary = await self._on(self._ordinary, turn, _ORDINARY_PIXELS)
+        return (ordinary or await self._on(self._large, turn, math.inf))[0]
 
     async def run(self, work: Callable[[], T], size_bytes: int) -> T:
         """Parses or writes a body: on the event loop if it is small, otherwise on a thread."""
@@ -120,13 +103,21 @@ class Decoder:
 
         return await asyncio.get_running_loop().run_in_executor(lane, watched)
 
-    def _decode(
-        self, uploads: Sequence[Upload], index: int, preprocessing: Preprocessing, max_pixels: float
-    ) -> Picture | None:
-        name, data = uploads[index]
-        try:
-            image = open_image(io.BytesIO(data), name, self._max_megapixels)
-            return decode(image, preprocessing, name) if pixels_held(image) <= max_pixels else None
-        except Ap2Error as error:
-            error.index = index
-            raise
+    def _take_turn(
+        self, uploads: Sequence[Upload], span: range, preprocessing: Preprocessing, max_pixels: float
+    ) -> list[Picture]:
+        """Stops early at a larger picture."""
+        pictures, end = [], time.perf_counter() + _TURN_S
+        for index in span:
+            name, data = uploads[index]
+            try:
+                image = open_image(io.BytesIO(data), name, self._max_megapixels)
+                if pixels_held(image) > max_pixels:
+                    break
+                pictures.append(decode(image, preprocessing, name))
+            except Ap2Error as error:
+                error.index = index
+                raise
+            if time.perf_counter() >= end:
+                break
+        return pictures

@@ -3,8 +3,8 @@
 import collections
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Annotated, Literal
 
@@ -70,20 +70,13 @@ class Tally:
         self.errors += wrong
 
 
-@dataclass
-class Verdict:
-    """By the `class` label of the metrics."""
-
-    labels: defaultdict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
-    sets: defaultdict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
-    accepted: Tally = field(default_factory=Tally)
-    missed: defaultdict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))  # by the class's name
-    tolerated: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # misses of sets
+# By what was checked, which is "label" or the name of a promise, and then by the true class.
+Verdict = defaultdict[str, defaultdict[str, Tally]]
 
 
-def total(tallies: Iterable[Tally]) -> Tally:
-    listed = list(tallies)
-    return Tally(sum(tally.images for tally in listed), sum(tally.errors for tally in listed))
+def total(by_class: dict[str, Tally]) -> Tally:
+    tallies = by_class.values()
+    return Tally(sum(tally.images for tally in tallies), sum(tally.errors for tally in tallies))
 
 
 def require_classification(model: Model) -> None:
@@ -92,20 +85,21 @@ def require_classification(model: Model) -> None:
 
 
 def judge(feedback: Feedback, model: Model) -> Verdict:
-    options, verdict, series = feedback.options, Verdict(), _class_labels(model)
+    options, classes = feedback.options, set(model.task.output_names)
+    verdict: Verdict = defaultdict(lambda: defaultdict(Tally))
     if len(feedback.labels) != len(feedback.predictions):
         raise FeedbackError(
             f"The feedback has {counted(len(feedback.predictions), 'prediction')} and "
             f"{counted(len(feedback.labels), 'label')}. Give one label for each, or null."
         )
-    tolerated, max_miss = _tolerated_rates(model, options), options.max_miss or {}
+    max_miss = options.max_miss or {}
     promised = {"decision": options.max_error or max_miss, "prediction_set": options.coverage}
-    for unknown in max_miss.keys() - series.keys():
+    for unknown in max_miss.keys() - classes:
         raise FeedbackError(f"{model.name} has no class {quoted(unknown)} for max_miss.")
     for index, (prediction, truth) in enumerate(zip(feedback.predictions, feedback.labels, strict=True)):
         members = prediction.prediction_set
         for name in (prediction.label, truth, *(members or ())):
-            if name is not None and name not in series:
+            if name is not None and name not in classes:
                 advice = "Give classes by name, as /models lists them."
                 raise FeedbackError(f"{model.name} has no class {quoted(name)}. {advice}", index=index)
         for promise, option in (("decision", "max_error or max_miss"), ("prediction_set", "coverage")):
@@ -116,27 +110,24 @@ def judge(feedback: Feedback, model: Model) -> Verdict:
                 )
         if truth is None:
             continue
-        verdict.labels[series[truth]].add(prediction.label != truth)
-        if prediction.decision == "accept":
-            verdict.accepted.add(prediction.label != truth)
+        accepted, wrong = prediction.decision == "accept", prediction.label != truth
+        verdict["label"][truth].add(wrong)
+        if accepted:
+            verdict["max_error"][truth].add(wrong)
         if prediction.decision and truth in max_miss:
-            verdict.missed[truth].add(prediction.decision == "accept" and prediction.label != truth)
+            verdict["max_miss"][truth].add(accepted and wrong)
         if members is not None:
-            label = series[truth] if options.coverage_per_class else ""
-            verdict.sets[label].add(truth not in members)
-            verdict.tolerated[label] += tolerated[truth]
+            verdict["coverage"][truth].add(truth not in members)
     return verdict
 
 
-def _tolerated_rates(model: Model, options: EarlierOptions) -> dict[str, float]:
+def tolerated_rates(model: Model, coverage: float, per_class: bool) -> dict[str, float]:
     """How often a sound bundle's sets may miss each class.
 
     Coverage is promised on average over calibrations. One bundle strays further, the fewer images set its limit.
     """
-    if options.coverage is None:
-        return {}
-    manifest, allowed = model.task.manifest, 1 - options.coverage
-    if options.coverage_per_class:
+    manifest, allowed = model.task.manifest, 1 - coverage
+    if per_class:
         counts = collections.Counter(next(iter(manifest.calibration.conformal_classes.values()), []))
         series = len(set(_class_labels(model).values()))
     else:
@@ -181,38 +172,43 @@ class FeedbackMetrics:
         """Series begin at zero, or the first feedback would not count in a rate."""
         if "label" not in model.task.gives:
             return
-        for promise in ("max_error", "coverage"):
-            self._count_promise((model.name, promise, ""), Tally(), 0, 0)
         for label in set(_class_labels(model).values()):
-            for promise in ("coverage_per_class", "max_miss"):
-                self._count_promise((model.name, promise, label), Tally(), 0, 0)
             self._count_labels((model.name, label), Tally())
+            for series in (
+                ("max_error", ""),
+                ("coverage", ""),
+                ("coverage_per_class", label),
+                ("max_miss", label),
+            ):
+                self._count_promise((model.name, *series), Tally(), 0)
 
-    def count(self, model: str, verdict: Verdict, options: EarlierOptions) -> None:
-        for name, tally in verdict.missed.items():
-            allowed = tally.images * (options.max_miss or {})[name]
+    def count(self, model: Model, verdict: Verdict, options: EarlierOptions) -> None:
+        labels = _class_labels(model)
+        for truth, tally in verdict["label"].items():
+            self._count_labels((model.name, labels[truth]), tally)
+        for truth, tally in verdict["max_miss"].items():
             self._count_promise(
-                (model, "max_miss", name if name in verdict.labels else ""), tally, allowed, allowed
+                (model.name, "max_miss", labels[truth]), tally, (options.max_miss or {})[truth]
             )
-        for label, tally in verdict.labels.items():
-            self._count_labels((model, label), tally)
         if options.max_error:
-            allowed = verdict.accepted.images * options.max_error  # already a bound for this very bundle
-            self._count_promise((model, "max_error", ""), verdict.accepted, allowed, allowed)
+            self._count_promise((model.name, "max_error", ""), total(verdict["max_error"]), options.max_error)
         if options.coverage:
-            promise = "coverage_per_class" if options.coverage_per_class else "coverage"
-            for label, tally in verdict.sets.items():
-                allowed = tally.images * (1 - options.coverage)
-                self._count_promise((model, promise, label), tally, allowed, verdict.tolerated[label])
+            tolerated = tolerated_rates(model, options.coverage, options.coverage_per_class)
+            for truth, tally in verdict["coverage"].items():
+                series = (
+                    ("coverage_per_class", labels[truth]) if options.coverage_per_class else ("coverage", "")
+                )
+                self._count_promise((model.name, *series), tally, 1 - options.coverage, tolerated[truth])
 
-    def _count_labels(self, series: tuple[str, str], tally: Tally) -> None:
+    def _count_labels(self, series: tuple[str, ...], tally: Tally) -> None:
         self._images(*series).inc(tally.images)
         self._errors(*series).inc(tally.errors)
 
     def _count_promise(
-        self, series: tuple[str, str, str], tally: Tally, allowed: float, tolerated: float
+        self, series: tuple[str, ...], tally: Tally, rate: float, tolerated: float = 0
     ) -> None:
+        """Without `tolerated`, the rate is already a bound for this very bundle."""
         self._checks(*series).inc(tally.images)
         self._misses(*series).inc(tally.errors)
-        self._allowed(*series).inc(allowed)
-        self._tolerated(*series).inc(tolerated)
+        self._allowed(*series).inc(tally.images * rate)
+        self._tolerated(*series).inc(tally.images * (tolerated or rate))

@@ -2,21 +2,19 @@
 
 import functools
 import time
-from collections import defaultdict
 from collections.abc import Callable, Collection
 
 import prometheus_client
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 
 from ap2serve.inference.model import Answers, Model
 from ap2serve.inference.options import Options
-from ap2serve.inference.task import Columns
 from ap2serve.methods import Method
 from ap2serve.promises.decisions import ACCEPT, REVIEW
 from ap2serve.review.records import ModelStatus
-from ap2serve.serving import drift
+from ap2serve.serving.drift import AccuracyWatch
 from ap2serve.serving.feedback import FeedbackMetrics
-from ap2serve.serving.readings import Family, Merge, Reading, Recent, Series, Summarise
+from ap2serve.serving.readings import Reading
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
@@ -39,8 +37,6 @@ class Metrics:
 
     def __init__(self) -> None:
         registry = self._registry = CollectorRegistry()
-        self._gauge_merges: dict[str, Merge] = {}
-        self._recent: list[tuple[dict[str, str], Summarise, dict[str, Recent]]] = []
 
         def counter(name: str, text: str, *labels: str) -> Callable[..., Counter]:
             return functools.cache(Counter(name, text, labels, registry=registry).labels)
@@ -50,10 +46,7 @@ class Metrics:
         ) -> Callable[..., Histogram]:
             return functools.cache(Histogram(name, text, labels, buckets=buckets, registry=registry).labels)
 
-        def gauge(name: str, text: str, *labels: str, summed: bool = False) -> Gauge:
-            self._gauge_merges[name] = "sum" if summed else "max"
-            return Gauge(name, text, labels, registry=registry)
-
+        gauge = functools.partial(Gauge, registry=registry)
         by = ("model", "method")
         self.requests = counter("ap2_requests", "HTTP requests.", "route", "status")
         self.errors = counter("ap2_errors", "Error replies, by their code.", "code")
@@ -64,12 +57,11 @@ class Metrics:
         self.queue_seconds = histogram("ap2_queue_seconds", "Waiting for a batch.", _SECONDS, *by)
         self.run_seconds = histogram("ap2_run_seconds", "One method on one batch.", _SECONDS, *by)
         self.batch_size = histogram("ap2_batch_size", "Images in a batch.", _SIZES, *by)
-        self.queue_depth = gauge("ap2_queue_depth", "Requests admitted and not yet answered.", summed=True)
-        self.queue_capacity = gauge("ap2_queue_capacity", "The most that queue depth can be.", summed=True)
+        self.queue_depth = gauge("ap2_queue_depth", "Requests admitted and not yet answered.")
+        self.queue_capacity = gauge("ap2_queue_capacity", "The most that queue depth can be.")
         self.refused_bundles = gauge("ap2_refused_bundles", "Bundles in the folder that could not be loaded.")
-        self._info = gauge(
-            "ap2_model_info", "1 for a model in service.", "model", "version", "device", "provider", "kernels"
-        )
+        about = ("model", "version", "device", "provider", "kernels")
+        self._info = gauge("ap2_model_info", "1 for a model in service.", about)
         self._images = counter("ap2_images", "Images or rows answered.", "model")
         self._unfamiliar = counter("ap2_unfamiliar_images", "Images flagged as unfamiliar.", "model")
         self._entropy = histogram("ap2_entropy_nats", "Entropy of each answer.", _NATS, "model")
@@ -77,20 +69,11 @@ class Metrics:
         self._decisions = counter("ap2_decisions", "Images accepted, or sent to review.", "model", "decision")
         self.store_dropped = counter("ap2_store_dropped_images", "Unlabelled images that were lost.", "cause")
         self.feedback = FeedbackMetrics(counter)
-        self._accuracy = drift.AccuracyWatch(self.recent(drift.GAUGES, drift.summarise))
+        self._accuracy = AccuracyWatch()
         self._in_service: set[tuple[object, ...]] = set()
         # Series that alerts take rates of start at zero, or their first event would not count.
         for code in ("overloaded", "deadline_exceeded", "internal_error", "gpu_out_of_memory"):
             self.errors(code)
-
-    def recent(self, gauges: dict[str, str], summarise: Summarise) -> Callable[[str], Recent]:
-        """Gauges by model, each a name and a text, over the latest images of all workers together.
-
-        `summarise` gives their values from those images' rows, or None. It is sent between processes.
-        """
-        by_model: defaultdict[str, Recent] = defaultdict(Recent)
-        self._recent.append((gauges, summarise, by_model))
-        return by_model.__getitem__
 
     def set_models(self, models: Collection[Model]) -> None:
         self._accuracy.set_models(models)
@@ -107,69 +90,50 @@ class Metrics:
             self._info.labels(*labels).set(labels in now)
         self._in_service = now
 
-    def observe_request(self, model: Model, options: Options, answers: Answers, started: float) -> int:
-        """Counts an answered request, and gives the number of its images."""
-        columns = answers.columns[options.method]
-        count = len(next(iter(columns.values())))
-        self.observe_answers(model.name, columns, count)
+    def observe_request(self, model: Model, options: Options, answers: Answers, started: float) -> None:
+        name, columns = model.name, answers.columns[options.method]
+        count, method = len(next(iter(columns.values()))), Method.MC if options.samples else options.method
+        self.request_seconds(name, method).observe(time.perf_counter() - started)
+        self._images(name).inc(count)
         self._accuracy.observe(model, options, columns, count)
-        method = Method.MC if options.samples else options.method
-        self.request_seconds(model.name, method).observe(time.perf_counter() - started)
-        return count
-
-    def observe_answers(self, model: str, columns: Columns, count: int) -> None:
-        self._images(model).inc(count)
         if "entropy" in columns:
             for entropy in columns["entropy"].tolist():
-                self._entropy(model).observe(entropy)
+                self._entropy(name).observe(entropy)
         if "unfamiliar" in columns and (flagged := columns["unfamiliar"].tolist().count(True)):
-            self._unfamiliar(model).inc(flagged)
+            self._unfamiliar(name).inc(flagged)
         if "decision" in columns:
             accepted = columns["decision"].tolist().count(ACCEPT)
-            self._decisions(model, ACCEPT).inc(accepted)
-            self._decisions(model, REVIEW).inc(count - accepted)
+            self._decisions(name, ACCEPT).inc(accepted)
+            self._decisions(name, REVIEW).inc(count - accepted)
         if "prediction_set" in columns:
             for size in columns["prediction_set"].sum(axis=1).tolist():
-                self._set_size(model).observe(size)
+                self._set_size(name).observe(size)
 
     def reading(self) -> Reading:
-        reading = {}
-        for metric in self._registry.collect():
-            values = {(sample.name, tuple(sample.labels.items())): sample.value for sample in metric.samples}
-            merge = self._gauge_merges.get(metric.name, "sum")
-            reading[metric.name] = Family(metric.type, metric.documentation, merge, values)
-        for gauges, summarise, by_model in self._recent:
-            rows = {model: recent.rows.copy() for model, recent in by_model.copy().items() if recent.rows}
-            for place, (name, text) in enumerate(gauges.items()):
-                series: dict[Series, object] = {(name, (("model", model),)): rows[model] for model in rows}
-                reading[name] = Family("gauge", text, "recent", series, (summarise, place))
-        return reading
+        return Reading(list(self._registry.collect()), self._accuracy.windows())
 
 
-def store_gauges(statuses: list[ModelStatus], is_up: bool) -> Reading:
+def store_gauges(statuses: list[ModelStatus], is_up: bool) -> list[Metric]:
     """All workers see one store, so the one that is scraped reads these."""
-    reading = {name: Family("gauge", text, "max", {}) for name, text in _STORE_GAUGES.items()}
+    gauges = {name: Metric(name, text, "gauge") for name, text in _STORE_GAUGES.items()}
 
     def put(name: str, value: float, **labels: str) -> None:
-        reading[name].values[name, tuple(labels.items())] = value
+        gauges[name].add_sample(name, labels, value)
 
     put("ap2_store_up", is_up)
     for status in statuses:
-        counts = {
-            "audit": status.waiting_audits,
-            "review": status.waiting_reviews,
-            "labelled": status.labelled,
-        }
-        for state, count in counts.items():
-            put("ap2_store_images", count, model=status.model, state=state)
+        put("ap2_store_images", status.waiting_audits, model=status.model, state="audit")
+        put("ap2_store_images", status.waiting_reviews, model=status.model, state="review")
+        put("ap2_store_images", status.labelled, model=status.model, state="labelled")
         put("ap2_audit_wait_seconds", status.audit_wait_s, model=status.model)
         for version in status.versions:
             named = {"model": status.model, "version": version.version}
             put("ap2_acceptance_stopped", bool(version.stopped), **named)
-            # Where clients ask for several rates, the one with the most audits comes last, and stands.
-            for rate in sorted(version.rates, key=lambda rate: rate.audits):
+            # Where clients ask for several rates, the one with the most audits stands.
+            rates = sorted(version.rates, key=lambda rate: rate.audits)
+            for rate in {(rate.measure, rate.class_name): rate for rate in rates}.values():
                 labels = named | {"measure": rate.measure, "class": rate.class_name}
                 put("ap2_audit_labels", rate.audits, **labels)
                 for value in ("rate", "low", "high", "promised")[: 4 if rate.promised else 3]:
                     put("ap2_audit_rate", getattr(rate, value), **labels | {"of": value})
-    return reading
+    return list(gauges.values())

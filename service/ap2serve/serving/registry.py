@@ -58,8 +58,8 @@ class Registry:
         """`others` is what the running workers serve, if this one replaces one of them."""
         default = settings.default_model
         # Not resolved: a link that is pointed elsewhere must be followed at the next scan.
-        self._places = [p if find_bundles(p) else _named(p) for p in settings.models] or [
-            _named(DEFAULT_MODEL)
+        self._places = [p if find_bundles(p) else resolve(p) for p in settings.models] or [
+            resolve(DEFAULT_MODEL)
         ]
         self._built_in_only = settings.built_in_only
         self._device = device
@@ -269,12 +269,6 @@ def _name_from_folder(path: Path, place: Path) -> str | None:
     """In a folder of models each goes by its folder's name."""
     parts = path.relative_to(place).parts
     return encodable(parts[0]) if len(parts) == 2 or (parts and not parts[0].isdigit()) else None
-
-
-def _named(model: str | Path) -> Path:
-    """A built-in name stands for all of its versions, so that a client that asks for an old one keeps it."""
-    version = resolve(model)
-    return version.parent if version.parent.name == str(model) else version
 
 
 def _fingerprint(folder: Path) -> _Fingerprint:

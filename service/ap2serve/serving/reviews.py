@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 import numpy as np
+from prometheus_client import Metric
 
 from ap2serve.errors import Ap2Error
 from ap2serve.images.png import as_png
@@ -26,7 +27,6 @@ from ap2serve.serving.defaults import why_no_decisions
 from ap2serve.serving.logs import log
 from ap2serve.serving.metrics import Metrics, store_gauges
 from ap2serve.serving.pipeline import InferRequest
-from ap2serve.serving.readings import Reading
 from ap2serve.serving.registry import Registry
 from ap2serve.serving.settings import Settings
 from ap2serve.text import printable
@@ -103,7 +103,7 @@ class Reviews:
         served = self._registry.models.items()
         return self.store.status({m: some for m, some in served if "label" in some[max(some)].task.gives})
 
-    def reading(self) -> Reading:
+    def gauges(self) -> list[Metric]:
         scrape = self._calls.submit(self._between_syncs, self.status)
         with suppress(Ap2Error, TimeoutError):
             return store_gauges(scrape.result(_SCRAPE_S), is_up=not self._problem)

@@ -4,7 +4,8 @@ import logging
 import os
 import threading
 from collections.abc import Callable
-from dataclasses import replace
+
+from prometheus_client import generate_latest
 
 from ap2serve.backend.devices import choose_device, usable_cores
 from ap2serve.inference.model import Answers
@@ -15,7 +16,7 @@ from ap2serve.serving.defaults import with_default_promises
 from ap2serve.serving.logs import log
 from ap2serve.serving.metrics import Metrics
 from ap2serve.serving.pipeline import InferRequest, Pipeline
-from ap2serve.serving.readings import exposition
+from ap2serve.serving.readings import Reading, merged
 from ap2serve.serving.registry import Registry
 from ap2serve.serving.settings import Settings
 from ap2serve.serving.watchdog import Watchdog
@@ -58,7 +59,7 @@ class Service:
         self._pipeline = Pipeline(self.decoder, max_batch, self.metrics, self.watchdog)
         self.is_draining: Callable[[], bool] = lambda: False
         self.large_reads = Throttle(_LARGE_READS_A_ROUND)
-        self._supervisor = supervisor
+        self.supervisor = supervisor
         self._watcher = threading.Thread(
             target=self.registry.watch, args=(settings.reload_s,), name="ap2-reload", daemon=True
         )
@@ -70,32 +71,27 @@ class Service:
                 self.watchdog.problem(),
                 self.admission.queue_depth,
             )
+            supervisor.report()
 
     async def infer(self, request: InferRequest) -> tuple[Options, Answers]:
         """Admits the request, answers it and records it. Also gives its options, with the server's defaults."""
         model = request.model
         options = with_default_promises(request.options.seeded(), model, self.settings.promises)
-        with self.admission.inference(len(request.inputs), options, request.deadline) as forecast:
+        with self.admission.inference(len(request.inputs), options):
             model.task.check_options(options)
-            request = request if options is request.options else replace(request, options=options)
-            answers = await self._pipeline.answer(request, forecast)
+            request = request._replace(options=options)
+            answers = await self._pipeline.answer(request)
             if self.reviews and "label" in model.task.gives:
                 answers = await self.reviews.take(request, answers, self.decoder)
         if not request.is_preview:
             self.metrics.observe_request(model, options, answers, request.deadline.started)
         return options, answers
 
-    def has_too_many_clients(self) -> bool:
-        """Whether another worker has far less to do than this one."""
-        return bool(
-            self._supervisor and self.admission.queue_depth > 2 * self._supervisor.shortest_other_queue
-        )
-
     def exposition(self) -> bytes:
-        """The metrics of all workers. It waits for them, so it is not for the event loop."""
-        of_store = self.reviews.reading() if self.reviews else {}
-        of_workers = (self._supervisor and self._supervisor.all_readings()) or self.metrics.reading()
-        return exposition(of_workers | of_store)
+        """The metrics of all workers. It waits for the supervisor and the store, so it is not for the event loop."""
+        of_workers = self.supervisor.report(scrape=True) if self.supervisor else [self.metrics.reading()]
+        of_store = Reading(self.reviews.gauges() if self.reviews else [], {})
+        return generate_latest(merged([*of_workers, of_store]))
 
     def close(self) -> None:
         if self.reviews:

@@ -11,44 +11,29 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 
 from ap2serve.errors import Ap2Error
 from ap2serve.serving.logs import log
-from ap2serve.serving.readings import Reading, lasting, merged
+from ap2serve.serving.readings import Reading, merged
 from ap2serve.serving.settings import Settings
 from ap2serve.serving.worker import Heartbeat, ServedModels, SupervisorChannel
 
 SILENCE_S = 60  # loading a large model can hold a worker's interpreter for many seconds
-_POLL_S = 1
+_ROUND_S = 0.1
 _MAX_PAUSE_S = 30  # between attempts to replace a worker
 
 
 class _Worker:
-    def __init__(
-        self,
-        work: Callable[[SupervisorChannel], None],
-        others: ServedModels | None,
-        readings: Callable[[], Reading],
-    ) -> None:
+    def __init__(self, work: Callable[[SupervisorChannel], None], others: ServedModels | None) -> None:
         context = multiprocessing.get_context("spawn")
-        (self._polls, their_polls), (self._scrapes, their_scrapes) = context.Pipe(), context.Pipe()
-        self.process = context.Process(
-            target=work, args=(SupervisorChannel(their_polls, their_scrapes, others),)
-        )
-        with their_polls, their_scrapes:
+        self.pipe, their_end = context.Pipe()
+        self.process = context.Process(target=work, args=(SupervisorChannel(their_end, others),))
+        with their_end:
             self.process.start()
         self.heartbeat: Heartbeat | None = None  # the latest; None until the worker is ready
-        self.started_at = self.heard_at = time.monotonic()
+        self.started_at, self.silent_s = time.monotonic(), 0.0
         self.dismissed = False
-        self.shortest_other_queue = math.inf
-        self._poller = ThreadPoolExecutor(1)
-        self._pending = self.poll()
-        threading.Thread(target=self._answer_scrapes, args=(readings,), daemon=True).start()
-
-    def poll(self) -> Future[None]:
-        return self._poller.submit(self._ask)
 
     def dismiss(self) -> None:
         """It finishes its requests first."""
@@ -57,34 +42,20 @@ class _Worker:
             self.process.terminate()
 
     def trouble(self) -> str | None:
-        """Why the worker must be replaced, if it must."""
-        silent_s = time.monotonic() - self.heard_at
+        """Why the worker must be replaced, if it must. Asked once a round."""
         if (code := self.process.exitcode) is not None:
             return f"It exited with status {code}." if code >= 0 else f"Signal {-code} ended it."
-        if self._pending.done():
-            if silent_s > _POLL_S or not self.heartbeat:
-                self._pending, self.heard_at = self.poll(), time.monotonic()
-        elif silent_s > SILENCE_S:
+        self.silent_s += _ROUND_S  # not by the clock, or pausing the whole server would end every worker
+        if self.silent_s > SILENCE_S:
             return f"It did not answer for {SILENCE_S} s."
         return self.heartbeat.problem if self.heartbeat else None
-
-    def _ask(self) -> None:
-        with suppress(EOFError, OSError):
-            self._polls.send(self.shortest_other_queue)
-            self.heartbeat, self.heard_at = self._polls.recv(), time.monotonic()
-
-    def _answer_scrapes(self, readings: Callable[[], Reading]) -> None:
-        with suppress(EOFError, OSError):
-            while True:
-                self._scrapes.recv()
-                self._scrapes.send(readings())
 
 
 class Supervisor:
     def __init__(self, settings: Settings, work: Callable[[SupervisorChannel], None]) -> None:
         self._settings, self._work = settings, work
         self._workers: list[_Worker] = []
-        self._retired: Reading = {}
+        self._retired = Reading([], {})
         self._lock = threading.Lock()  # so that a scrape counts a worker as present or as retired, never both
         self._served: ServedModels | None = None  # None until all of the first workers are ready
         self._pause_s = self._start_at = self._restart_asked_at = 0.0
@@ -98,7 +69,7 @@ class Supervisor:
         try:
             while not self._stopping:
                 self._tend()
-                time.sleep(0.1)
+                time.sleep(_ROUND_S)
         finally:
             on_stop()
             self._stop_workers()
@@ -107,9 +78,6 @@ class Supervisor:
         troubles = {worker: trouble for worker in self._workers if (trouble := worker.trouble())}
         ready = {worker: worker.heartbeat for worker in self._workers if worker.heartbeat}
         healthy = [heartbeat for worker, heartbeat in ready.items() if worker not in troubles]
-        for worker in ready:
-            depths = (heartbeat.queue_depth for other, heartbeat in ready.items() if other is not worker)
-            worker.shortest_other_queue = min(depths, default=math.inf)
         if ready and (self._served or len(ready) == self._settings.workers):
             self._served = [*healthy, *ready.values()][0].served
         if self._served and not healthy:  # there is nobody left to disagree with
@@ -128,7 +96,8 @@ class Supervisor:
             self._workers[0].dismiss()  # the oldest, and only while all the others serve
         while len(self._workers) < self._settings.workers and time.monotonic() >= self._start_at:
             try:
-                self._workers.append(_Worker(self._work, self._served, self._readings))
+                self._workers.append(worker := _Worker(self._work, self._served))
+                threading.Thread(target=self._answer_reports, args=(worker,), daemon=True).start()
             except OSError as error:  # no memory or process to spare; those that run must go on
                 log(logging.ERROR, "worker not started", cause=error.strerror)
                 self._start_at = time.monotonic() + _MAX_PAUSE_S
@@ -137,20 +106,22 @@ class Supervisor:
         worker.process.kill()
         with self._lock:
             self._workers.remove(worker)
-            self._retired = merged(
-                [self._retired, lasting(worker.heartbeat.reading if worker.heartbeat else {})]
-            )
+            if worker.heartbeat:
+                self._retired = merged([self._retired, worker.heartbeat.reading.lasting()])
         now = time.monotonic()
         if worker.heartbeat and now - worker.started_at > _MAX_PAUSE_S:
             self._pause_s = 0
         self._start_at, self._pause_s = now + self._pause_s, min(2 * self._pause_s or 1, _MAX_PAUSE_S)
 
-    def _readings(self) -> Reading:
-        """A worker that does not answer in time counts as it last reported."""
-        wait([worker.poll() for worker in self._workers.copy() if worker.heartbeat], timeout=_POLL_S)
-        with self._lock:
-            heartbeats = [worker.heartbeat for worker in self._workers.copy() if worker.heartbeat]
-            return merged([*(heartbeat.reading for heartbeat in heartbeats), self._retired])
+    def _answer_reports(self, worker: _Worker) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                (worker.heartbeat, scrape), worker.silent_s = worker.pipe.recv(), 0
+                with self._lock:
+                    latest = {one: one.heartbeat for one in self._workers.copy() if one.heartbeat}
+                    readings = [*(heartbeat.reading for heartbeat in latest.values()), self._retired]
+                depths = (heartbeat.queue_depth for one, heartbeat in latest.items() if one is not worker)
+                worker.pipe.send((min(depths, default=math.inf), readings if scrape else []))
 
     def _stop_workers(self) -> None:
         for worker in self._workers:

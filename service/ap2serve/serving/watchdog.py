@@ -13,18 +13,18 @@ GRACE_S = 30
 class Watchdog:
     def __init__(self, timeout_s: float) -> None:
         self._limit_s = timeout_s + GRACE_S
-        self._busy_since: dict[str, float] = {}
+        self._busy_since: dict[threading.Thread, float] = {}
         self._failure: str | None = None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Around one piece of the current thread's work."""
-        name = threading.current_thread().name
-        self._busy_since[name] = time.monotonic()
+        thread = threading.current_thread()
+        self._busy_since[thread] = time.monotonic()
         try:
             yield
         finally:
-            del self._busy_since[name]
+            del self._busy_since[thread]
 
     async def watch_event_loop(self) -> None:
         """A stuck loop answers no probe, but with several workers the others would answer for it."""
@@ -37,7 +37,7 @@ class Watchdog:
         self._failure = cause
 
     def problem(self) -> str | None:
-        for name, since in self._busy_since.copy().items():
+        for thread, since in self._busy_since.copy().items():
             if (seconds := time.monotonic() - since) > self._limit_s:
-                return f"The thread {name} has been stuck for {seconds:.0f} s."
+                return f"The thread {thread.name} has been stuck for {seconds:.0f} s."
         return self._failure

@@ -181,9 +181,7 @@ def test_a_thousand_classes_add_few_series():
     options = {"coverage": 0.95, "coverage_per_class": True}
     feedback = Feedback(options=options, predictions=predictions, labels=classes[::-1])
     metrics.feedback.start(model)
-    metrics.feedback.count(model.name, judge(feedback, model), feedback.options)
-    families = [
-        f for name, f in metrics.reading().items() if name.startswith(("ap2_feedback", "ap2_promise"))
-    ]
-    values = [value for family in families for value in family.values.values()]
+    metrics.feedback.count(model, judge(feedback, model), feedback.options)
+    families = [f for f in metrics.reading().metrics if f.name.startswith(("ap2_feedback", "ap2_promise"))]
+    values = [sample.value for family in families for sample in family.samples]
     assert len(values) == 18 and values.count(1000) == 4

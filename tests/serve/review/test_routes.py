@@ -128,7 +128,7 @@ def test_a_request_s_own_promise_never_drops_the_server_s(start, tmp_path):
 
 def test_the_routes(start, tmp_path, predictor, monkeypatch):
     monkeypatch.setattr(reviews, "_SYNC_S", 0.01)
-    client, (png,) = start(tmp_path / "review.db", api_keys=("key",)), distinct(1)
+    client, (png,) = start(tmp_path / "review.db", api_key=("key",)), distinct(1)
     assert_error(client.get("/review"), 401, "unauthorized")
     client.headers["X-API-Key"] = "key"
     picture = Image.open(io.BytesIO(png))

@@ -36,7 +36,7 @@ def run_behind_a_pass(model, monkeypatch):
         return run(batch, method, **keywords)
 
     async def scenario(jobs, cancel):
-        batcher = Batcher("test", 4, Metrics(), Watchdog(60))
+        batcher = Batcher("test", 1, 4, Metrics(), Watchdog(60))
         first = asyncio.create_task(batcher.submit(model, AP2, INPUTS[0]))
         assert await asyncio.to_thread(entered.wait, 60)  # it began alone, without waiting for company
         tasks = [asyncio.create_task(batcher.submit(model, *job)) for job in jobs]

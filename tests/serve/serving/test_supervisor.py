@@ -65,17 +65,17 @@ def test_a_replacement_keeps_the_counts_and_the_default_on_a_full_disk(tmp_path)
     with serving(*flags, fault=FULL_DISK, PROMETHEUS_MULTIPROC_DIR=str(tmp_path / "gone")) as server:
         first = workers(server)
         from_each(server, first)
-        assert server.metric("ap2_images_total") == 2
+        eventually(lambda: server.metric("ap2_images_total") == 2)
         copy_bundle(tmp_path / "birds/1")
         eventually(lambda: len(server.events("model loaded")) == 4)
 
         os.kill(first[0], signal.SIGSTOP)
-        server.get("/metrics")  # after which the supervisor is waiting for that worker's answer
+        assert server.metric("ap2_images_total") == 2  # a stopped worker counts as it last reported
         kill(server, first[0])
         assert [event["cause"] for event in server.events("worker lost")] == ["Signal 9 ended it."]
         second = workers(server)
         assert [reply["model"] for reply in from_each(server, second)] == ["plants", "plants"]
-        assert server.metric("ap2_images_total") == 4
+        eventually(lambda: server.metric("ap2_images_total") == 4)
         assert server.metric("ap2_model_info") == 2
 
         os.kill(second[0], signal.SIGSTOP)

@@ -5,12 +5,11 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import version
 
-from fastapi import FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
-from starlette.exceptions import HTTPException
+from fastapi import FastAPI
+from fastapi.middleware.asyncexitstack import AsyncExitStackMiddleware
 
 from ap2serve.http import feedback, openapi, predict, review, status, v2, web
-from ap2serve.http.middleware import middleware_for
+from ap2serve.http.middleware import layered
 from ap2serve.serving.service import Service
 from ap2serve.serving.settings import Settings
 from ap2serve.serving.worker import SupervisorChannel
@@ -35,17 +34,12 @@ def create_app(settings: Settings, supervisor: SupervisorChannel | None = None) 
         redoc_url=None,
         lifespan=lifespan,
         telemetry={"tracing": False, "metrics": False, "logs": False},  # or requests seek a collector
-        middleware=middleware_for(service),
-        exception_handlers={HTTPException: _pass_on, RequestValidationError: _pass_on},
     )
+    # In place of FastAPI's own layers, so that its refusals take the shape of ours.
+    app.middleware_stack = layered(service, AsyncExitStackMiddleware(app.router))
     app.state.service = service
     for module in (predict, v2, feedback, review, status, web):
         app.routes.extend(module.router.routes)  # `include_router` would match each request twice
     app.mount("/static", web.files)
     openapi.complete(app, with_keys=bool(settings.api_key))
     return app
-
-
-async def _pass_on(_: Request, error: Exception) -> Response:
-    """To the middleware, so that FastAPI's own refusals take the shape of ours."""
-    raise error

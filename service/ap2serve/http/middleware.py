@@ -1,4 +1,4 @@
-"""What every request passes through. Each layer has one job, and `middleware_for` gives their order.
+"""What every request passes through. Each layer has one job, and `layered` gives their order.
 
 They are plain ASGI, since Starlette's `BaseHTTPMiddleware` would start a task for each layer of each request.
 """
@@ -12,7 +12,6 @@ from functools import partial
 from typing import Any
 
 from starlette.datastructures import MutableHeaders
-from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -35,24 +34,20 @@ _ROUTE_START = re.compile(
 )
 
 
-def middleware_for(service: Service) -> list[Middleware]:
-    """Outermost first. Refusals are made inside CORS, so that a browser can read them."""
-
-    def layer(handle: Callable[[Service, ASGIApp, Scope, Receive, Send], Awaitable[None]]) -> Middleware:
-        return Middleware(lambda app: partial(handle, service, app))
-
-    settings, methods = service.settings, ["GET", "HEAD", "POST", "PUT", "DELETE"]
-    exposed = ["X-Request-Id", "Retry-After", HEADER_LENGTH]
-    cors = Middleware(CORSMiddleware, settings.cors_origin, methods, ["*"], expose_headers=exposed)
-    stack = [
-        layer(_record),
-        cors if settings.cors_origin else None,
-        layer(_reply_to_errors),
-        layer(_require_key) if settings.api_key else None,
-        layer(_rebalance) if settings.workers > 1 else None,
-        layer(_dispatch),
-    ]
-    return [middleware for middleware in stack if middleware]
+def layered(service: Service, routes: ASGIApp) -> ASGIApp:
+    """Innermost first. Refusals are made inside CORS, so that a browser can read them."""
+    settings = service.settings
+    app: ASGIApp = partial(_dispatch, service, routes)
+    if settings.workers > 1:
+        app = partial(_rebalance, service, app)
+    if settings.api_key:
+        app = partial(_require_key, service, app)
+    app = partial(_reply_to_errors, app)
+    if settings.cors_origin:
+        methods = ["GET", "HEAD", "POST", "PUT", "DELETE"]
+        exposed = ["X-Request-Id", "Retry-After", HEADER_LENGTH]
+        app = CORSMiddleware(app, settings.cors_origin, methods, ["*"], expose_headers=exposed)
+    return partial(_record, service, app)
 
 
 async def _record(service: Service, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
@@ -77,9 +72,7 @@ async def _record(service: Service, app: ASGIApp, scope: Scope, receive: Receive
     log(level, "request", **fields, duration_ms=round((time.perf_counter() - started) * 1000, 2))
 
 
-async def _reply_to_errors(
-    service: Service, app: ASGIApp, scope: Scope, receive: Receive, send: Send
-) -> None:
+async def _reply_to_errors(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
     try:
         await app(scope, receive, send)
     except Exception as error:

@@ -63,7 +63,7 @@ def test_a_rule_decides_the_served_variances(layer, tmp_path):
     model.classifier.weight.copy_(torch.eye(3, model.classifier.in_features))  # units that share no pixel
     runtime, x = runtime_of(export(model, tmp_path, input_noise=True)), images(1)
     assert_ap1_is_the_model(runtime, model)
-    scores = runtime.run(x.numpy(), "ap2", input_variance=0.01)
+    scores = runtime.run(x.numpy(), "ap2", input_variance=0.01, calibration="none")
     samples = model(x + images(8000, seed=1) * 0.1 / 0.2)
     np.testing.assert_allclose(scores.logit_means[0], samples.mean(0), atol=0.05)
     factor = 2 if isinstance(layer, RowSums) else 1

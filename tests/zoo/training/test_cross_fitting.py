@@ -1,5 +1,6 @@
 """The default for photos: a head on a frozen backbone, whose labels all train and all certify."""
 
+import tracemalloc
 from collections import Counter
 from dataclasses import replace
 
@@ -124,6 +125,19 @@ def test_plenty_of_every_class_gets_the_exact_guarantee(monkeypatch, rare, guara
     assert len(set(training.items) & set(parts.held_out.items)) == (0 if guarantee == "held-out" else 500)
 
 
+def test_dividing_many_photos_copies_none(monkeypatch):
+    monkeypatch.setattr("ap2zoo.data.images._MOST_COPIED_BYTES", 1 << 20)
+    pictures = np.random.default_rng(0).integers(256, size=(100, 3, 224, 224), dtype=np.uint8)
+    data = Pixels(pictures, np.arange(100) % 2, items=np.arange(100))
+    tracemalloc.start()
+    training, parts = divide_for_head(data, blobs(100)[0], 0)
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < pictures.nbytes / 4
+    for part in (training, parts.fitting):
+        np.testing.assert_array_equal(part.values[:], pictures[part.items])
+
+
 @pytest.fixture(scope="module")
 def default(tmp_path_factory):
     """A small backbone stands in for the download. Its 256 features can learn a hundred labels by heart."""
@@ -149,6 +163,7 @@ def test_labels_that_are_learned_by_heart_promise_nothing(ap2, default, tmp_path
 
     with monkeypatch.context() as patch:
         patch.setattr("ap2serve.bundle.stem.MIN_SHARED_WEIGHTS", 0)
+        patch.setattr("ap2zoo.data.images._MOST_COPIED_BYTES", 0)  # as if the photos were many
         patch.setattr(Session, "run", counted)
         result = ap2("train", "--data", tmp_path / "photos", "--out", tmp_path / "model", "--effort", 0.01)
     assert result.exit_code == 0, result.output

@@ -61,10 +61,15 @@ def one_of_each(data: Pixels, seed: int = 0) -> Pixels:
     return data.take(rows[np.random.default_rng(seed).permutation(len(rows))])
 
 
-def split_by_item(data: Pixels, share: float, seed: int) -> tuple[Pixels, Pixels]:
-    """The rest, and the fair photos of about `share` of the items that have any. Each has the same chance."""
+def split_by_item(
+    data: Pixels, share: float, seed: int, together: NDArray[np.int64] | None = None
+) -> tuple[Pixels, Pixels]:
+    """The rest, and the fair photos of about `share` of the items that have any. Each has the same chance.
+
+    `together` numbers the photos by sets of items that stay on one side.
+    """
     data = with_items(data)
-    items, fair = np.asarray(data.items), data.fair_rows
+    items, fair = np.asarray(data.items if together is None else together), data.fair_rows
     firsts = fair[np.sort(np.unique(items[fair], return_index=True)[1])]
     labels = np.zeros(len(firsts)) if data.labels is None else data.labels[firsts]
     chosen = np.isin(items, items[firsts[split_by_class(labels, share, seed)[1]]])

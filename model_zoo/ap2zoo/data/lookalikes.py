@@ -1,4 +1,4 @@
-"""Doubtful relatives: photos of one thing that the hashes took for several items. They stay in one fold.
+"""Doubtful relatives: photos of one thing that the hashes took for several items. They stay in one fold or split.
 
 A head learns by heart only what is close in its own features, so an item is joined to its nearest one there.
 Joining strangers costs no trial, but it makes their answers worse than a new photo's. So it takes a reason.
@@ -6,6 +6,7 @@ Joining strangers costs no trial, but it makes their answers worse than a new ph
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from ap2zoo.data.images import Pixels
 from ap2zoo.data.splits import one_label_each
@@ -13,9 +14,20 @@ from ap2zoo.data.splits import one_label_each
 _ALIKE_WITHIN = 0.2  # one less the cosine of centred features
 _MOST_OF_A_CLASS = 0.2  # so that every fold's head still learns the class
 _BATCH = 256
+_THUMBNAIL = 8, 8
 
 
-def lookalikes(data: Pixels, features: NDArray[np.float32]) -> NDArray[np.int64]:
+def lookalikes_by_thumbnail(data: Pixels) -> NDArray[np.int64]:
+    """For a network that has no features yet. Strangers' thumbnails can be alike too, so that alone is no reason."""
+    greys = (Image.fromarray(picture.mean(0, dtype=np.float32)) for picture in data.values)
+    small = np.stack([np.ravel(grey.resize(_THUMBNAIL, Image.Resampling.BOX)) for grey in greys])
+    small -= small.mean(1, keepdims=True)
+    return lookalikes(data, small / small.std(1, keepdims=True).clip(1e-3), alike_within=-np.inf)
+
+
+def lookalikes(
+    data: Pixels, features: NDArray[np.float32], alike_within: float = _ALIKE_WITHIN
+) -> NDArray[np.int64]:
     """A number for each photo that its item and that item's lookalikes share. They are all of one class."""
     _, firsts, item = np.unique(np.asarray(data.items), return_index=True, return_inverse=True)
     labels = np.unique(one_label_each(np.asarray(data.labels)[firsts]), return_inverse=True)[1]
@@ -24,7 +36,7 @@ def lookalikes(data: Pixels, features: NDArray[np.float32]) -> NDArray[np.int64]
     nearest, distances = _nearest(directions)
     # Where the hashes found several photos of a thing, they have missed some too. Each such item earns a join.
     undeclared = item if data.groups is None else item[~data.groups.astype(bool)]
-    joins = max((np.bincount(undeclared) > 1).sum(), (distances < _ALIKE_WITHIN).sum())
+    joins = max((np.bincount(undeclared) > 1).sum(), (distances < alike_within).sum())
     sets, most = [[one] for one in range(len(firsts))], np.ceil(_MOST_OF_A_CLASS * np.bincount(labels))
     for one in np.argsort(distances, kind="stable")[:joins]:
         other, label = nearest[one], labels[one]

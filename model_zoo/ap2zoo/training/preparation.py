@@ -16,6 +16,7 @@ from ap2zoo.data.data_set import DataSet
 from ap2zoo.data.fingerprints import fingerprints
 from ap2zoo.data.images import Images, Pixels, presence
 from ap2zoo.data.items import described, first_photos, split_by_item, trained_rows, unseen, with_items
+from ap2zoo.data.lookalikes import lookalikes_by_thumbnail
 from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.ir.network import Network
 from ap2zoo.passes.normalisation import normalised, with_gains
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _PHOTO_SIDE = 32
 _IMAGES_FOR_STATISTICS = 2000
+_LARGEST_SHARE = 0.7  # of the sets of lookalikes; the small ones may hold under half of the items
 _UNBALANCED_FROM = 3  # times as many images in the largest class as in the smallest
 
 
@@ -138,16 +140,17 @@ def split_for_training(data: Pixels, classes: Sequence[str], recipe: Recipe) -> 
     check_items(data := with_items(data), classes)
     # Few items give up as much as half of their number, so that calibration has enough.
     wanted = max(ITEMS_FOR_SETS + len(classes), 2 * len(classes))
-    share = max(recipe.validation_share, min(wanted / len(first_photos(data)), 0.5))
+    items, together = len(first_photos(data)), lookalikes_by_thumbnail(data)
+    share = max(recipe.validation_share, min(wanted / items, 0.5))
     while True:
-        training, validation = split_by_item(data, share, recipe.seed)
+        training, validation = split_by_item(data, share, recipe.seed, together)
         # A long chain of related photos, such as a video, is cut into several items. Its cuts must not leak.
         if training and validation:
             validation = unseen(validation, fingerprints(training.values))
         kept = len(first_photos(validation))
-        if kept >= wanted - 1 or share >= 0.5:
+        if kept >= min(wanted - 1, items // 2) or share >= _LARGEST_SHARE:
             break
-        share = min(1.1 * share, 0.5)
+        share = min(1.1 * share, _LARGEST_SHARE)
     if kept < max(LEAST_ITEMS, len(classes)):
         raise DataError(
             f"{described(data)} leave only {kept} for calibration, which needs {LEAST_ITEMS}. Related photos "

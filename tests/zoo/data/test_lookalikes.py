@@ -12,6 +12,8 @@ from ap2zoo.data.lookalikes import lookalikes
 from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.tasks.classification import SOFTMAX
 from ap2zoo.training.cross_fitting import trained_heads
+from ap2zoo.training.preparation import split_for_training
+from ap2zoo.training.recipe import Recipe
 
 
 def photos(labels, items):
@@ -49,3 +51,13 @@ def test_lookalikes_never_take_most_of_a_class_nor_join_two():
     found = lookalikes(photos(labels, np.arange(200)), features.astype(np.float32))
     assert np.bincount(found).max() == 2
     assert len(set(zip(found, labels, strict=True))) == len(set(found))
+
+
+def test_views_that_the_hashes_took_for_two_items_stay_on_one_side_of_a_split():
+    random, thing = np.random.default_rng(0), np.arange(400) // 4
+    coarse = random.integers(60, 196, (100, 1, 8, 8)).repeat(4, 2).repeat(4, 3)
+    pictures = (coarse[thing] + random.integers(-60, 60, (400, 1, 32, 32))).astype(np.uint8)
+    data = Pixels(pictures, thing % 2, np.arange(400), items=np.arange(400) // 2)
+    training, validation = split_for_training(data, "ab", Recipe(validation_share=0.4))
+    assert not set(thing[training.files]) & set(thing[validation.files])
+    assert len(set(validation.items)) == 80

@@ -6,6 +6,7 @@
 #include "loops.h"
 #include "ops.h"
 #include "readouts_cpu.h"
+#include "winograd.h"
 
 namespace ap2 {
 namespace {
@@ -114,5 +115,6 @@ struct Cpu {
 AP2_EXPORT const char* ap2_kernels() { return ap2::instruction_set_names[ap2::chosen()]; }
 
 AP2_EXPORT ort::Status* RegisterCustomOps(ort::SessionOptions* options, const ort::ApiBase* base) {
-  return ap2::register_all<ap2::Cpu, ap2::FilteredReluOp, ap2::FilteredFirstDropoutOp>(options, base);
+  using namespace ap2;
+  return register_all<Cpu, FilteredReluOp, FilteredFirstDropoutOp, VarianceConvOp>(options, base);
 }

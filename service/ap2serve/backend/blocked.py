@@ -6,6 +6,7 @@ such ops onto the blocked tensors, and drops the conversions that are then idle.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
 
@@ -51,10 +52,10 @@ class _Rewriter:
         node = NodeProto()
         node.CopyFrom(original)
         node.input[:] = [self._aliases.get(name, name) for name in node.input]
-        kind = node.domain, node.op_type
-        if kind == (NCHWC, "ReorderOutput") and not _attribute(node, "channels_last"):
-            self._twins[node.output[0]] = _Blocked(node.input[0], _attribute(node, "channels"))
-        elif kind == (NCHWC, "ReorderInput") and not _attribute(node, "channels_last"):
+        kind, given = (node.domain, node.op_type), settings_of(node)
+        if kind == (NCHWC, "ReorderOutput") and not given.get("channels_last"):
+            self._twins[node.output[0]] = _Blocked(node.input[0], given["channels"])
+        elif kind == (NCHWC, "ReorderInput") and not given.get("channels_last"):
             if twin := self._twins.get(node.input[0]):
                 self._aliases[node.output[0]] = twin.name
                 return
@@ -64,9 +65,9 @@ class _Rewriter:
 
     def _move(self, node: NodeProto) -> bool:
         """Put the node on blocked tensors, if that gives the same result."""
-        kind = node.domain, node.op_type
+        kind, axis = (node.domain, node.op_type), settings_of(node).get("axis", 0)
         images = self._image_inputs(node)
-        if kind == ("", "Gather") and _attribute(node, "axis") == 0:
+        if kind == ("", "Gather") and axis == 0:
             self._convert_early(node)
         if not images or any(name not in self._twins for name in images):
             return False
@@ -79,11 +80,11 @@ class _Rewriter:
                 node.attribute.append(helper.make_attribute("block", self._block))
         elif kind in _POOLS and len(node.output) == 1:
             node.domain = NCHWC
-        elif kind == ("", "Concat") and _attribute(node, "axis") == 1:
+        elif kind == ("", "Concat") and axis == 1:
             if any(twin.channels % self._block for twin in twins):
                 return False
             channels = sum(twin.channels for twin in twins)
-        elif kind == ("", "Gather") and _attribute(node, "axis") == 0:
+        elif kind == ("", "Gather") and axis == 0:
             if len(self._shapes.get(node.output[0], ())) != 3:
                 return False
         elif kind not in _ELEMENTWISE or not self._same_shape(images):
@@ -140,8 +141,8 @@ def shapes_in(graph: GraphProto) -> dict[str, tuple[int, ...]]:
     }
 
 
-def _attribute(node: NodeProto, name: str) -> int:
-    return next((attribute.i for attribute in node.attribute if attribute.name == name), 0)
+def settings_of(node: NodeProto) -> dict[str, Any]:
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
 def _needed(nodes: list[NodeProto], outputs: set[str]) -> list[NodeProto]:

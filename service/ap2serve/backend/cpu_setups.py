@@ -15,6 +15,7 @@ from ap2serve.backend.devices import Device, import_onnxruntime
 from ap2serve.backend.fusing import fuse_for_cpu
 from ap2serve.backend.native import FUNCTIONS, Library, cpu_library
 from ap2serve.backend.ort import ONE_CORE, Setup, open_session, session_options
+from ap2serve.backend.winograd import speed_up_variances
 from ap2serve.bundle.op_definitions import DOMAIN
 
 _REORDER = f"""
@@ -60,7 +61,9 @@ def lower(model: ModelProto, library: Library) -> ModelProto:
         open_session(shape_inference.infer_shapes(model, data_prop=True), ONE_CORE, options)
         lowered = onnx.load(options.optimized_model_filepath)
     keep_blocked(lowered, block_size())
-    fuse_for_cpu(lowered.graph, block_size())
+    if block_size() in (8, 16):  # the fused kernels are built for these
+        speed_up_variances(lowered.graph, block_size())
+        fuse_for_cpu(lowered.graph, block_size())
     return lowered
 
 

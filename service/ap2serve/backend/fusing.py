@@ -11,18 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, helper, numpy_helper, shape_inference
 
-from ap2serve.backend.blocked import NCHWC, shapes_in
+from ap2serve.backend.blocked import NCHWC, settings_of, shapes_in
 from ap2serve.bundle.formulas import Float, Int, Value, as_function, op
 from ap2serve.bundle.op_definitions import DOMAIN, END, OPSET, custom_op, first_dropout, relu
 
-_BLOCKS = (8, 16)
 _LARGEST_PLANE = 4096  # the pixels that the CUDA kernels hold in shared memory
 
 
 def fuse_for_cpu(graph: GraphProto, block: int) -> None:
     """Rewrite, in place, a graph that `keep_blocked` has been through."""
     fuser, types = _Fuser(graph), {value.name: value.type for value in graph.value_info}
-    for node in fuser.candidates if block in _BLOCKS else ():
+    for node in fuser.candidates:
         variance = node.output[-1]
         if variance in types and (window := fuser.take_filter(node, NCHWC)):
             fuser.finish(node, "Filtered", window, block=block)
@@ -86,7 +85,7 @@ class _Fuser:
         conv = self._only_reader(variance)
         if conv is None or (conv.domain, conv.op_type, conv.input[:-1]) != (domain, "Conv", [variance]):
             return None
-        given = {attribute.name: helper.get_attribute_value(attribute) for attribute in conv.attribute}
+        given = settings_of(conv)
         strides, pads = set(given.get("strides", [1])), set(given.get("pads", [0]))
         if not (
             self.shapes.get(conv.input[1]) == (given.get("group"), 1, 3, 3)

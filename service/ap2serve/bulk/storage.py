@@ -36,10 +36,6 @@ class Location:
         return Location(f"{self.address.rstrip('/')}/{name}")
 
     @property
-    def name(self) -> str:
-        return self.address.rstrip("/").rpartition("/")[2]
-
-    @property
     def system(self) -> FileSystem:
         return self._located()[0]
 

@@ -1,7 +1,7 @@
 """A request's options as flags."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import click
 
@@ -19,15 +19,11 @@ def request_options(command: _Command) -> _Command:
     """Values stay text, for `parse_options`. `--model` is left out, since a command takes a path for it."""
     for name, field in reversed(OPTIONS.items()):
         if name != "model":
-            flag, text = f"--{name.replace('_', '-')}", str(field.description).replace("`", "")
+            form: dict[str, Any] = {"metavar": "VALUE", "default": field.default or None}
             if field.annotation is bool:
-                command = click.option(flag, is_flag=True, help=text)(command)
+                form = {"is_flag": True}
             elif name in LISTS:
-                command = click.option(flag, metavar="VALUE", multiple=True, callback=joined, help=text)(
-                    command
-                )
-            else:
-                command = click.option(flag, metavar="VALUE", default=field.default or None, help=text)(
-                    command
-                )
+                form = {"metavar": "VALUE", "multiple": True, "callback": joined}
+            text = str(field.description).replace("`", "")
+            command = click.option(f"--{name.replace('_', '-')}", help=text, **form)(command)
     return command

@@ -28,6 +28,7 @@ CHECK_TOLERANCE = 2e-3
 
 # Values in one pass's largest tensor. Larger batches are split: on a CPU they only fall out of cache.
 _PASS_VALUES = {"cpu": 1 << 20, "cuda": 1 << 27}
+_SHORTEST_HALVED_PASS = 16  # images; fewer would read the weights too often
 
 
 class Batch:
@@ -55,6 +56,8 @@ class Runtime(Generic[AnyManifest, AnyScores]):
         self._loaded: dict[Graph, Session | Branch] = {}
         self._loading = threading.Lock()
         self._pass_size = max(_PASS_VALUES[device.name] // self.manifest.largest_activation, 1)
+        if device.name == "cpu" and device.threads == 1:  # one core's share of the cache
+            self._pass_size = max(self._pass_size // 2, min(self._pass_size, _SHORTEST_HALVED_PASS))
         if self.manifest.precision == "float16" and device.name == "cpu":
             # As in calibration. Another batch size sums in another order, and the rounding magnifies that.
             self._pass_size = 1

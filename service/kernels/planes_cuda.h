@@ -1,4 +1,4 @@
-// Ops that only a graph rewritten for CUDA has; ap2serve/backend/fusing.py defines them. A block of
+// Ops that only a graph rewritten for CUDA has; ap2serve/backend/fusing.py puts them in. A block of
 // threads takes a plane, that is, one channel of one image, and filters its variances from shared memory.
 #pragma once
 

@@ -1,5 +1,5 @@
-// An op that only a graph lowered for the CPU has (ap2serve/backend/winograd.py): a 3x3 convolution of variances,
-// with a stride and a padding of 1, as Lavin and Gray's F(4x4, 3x3). That takes a quarter of the multiplications.
+// An op that only a graph lowered for the CPU has (ap2serve/backend/winograd.py): a 3x3 convolution of
+// variances, with a stride and a padding of 1. Winograd's F(4x4, 3x3) takes a quarter of the multiplications.
 #pragma once
 
 #include <algorithm>
@@ -73,12 +73,14 @@ AP2_INLINE void read_tile(const WinogradJob& job, Tile tile, int64_t plane, floa
     }
     to_terms(pixels, 1, half[y], 1);
   }
-  for (int x = 0; x < patch; ++x) to_terms(&half[0][x], patch, reinterpret_cast<P*>(to) + x * stride, patch * stride);
+  for (int x = 0; x < patch; ++x)
+    to_terms(&half[0][x], patch, reinterpret_cast<P*>(to) + x * stride, patch * stride);
 }
 
 // Rounding can take a variance below zero. Unlike a floor, the magnitude keeps the NaN of an overflow.
 template <int block>
-AP2_INLINE void write_tile(const WinogradJob& job, Tile tile, int64_t plane, const float* from, int64_t stride) {
+AP2_INLINE void write_tile(const WinogradJob& job, Tile tile, int64_t plane, const float* from,
+                           int64_t stride) {
   using P = typename Pixel<block>::Type;
   P half[kept][patch], pixels[kept];
   for (int x = 0; x < patch; ++x)
@@ -90,7 +92,8 @@ AP2_INLINE void write_tile(const WinogradJob& job, Tile tile, int64_t plane, con
     for (int x = 0; x < kept; ++x) {
       if (tile.left + x >= job.width) break;
 #pragma omp simd
-      for (int c = 0; c < block; ++c) out[x * block + c] = fabsf(reinterpret_cast<const float*>(pixels + x)[c]);
+      for (int c = 0; c < block; ++c)
+        out[x * block + c] = fabsf(reinterpret_cast<const float*>(pixels + x)[c]);
     }
   }
 }
@@ -124,7 +127,8 @@ AP2_INLINE void convolve_tiles(const WinogradJob job, int64_t part, float* scrat
   }
   for (int64_t plane = 0; plane < planes; ++plane) {
     for (int t = 0; t < block; ++t)
-      read_tile<block>(job, tiles[t], tiles[t].image * planes + plane, scratch + (plane * block + t) * block, stride);
+      read_tile<block>(job, tiles[t], tiles[t].image * planes + plane, scratch + (plane * block + t) * block,
+                       stride);
   }
   for (int64_t plane = 0; plane < out_planes; ++plane) {
     for (int term = 0; term < terms; ++term) {
@@ -152,7 +156,8 @@ struct VarianceConvOp {
   template <class Backend>
   void compute(const Call& call, const Backend& run) const {
     const Shape &shape = call.shape, given = call.shape_of(1);
-    require(shape.size() == 4 && shape[1] % block == 0 && !given.empty(), "the inputs must be NCHW, in whole blocks");
+    require(shape.size() == 4 && shape[1] % block == 0 && !given.empty(),
+            "the inputs must be NCHW, in whole blocks");
     const int64_t channels = given[0] * block;
     const WinogradJob job{call.input(0, shape),
                           call.input(1, {given[0], terms, shape[1], block}),

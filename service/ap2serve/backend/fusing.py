@@ -9,11 +9,10 @@ from collections import defaultdict
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, helper, numpy_helper, shape_inference
+from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper, shape_inference
 
 from ap2serve.backend.blocked import NCHWC, settings_of, shapes_in
-from ap2serve.bundle.formulas import Float, Int, Value, as_function, op
-from ap2serve.bundle.op_definitions import DOMAIN, END, OPSET, custom_op, first_dropout, relu
+from ap2serve.bundle.op_definitions import DOMAIN, custom_op
 
 _LARGEST_PLANE = 4096  # the pixels that the CUDA kernels hold in shared memory
 
@@ -36,7 +35,7 @@ def fuse_for_cpu(graph: GraphProto, block: int) -> None:
 
 
 def fused_for_cuda(model: ModelProto) -> ModelProto:
-    """A model that gives the same outputs. Its nodes are not in order, which onnxruntime does not mind."""
+    """For the CUDA kernels alone. Its nodes are not in order, which onnxruntime does not mind."""
     if not any(map(_filters, model.graph.node)):
         return model
     fused = shape_inference.infer_shapes(model, data_prop=True)  # a copy
@@ -59,7 +58,6 @@ def fused_for_cuda(model: ModelProto) -> ModelProto:
             node.op_type = "Identity"
             del node.attribute[:]
     fuser.drop_absorbed()
-    fused.functions.extend(plane_functions())
     return fused
 
 
@@ -134,34 +132,3 @@ class _Fuser:
     def _only_reader(self, name: str) -> NodeProto | None:
         readers = self._readers[name]
         return readers[0] if len(readers) == 1 and name not in self._results else None
-
-
-def plane_functions() -> list[FunctionProto]:
-    formulas = {"PlaneRelu": _plane_relu, "PlaneFirstDropout": _plane_first_dropout}
-    return [as_function(name, formula, DOMAIN, OPSET) for name, formula in formulas.items()]
-
-
-def _plane_relu(
-    gap: Value,
-    spread: Value,
-    taps: Value,
-    bias: Value,
-    alpha: Float,
-    dropout: Float,
-    channels: Int,
-    stride: Int,
-    pad: Int,
-) -> tuple[Value, ...]:
-    mean, variance = relu(gap + op.Unsqueeze(bias, [1, 2]), spread, alpha, dropout)
-    return mean, _filtered(variance, taps, channels, stride, pad), op.GlobalAveragePool(mean)
-
-
-def _plane_first_dropout(
-    mean: Value, taps: Value, rate: Float, channels: Int, stride: Int, pad: Int
-) -> Value:
-    return _filtered(first_dropout(mean, rate), taps, channels, stride, pad)
-
-
-def _filtered(variance: Value, taps: Value, channels: Int, stride: Int, pad: Int) -> Value:
-    everywhere = op.Conv(op.Pad(variance, op.Expand(pad, [4]), None, [2, 3]), taps, group=channels)
-    return op.Slice(everywhere, [0, 0], [END, END], [2, 3], op.Expand(stride, [2]))

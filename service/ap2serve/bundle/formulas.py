@@ -74,8 +74,6 @@ def _name_of(given: Any, body: list[NodeProto]) -> str:
         return _append(body, "Constant", [], {f"value_{type(given).__name__.lower()}": given}).name
     if isinstance(given, Value):
         return given.name
-    if given is None:  # an optional input that is left out
-        return ""
     array = np.array(given, np.float32 if isinstance(given, float) else None)
     return _append(body, "Constant", [], {"value": numpy_helper.from_array(array)}).name
 

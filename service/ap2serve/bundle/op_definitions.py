@@ -17,8 +17,8 @@ from ap2serve.bundle.formulas import Float, Formula, Int, Value, as_function, op
 DOMAIN = "ai.ap2"
 DOMAIN_VERSION = 1
 OPSET = 20
-END = 2**63 - 1  # of any axis, for a slice
 
+_END = 2**63 - 1  # of any axis, for a slice
 _LEVELS = 2.0**24  # a draw is a whole number below this
 
 
@@ -57,7 +57,7 @@ def _rectify(gap: Value, spread: Value) -> tuple[Value, Value, Value]:
     return lean, std * g, g * (t + g)
 
 
-def relu(gap: Value, spread: Value, alpha: Float, dropout: Float) -> tuple[Value, Value]:
+def _relu(gap: Value, spread: Value, alpha: Float, dropout: Float) -> tuple[Value, Value]:
     spread = op.Relu(spread)
     lean, lift, shrink = _rectify(gap, spread)
     bend, floor = 1.0 - alpha, alpha * alpha
@@ -82,7 +82,7 @@ def _dropout(mean: Value, variance: Value, rate: Float) -> Value:
     return (variance + mean * rate * mean) / (1.0 - rate)
 
 
-def first_dropout(mean: Value, rate: Float) -> Value:
+def _first_dropout(mean: Value, rate: Float) -> Value:
     return mean * (rate / (1.0 - rate)) * mean
 
 
@@ -96,7 +96,7 @@ def _maximum(mean1: Value, variance1: Value, mean2: Value, variance2: Value) -> 
 def _max_pool(mean: Value, variance: Value) -> tuple[Value, Value]:
     for axis in (2, 3):
         even = [op.Slice(x, [0], [-1], [axis], [2]) for x in (mean, variance)]
-        odd = [op.Slice(x, [1], [END], [axis], [2]) for x in (mean, variance)]
+        odd = [op.Slice(x, [1], [_END], [axis], [2]) for x in (mean, variance)]
         mean, variance = _maximum(*even, *odd)
     return mean, variance
 
@@ -152,7 +152,7 @@ def _gaussian_softmax(
     mean: Value, variance: Value, amendments: Value, basis: Value, points: Value, temperature: Value
 ) -> tuple[Value, ...]:
     """The third axis is that of the points."""
-    shift, log_scale, mixing = (op.Slice(amendments, [a], [b], [2]) for a, b in ((0, 1), (1, 2), (2, END)))
+    shift, log_scale, mixing = (op.Slice(amendments, [a], [b], [2]) for a, b in ((0, 1), (1, 2), (2, _END)))
     std = op.Unsqueeze(op.Sqrt(variance + 1e-20), [2])
     centre = (op.Unsqueeze(mean, [2]) + std * shift) / temperature
     deviations = std * op.Exp(log_scale) / temperature * (op.MatMul(mixing, basis) + points)
@@ -184,10 +184,10 @@ def _nearest_class(
 
 
 OPS = {
-    "Relu": CustomOp(relu, Layout.ELEMENTWISE, filters=True),
+    "Relu": CustomOp(_relu, Layout.ELEMENTWISE, filters=True),
     "Gelu": CustomOp(_gelu, Layout.ELEMENTWISE),
     "Dropout": CustomOp(_dropout, Layout.ELEMENTWISE),
-    "FirstDropout": CustomOp(first_dropout, Layout.ELEMENTWISE, filters=True),
+    "FirstDropout": CustomOp(_first_dropout, Layout.ELEMENTWISE, filters=True),
     "Max": CustomOp(_maximum, Layout.ELEMENTWISE),
     "MaxPool2x2": CustomOp(_max_pool, Layout.GIVEN_BLOCK),
     "SampleDropout": CustomOp(_sample_dropout, Layout.GIVEN_BLOCK, images=1),

@@ -3,9 +3,9 @@
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from ap2serve.backend.fusing import plane_functions
 from ap2serve.backend.ort import open_session, session_options
 from ap2serve.bundle.op_definitions import DOMAIN, DOMAIN_VERSION, OPSET, functions
+from tests.serve.backend.plane_ops import plane_functions
 
 FUNCTIONS = [*functions(), *plane_functions()]
 OUTPUT_COUNTS = {function.name: len(function.output) for function in FUNCTIONS} | {"FilteredRelu": 3}

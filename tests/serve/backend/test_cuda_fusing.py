@@ -1,4 +1,4 @@
-"""The rewrite for CUDA. Its ops have ONNX functions, so the CPU can tell whether it keeps a graph's meaning."""
+"""The rewrite for CUDA. With its ops as ONNX functions, the CPU can tell whether it keeps a graph's meaning."""
 
 from collections import Counter
 
@@ -11,6 +11,7 @@ from ap2serve.backend.load_check import made_up_feeds
 from ap2serve.backend.ort import ONE_CORE, open_session, session_options
 from ap2serve.tasks import open_bundle
 from tests.serve.backend.graphs import Network
+from tests.serve.backend.plane_ops import plane_functions
 from tests.serve.backend.zoo import BUNDLES, graphs_like
 
 
@@ -19,6 +20,7 @@ def checked_ops(model):
     before, feeds = model.SerializeToString(), made_up_feeds(model, 2)
     fused = fused_for_cuda(model)
     assert model.SerializeToString() == before
+    fused.functions.extend(plane_functions())
     got, expected = (
         open_session(one, ONE_CORE, session_options(ONE_CORE)).run(None, feeds) for one in (fused, model)
     )

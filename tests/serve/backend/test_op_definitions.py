@@ -10,6 +10,7 @@ from ap2serve.backend.fusing import fused_for_cuda
 from ap2serve.backend.load_check import made_up_feeds
 from ap2serve.bundle.op_definitions import OPS, Layout, functions
 from tests.serve.backend.graphs import Network
+from tests.serve.backend.plane_ops import plane_functions
 from tests.serve.backend.test_blocked import assert_lowering_agrees
 
 pytestmark = pytest.mark.skipif(block_size() == 1, reason="onnxruntime has no blocked layout on this CPU")
@@ -42,7 +43,5 @@ def test_an_op_that_says_so_takes_over_a_filter(cpu, library, name):
     model = between_convolutions(name, group=32)
     assert f"Filtered{name}" in {node.op_type for node in lower(model, library).graph.node}
     assert_lowering_agrees(model, made_up_feeds(model, 3), cpu)
-    fused = fused_for_cuda(model)
-    assert f"Plane{name}" in {node.op_type for node in fused.graph.node} & {
-        one.name for one in fused.functions
-    }
+    fused = {node.op_type for node in fused_for_cuda(model).graph.node}
+    assert f"Plane{name}" in fused & {one.name for one in plane_functions()}

@@ -50,7 +50,7 @@ class Scorer:
     """Gives one row for each file. Each thread reads and scores batches of its own, with one model between them."""
 
     def __init__(self, bundle: Bundle, device: Device, max_megapixels: float) -> None:
-        self._model, self._threads = Model(bundle, replace(device, threads=1)), device.threads
+        self._model, self._threads = Model(bundle, replace(device, threads=1), lazy=True), device.threads
         self._max_megapixels, self._reading = max_megapixels, threading.Lock()
         tiny = math.prod(self._model.task.input_shape) <= _TINY_VALUES
         self._batch_size = max(device.batch_size, _TINY_BATCH * tiny)

@@ -56,10 +56,12 @@ class Answers:
 class Model:
     """Requests find it by `name`, which is the manifest's unless another is given, and `version`."""
 
-    def __init__(self, bundle: Bundle, device: Device, name: str | None = None) -> None:
+    def __init__(
+        self, bundle: Bundle, device: Device, name: str | None = None, *, lazy: bool = False
+    ) -> None:
         if name:
             bundle = bundle.amended(name=name)
-        self.runtime: Runtime = Runtime(bundle, device)
+        self.runtime: Runtime = Runtime(bundle, device, lazy=lazy)
         self.task, self.manifest = self.runtime.task, bundle.manifest
         self.name: str = bundle.manifest.name
         self.version: int = bundle.manifest.version

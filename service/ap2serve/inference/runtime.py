@@ -43,7 +43,10 @@ class Batch:
 class Runtime(Generic[AnyManifest, AnyScores]):
     """Thread-safe. A graph is used only after it has reproduced the bundle's stored outputs on this device."""
 
-    def __init__(self, bundle: Bundle[AnyManifest], device: Device, *, native: bool = True) -> None:
+    def __init__(
+        self, bundle: Bundle[AnyManifest], device: Device, *, native: bool = True, lazy: bool = False
+    ) -> None:
+        """`lazy` is for a job of one method: of the usual graphs, only the first loads before it is used."""
         self.manifest = bundle.manifest
         self.task: Task[AnyManifest, AnyScores] = TASKS[self.manifest.task](self.manifest)
         if self.manifest.precision == "int8" and device.name != "cpu":
@@ -71,7 +74,7 @@ class Runtime(Generic[AnyManifest, AnyScores]):
             self._shared = stem.graph.output if is_worth_sharing(stem) else ()
             names = [graph.name for graph in GRAPHS if not graph.input_noise and bundle.has(graph.name)]
             self._branches = self._open_branches(names)
-        usual = [self.load(graph) for graph in self.task.usual_graphs]
+        usual = [self.load(graph) for graph in self.task.usual_graphs[: 1 if lazy else None]]
         self.kernels: str = usual[0].kernels
 
     def run(

@@ -40,7 +40,8 @@ class Outcomes(NamedTuple):
 
     def joined(self, other: "Outcomes") -> "Outcomes":
         doubts = {name: np.append(values, other.doubts[name]) for name, values in self.doubts.items()}
-        return Outcomes(doubts, *map(np.concatenate, zip(self[1:], other[1:], strict=True)))
+        pairs: list[Any] = list(zip(self[1:], other[1:], strict=True))
+        return Outcomes(doubts, *(np.concatenate(pair) for pair in pairs))
 
     def counts(self, score: str, thresholds: Floats) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """How many images each threshold accepts, and how many of those wrongly."""

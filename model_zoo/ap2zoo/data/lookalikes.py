@@ -20,7 +20,7 @@ _THUMBNAIL = 8, 8
 def lookalikes_by_thumbnail(data: Pixels) -> NDArray[np.int64]:
     """For a network that has no features yet. Strangers' thumbnails can be alike too, so that alone is no reason."""
     greys = (Image.fromarray(picture.mean(0, dtype=np.float32)) for picture in data.values)
-    small = np.stack([np.ravel(grey.resize(_THUMBNAIL, Image.Resampling.BOX)) for grey in greys])
+    small = np.stack([np.asarray(grey.resize(_THUMBNAIL, Image.Resampling.BOX)).ravel() for grey in greys])
     small -= small.mean(1, keepdims=True)
     return lookalikes(data, small / small.std(1, keepdims=True).clip(1e-3), alike_within=-np.inf)
 

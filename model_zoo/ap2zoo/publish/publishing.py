@@ -109,9 +109,8 @@ def _measured(
         for promise in model.task.promises if model.has_own_noise else ():
             calibration |= promise(evidence)
         # With the promises, which the runtime's own task does not have.
-        task = type(runtime.task)(
-            runtime.manifest.model_copy(update={"calibration": Calibration(**calibration)})
-        )
+        certified = runtime.manifest.model_copy(update={"calibration": Calibration(**calibration)})
+        task = type(runtime.task)(certified)
         measured = evidence.held_out if test is None else _scored(runtime, model, data)
         spare = None if measured is evidence.fitting else evidence.fitting
         quality |= findings.against_labels(task, measured, kind, spare)

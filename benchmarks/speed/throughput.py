@@ -89,7 +89,9 @@ class Contest:
             cpu_ms = (servers.cpu_seconds(pid) - before) * 1000 / count
             for _ in range(4):  # these wait behind what wrk left in the workers' queues
                 assert servers.answer(url, body)
-            os.killpg(pid, signal.SIGSTOP)  # an idle server may poll, on a core that the next one needs
+            # An idle peer may poll, on a core that the next server needs. Ours would take a long stop for a fault.
+            if server is not servers.ap2serve:
+                os.killpg(pid, signal.SIGSTOP)
             return Result(*figures, cpu_ms)
 
         port, ours = servers.free_port(), {"models": self.bundle.path.absolute()}

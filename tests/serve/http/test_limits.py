@@ -4,7 +4,7 @@ import http.client
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import httpx
 import pytest
@@ -100,6 +100,24 @@ def test_an_endless_or_malformed_head_is_refused(strict_server):
         assert error_on(connection) == (431, "headers_too_large")
     with strict_server.connect("/predict?method= ap1", "Content-Length: 0") as connection:
         assert error_on(connection) == (400, "invalid_request")
+
+
+def test_a_trickled_head_is_cut_off_but_a_slow_body_is_not():
+    def is_cut_off():
+        with suppress(OSError):
+            trickle.sendall(b"x")
+            return False
+        return True
+
+    with (
+        serving(fault="from ap2serve.http import server; server._KEEP_ALIVE_S = 2") as server,
+        server.connect("/predict", f"Content-Length: {len(SAMPLES[0])}") as slow,
+        socket.create_connection(("127.0.0.1", server.port)) as trickle,
+    ):
+        trickle.sendall(b"GET /healthz HTTP/1.1\r\nCookie: ")
+        eventually(is_cut_off)
+        slow.sendall(SAMPLES[0])
+        assert slow.recv(12) == b"HTTP/1.1 200"
 
 
 def test_a_connection_outlives_early_and_bodiless_replies(strict_server):

@@ -75,3 +75,22 @@ def test_a_bad_job_fails_alone(run_behind_a_pass):
 def test_cancelled_jobs_never_run(run_behind_a_pass):
     _, sizes = run_behind_a_pass([(AP2, inputs) for inputs in INPUTS[:3]], cancel=[0, 2])
     assert sizes == [1]
+
+
+def test_each_thread_runs_a_pass_of_its_own(model, monkeypatch):
+    together, answer = threading.Barrier(2, timeout=60), model.answer
+
+    def meeting(*arguments):
+        together.wait()
+        return answer(*arguments)
+
+    async def scenario():
+        batcher = Batcher("test", 2, 1, Metrics(), Watchdog(60))
+        outcomes = await asyncio.gather(*(batcher.submit(model, AP2, inputs) for inputs in INPUTS))
+        batcher.close()
+        return outcomes
+
+    monkeypatch.setattr(model, "answer", meeting)
+    for inputs, outcome in zip(INPUTS, asyncio.run(scenario()), strict=True):
+        wanted = answer(inputs, AP2).columns["ap2"]["probabilities"]
+        np.testing.assert_array_equal(outcome.columns["ap2"]["probabilities"], wanted)

@@ -16,13 +16,14 @@ from ap2serve.backend.ort import ONE_CORE
 from ap2serve.bundle.files import resolve
 from ap2serve.inference.runtime import Runtime
 from ap2serve.tasks import open_bundle
+from ap2zoo.frontends.huggingface import DEFAULT_BACKBONE
 from benchmarks.speed.report import print_hardware, print_header, print_row
 
 OUT = Path("build/int8")
 BACKBONES = {
     "resnet-18": "timm/resnet18.a1_in1k",
     "resnet-50": "hf/microsoft/resnet-50",
-    "dinov2-small": "hf/facebook/dinov2-small",
+    "dinov2-small": DEFAULT_BACKBONE,
 }
 TRAINING, TEST, MAX_ERROR = 400, 500, 0.05
 

@@ -17,8 +17,8 @@ from ap2zoo.frontends.timm_models import resizes_of
 from ap2zoo.frontends.transforms import Resize, levels_of, reproducing
 from ap2zoo.frontends.weights import LOSS, load_weights
 
-DEFAULT_BACKBONE = "hf/facebook/dinov2-small"  # under Apache 2.0
-_PINNED = {DEFAULT_BACKBONE: "ed25f3a31f01632728cabb09d1542f84ab7b0056"}
+DEFAULT_BACKBONE = "hf/facebook/dinov2-with-registers-small"  # under Apache 2.0
+_PINNED = {DEFAULT_BACKBONE: "0d9846e56b43a21fa46d7f3f5070f0506a5795a9"}
 _WITHOUT_DOWNLOAD = (
     "Its first use downloads 88 MB from the Hugging Face Hub. With no network, copy the cache of a machine that has "
     "it (HF_HOME), or train a small network from scratch with --arch convnet."

@@ -21,7 +21,7 @@ from ap2zoo.moments.noise import dropout
 from ap2zoo.ops.noise import CENTRED_DROPOUT
 
 _LENGTH = 10  # of a typical centred feature vector, at which the weights and the biases converge together
-_PRECISION = 10  # of the weights' Gaussian prior, at that length
+_PRECISION = 3  # of the weights' Gaussian prior, at that length
 _MOST_STEPS, _LOGITS_AT_ONCE = 60, 1 << 20
 
 

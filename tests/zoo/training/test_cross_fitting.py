@@ -21,6 +21,7 @@ from ap2zoo.commands import train
 from ap2zoo.data.fingerprints import fingerprints
 from ap2zoo.data.images import Pixels
 from ap2zoo.data.sources import open_data
+from ap2zoo.frontends.huggingface import DEFAULT_BACKBONE
 from ap2zoo.frontends.pytorch.trace import trace
 from ap2zoo.ir.network import INPUT
 from ap2zoo.ir.run import TorchSampler, run_moments, run_plain
@@ -218,7 +219,7 @@ def test_what_cannot_work_is_refused_with_what_would(ap2, default, tmp_path, cou
 
 
 def test_with_no_network_it_names_the_way_out(ap2, tmp_path, monkeypatch):
-    monkeypatch.setattr(train, "DEFAULT_BACKBONE", "hf/facebook/dinov2-small")
+    monkeypatch.setattr(train, "DEFAULT_BACKBONE", DEFAULT_BACKBONE)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     result = ap2("train", "--data", class_folders(tmp_path / "photos", 6), "--out", tmp_path / "model")

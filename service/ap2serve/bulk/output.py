@@ -105,6 +105,21 @@ class Output:
             if not names.issuperset(empty.column_names):
                 _write(pa.concat_tables([empty, _read(part)], promote_options="permissive"), part)
 
+    def adopt_ray_rows(self) -> None:
+        """Release 0.2.0 kept a Ray job's rows aside until its end. A kill may have torn a file or left rows twice."""
+        if files := (aside := self.folder / "_ray-rows").sizes():
+            done = {name for rows in self.batches(["name"]) for name in rows["name"].to_pylist()}
+            for file in files:
+                try:
+                    rows = _read(aside / file)
+                except DataError:  # its images are scored again
+                    continue
+                names = rows["name"].to_pylist()
+                self.add(rows.filter([name not in done for name in names]))
+                done.update(names)
+        for name in ("_ray-rows", "_ray-checkpoints", "_ray-finished"):
+            (self.folder / name).delete()
+
     def forget(self, kind: str, is_retried: Callable[[str], bool]) -> None:
         for part in self.parts(kind):
             rows = _read(part)
@@ -163,7 +178,8 @@ def open_output(out: str, manifest: ImageManifest, options: Options) -> Iterator
             # Azure shows an empty object while it is uploaded, which a kill leaves behind.
             if is_draft(name) or (size == 0 and _PART.fullmatch(name)):
                 (folder / name).delete()
-        yield Output(folder, job)
+        (output := Output(folder, job)).adopt_ray_rows()
+        yield output
 
 
 def _read(part: Location) -> pa.Table:

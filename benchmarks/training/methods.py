@@ -21,12 +21,12 @@ from ap2zoo.calibration.accuracy import accuracy_estimate
 from ap2zoo.calibration.parts import divide
 from ap2zoo.calibration.temperature import fit_temperature
 from ap2zoo.commands.common import zoo_command
+from ap2zoo.data.damage import CORRUPTIONS
 from ap2zoo.data.data_set import DataSet
 from ap2zoo.data.images import Pixels
 from ap2zoo.data.sources import open_data
 from ap2zoo.data.splits import split_by_class
 from ap2zoo.evaluation import metrics
-from ap2zoo.evaluation.corruptions import CORRUPTIONS
 from ap2zoo.evaluation.scoring import score
 from ap2zoo.ir import anatomy
 from ap2zoo.ir.network import INPUT
@@ -127,7 +127,7 @@ class Run:
             test.values.reshape(-1, DAMAGED_A_KIND, *test.values.shape[1:]),
             strict=False,
         )
-        damaged = np.concatenate([kind.apply(pixels, kind.levels[1]) for kind, pixels in kinds])
+        damaged = np.concatenate([damage(pixels, levels[1]) for (_, levels, damage), pixels in kinds])
         return Pixels(np.concatenate([test.values, damaged]), np.r_[test.labels, test.labels[: len(damaged)]])
 
     def served(self, method):

@@ -4,28 +4,16 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
+from scipy.special import betaincinv
 
+from ap2serve.promises.binomial import RISK
 from ap2serve.promises.scores import Floats
 
-_BISECTIONS = 40
 
-
-def upper_bounds(events: ArrayLike, trials: ArrayLike, risk: float = 0.05) -> Floats:
-    """Clopper and Pearson's exact bound on each rate: it is too low with a chance of at most `risk`."""
-    counts, totals = (np.atleast_1d(np.asarray(values, np.int64)) for values in (events, trials))
-    log_factorials = np.concatenate([[0], np.log(np.arange(1, totals.max() + 1)).cumsum()])
-    # The binomial's lower tail, from its largest term down to where the terms no longer count.
-    k = counts[:, None] - np.arange(min(counts.max(), 20 + 10 * math.isqrt(counts.max())) + 1)
-    n, possible, k = totals[:, None], k >= 0, k.clip(0)
-    log_ways = np.where(possible, log_factorials[n] - log_factorials[k] - log_factorials[n - k], -np.inf)
-    low, high = counts / (totals + 1), np.ones(len(counts))
-    for _ in range(_BISECTIONS):
-        rate = (low + high) / 2
-        with np.errstate(divide="ignore", invalid="ignore"):  # with no trial but events, the rate reaches 1
-            tail = np.exp(log_ways + k * np.log(rate)[:, None] + (n - k) * np.log1p(-rate)[:, None]).sum(1)
-        low, high = np.where(tail <= risk, low, rate), np.where(tail <= risk, rate, high)
-    return np.where(counts < totals, high, 1.0)
+def upper_bounds(events: NDArray[np.int64], trials: NDArray[np.int64]) -> Floats:
+    """Clopper and Pearson's exact bound on each rate: it is too low with a chance of at most `RISK`."""
+    return np.where(events < trials, betaincinv(events + 1, trials - events, 1 - RISK), 1.0)
 
 
 class Ranking(NamedTuple):

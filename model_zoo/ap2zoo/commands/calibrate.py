@@ -6,9 +6,10 @@ from typing import Any
 
 import click
 
-from ap2serve.bundle.files import DEFAULT_MODEL, resolve
+from ap2serve.bundle.files import resolve
 from ap2serve.bundle.image_manifest import ImageManifest
 from ap2serve.errors import OptionError
+from ap2serve.flags import model_option
 from ap2serve.tasks import open_bundle
 from ap2zoo.calibration.parts import calibration_parts
 from ap2zoo.commands.common import DATA_HELP, calibration_options, refuse_classifier_options, zoo_command
@@ -23,7 +24,7 @@ from ap2zoo.tasks.choice import TASKS
 
 
 @click.command()
-@click.option("--model", default=DEFAULT_MODEL, help="A bundle's folder, or a built-in name.")
+@model_option
 @click.option(
     "--data",
     required=True,

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, get_args
 
 import click
@@ -12,6 +13,7 @@ from click.core import ParameterSource
 from ap2serve.backend.devices import choose_device, parse_device
 from ap2serve.bundle.manifest import Precision
 from ap2serve.errors import DeviceError, OptionError
+from ap2serve.flags import seed_option
 from ap2serve.images.formats import DEFAULT_MAX_MEGAPIXELS, align_pillow_limit
 from ap2zoo.tables.regression import ONLY_OPTIONS
 from ap2zoo.terminal import printing
@@ -19,6 +21,10 @@ from ap2zoo.terminal import printing
 Command = Callable[..., None]
 
 DATA_HELP = "A folder, archive, Parquet, file of labels or store, or fashion-mnist, mnist or cifar10."
+
+out_option = click.option(
+    "--out", required=True, type=click.Path(path_type=Path), help="The model's folder; gets a new version."
+)
 
 
 def zoo_command(command: Command) -> Command:
@@ -52,16 +58,13 @@ def calibration_options(command: Command) -> Command:
     exact = click.option(
         "--exact", is_flag=True, help="Keep full variance convolutions: slower, and a little closer."
     )
-    seed = click.option(
-        "--seed", type=click.IntRange(0, 2**53 - 1), default=0, help="Makes the run repeatable."
-    )
     precision = click.option(
         "--precision",
         type=click.Choice(get_args(Precision), case_sensitive=False),
         help="Of the layers before the first noise: int8 is faster on a CPU, and float16 on a GPU.  "
         "[default: float32; ap2 calibrate keeps the model's]",
     )
-    return precision(effort(exact(seed(command))))
+    return precision(effort(exact(seed_option(command))))
 
 
 def torch_device(requested: str) -> str:

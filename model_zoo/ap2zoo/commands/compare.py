@@ -5,10 +5,10 @@ import json
 import click
 import torch
 
-from ap2serve.backend.device_option import device_option
 from ap2serve.backend.devices import choose_device
 from ap2serve.bundle.files import resolve
 from ap2serve.errors import DataError, OptionError
+from ap2serve.flags import device_option, format_option
 from ap2serve.inference.runtime import Runtime
 from ap2serve.tasks import open_bundle
 from ap2serve.text import counted
@@ -34,7 +34,7 @@ _VERDICTS = {
 @click.argument("old")
 @click.argument("new")
 @click.option("--data", required=True, multiple=True, help=f"Labelled images. {DATA_HELP} Repeatable.")
-@click.option("--format", "form", type=click.Choice(["table", "json"], case_sensitive=False), default="table")
+@format_option("table", "json", default="table")
 @data_options
 @device_option
 @zoo_command

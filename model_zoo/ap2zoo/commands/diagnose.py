@@ -7,9 +7,9 @@ import click
 import numpy as np
 import torch
 
-from ap2serve.backend.device_option import device_option
-from ap2serve.bundle.files import DEFAULT_MODEL, resolve
+from ap2serve.bundle.files import resolve
 from ap2serve.errors import OptionError
+from ap2serve.flags import device_option, format_option, model_option, seed_option
 from ap2serve.inference.options import parse_options
 from ap2serve.tasks import open_bundle
 from ap2serve.text import counted
@@ -26,14 +26,14 @@ from ap2zoo.tasks.choice import image_task
 
 
 @click.command()
-@click.option("--model", default=DEFAULT_MODEL, help="A bundle's folder, or a built-in name.")
+@model_option
 @click.option("--data", required=True, help=f"{DATA_HELP} Labels are not needed.")
 @click.option("--images", type=click.IntRange(1, 10_000), default=20, help="How many, chosen at random.")
 @click.option("--samples", type=click.IntRange(2), default=1000, help="Of each image.")
 @click.option("--input-variance", type=float, default=0.0, help="Of pixel noise, on a scale of 0 to 1.")
 @click.option("--paper", is_flag=True, help="Use the approximations as the paper prints them.")
-@click.option("--format", "form", type=click.Choice(["table", "json"], case_sensitive=False), default="table")
-@click.option("--seed", type=click.IntRange(0, 2**53 - 1), default=0, help="Makes the run repeatable.")
+@format_option("table", "json", default="table")
+@seed_option
 @data_options
 @device_option
 @zoo_command

@@ -7,11 +7,11 @@ from typing import Any
 import click
 import torch
 
-from ap2serve.backend.device_option import device_option
 from ap2serve.backend.devices import choose_device
-from ap2serve.bundle.files import DEFAULT_MODEL, resolve
+from ap2serve.bundle.files import resolve
 from ap2serve.bundle.staging import check_replaceable, replace_own
 from ap2serve.errors import DataError, OptionError
+from ap2serve.flags import device_option, format_option, model_option
 from ap2serve.inference.options import parse_options
 from ap2serve.inference.runtime import Runtime
 from ap2serve.methods import Method
@@ -36,7 +36,7 @@ _COUNT = click.IntRange(0)
 
 
 @click.command()
-@click.option("--model", default=DEFAULT_MODEL, help="A bundle's folder, or a built-in name.")
+@model_option
 @click.option(
     "--data",
     required=True,
@@ -55,12 +55,7 @@ _COUNT = click.IntRange(0)
 @click.option(
     "--corrupted-images", type=_COUNT, default=300, help="For noise, blur and rotation; not in a table."
 )
-@click.option(
-    "--format",
-    "form",
-    type=click.Choice(["table", "json", "html"], case_sensitive=False),
-    help="[default: as --out is named, or table]",
-)
+@format_option("table", "json", "html", help="[default: as --out is named, or table]")
 @click.option(
     "--out", type=click.Path(dir_okay=False, path_type=Path), help="A file to write instead of printing."
 )

@@ -10,7 +10,7 @@ import click
 
 from ap2serve.bundle.preprocessing import Interpolation
 from ap2zoo import api
-from ap2zoo.commands.common import DATA_HELP, calibration_options, zoo_command
+from ap2zoo.commands.common import DATA_HELP, calibration_options, out_option, zoo_command
 from ap2zoo.commands.reading import data_options, pixel_options
 from ap2zoo.data.options import DataOptions
 from ap2zoo.frontends.class_names import read_classes
@@ -60,9 +60,7 @@ def _arguments(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="A state dict or checkpoint, from torch.save or as safetensors.",
 )
-@click.option(
-    "--out", required=True, type=click.Path(path_type=Path), help="The model's folder; gets a new version."
-)
+@out_option
 @click.option("--input-shape", type=_numbers(int), help="Channels, height and width: 3,224,224.")
 @click.option(
     "--classes", help="In the logits' order: cat,dog, or a file: a name a line, numbered or not, or JSON."

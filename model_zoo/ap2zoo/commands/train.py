@@ -9,9 +9,9 @@ import click
 import numpy as np
 from pydantic import ValidationError
 
-from ap2serve.backend.device_option import device_option
 from ap2serve.bundle.manifest import Precision
 from ap2serve.errors import DataError, OptionError, first_problem
+from ap2serve.flags import device_option
 from ap2zoo.architectures import ARCHITECTURES
 from ap2zoo.calibration.parts import Parts, divide, with_strays
 from ap2zoo.commands.common import (
@@ -19,6 +19,7 @@ from ap2zoo.commands.common import (
     Command,
     calibration_options,
     given_flags,
+    out_option,
     refuse_classifier_options,
     torch_device,
     zoo_command,
@@ -86,9 +87,7 @@ def _recipe_options(command: Command) -> Command:
 
 @click.command()
 @click.option("--data", required=True, multiple=True, help=f"{DATA_HELP} Repeatable.")
-@click.option(
-    "--out", required=True, type=click.Path(path_type=Path), help="The model's folder; gets a new version."
-)
+@out_option
 @click.option(
     "--task",
     type=click.Choice(get_args(TaskName), case_sensitive=False),

@@ -95,3 +95,11 @@ def _affine(pixels: Bytes, *matrix: float) -> Bytes:
         pixels,
         lambda plane: plane.transform(plane.size, Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR),
     )
+
+
+# The growing damage of an evaluation's report: what each level means, the levels, and how they are applied.
+CORRUPTIONS: dict[str, tuple[str, tuple[float, ...], Damage]] = {
+    "noise": ("standard deviation, pixels from 0 to 1", (0.02, 0.05, 0.1, 0.2), noise),
+    "blur": ("radius, % of the width", (1.5, 3, 4.5, 6), blur),
+    "rotation": ("degrees", (10, 20, 40, 90), rotation),
+}

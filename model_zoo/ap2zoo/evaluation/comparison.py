@@ -14,9 +14,9 @@ from ap2serve.inference.runtime import Runtime
 from ap2serve.methods import Method
 from ap2serve.promises.scores import UNFAMILIAR_ABOVE, Scores
 from ap2serve.tasks.classification import Classification
+from ap2zoo.data.damage import CORRUPTIONS
 from ap2zoo.data.images import Pixels
 from ap2zoo.evaluation import intervals
-from ap2zoo.evaluation.corruptions import CORRUPTIONS
 from ap2zoo.evaluation.fidelity import Yardstick
 from ap2zoo.evaluation.metrics import Judged, reliability
 from ap2zoo.evaluation.scoring import ImageRuntime, score
@@ -122,8 +122,8 @@ def under_corruptions(runtime: ImageRuntime, data: Pixels, variants: Sequence[Va
 
     clean = [row(0, data, variant) for variant in variants]
     found = {name: list(clean) for name in CORRUPTIONS}
-    for name, corruption in CORRUPTIONS.items():
-        for level in corruption.levels:
-            damaged = replace(data, values=corruption.apply(np.asarray(data.values), level))
+    for name, (_, levels, damage) in CORRUPTIONS.items():
+        for level in levels:
+            damaged = replace(data, values=damage(np.asarray(data.values), level))
             found[name] += [row(level, damaged, variant) for variant in variants]
     return found

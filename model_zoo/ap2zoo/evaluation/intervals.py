@@ -6,6 +6,7 @@ from typing import Any, TypedDict
 import numpy as np
 from numpy.typing import NDArray
 
+from ap2serve.promises.binomial import wilson_bound
 from ap2serve.promises.scores import Floats
 from ap2zoo.calibration.statistics import Ranking
 
@@ -20,10 +21,7 @@ class Measured(TypedDict):
 
 
 def wilson(value: float, count: float) -> Measured:
-    """Wilson's interval, which has a width even at 0 and 1."""
-    weight = Z_95**2 / count
-    centre, half = value + weight / 2, math.sqrt(weight * value * (1 - value) + weight**2 / 4)
-    low, high = (centre - half) / (1 + weight), (centre + half) / (1 + weight)
+    low, high = (wilson_bound(value, count, z) for z in (-Z_95, Z_95))
     return Measured(value=value, low=min(max(low, 0), value), high=max(min(high, 1), value))
 
 

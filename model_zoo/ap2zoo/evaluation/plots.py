@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from ap2zoo.evaluation.corruptions import CORRUPTIONS
+from ap2zoo.data.damage import CORRUPTIONS
 from ap2zoo.evaluation.tables import Fields
 
 _WIDTH = 10
@@ -72,7 +72,7 @@ def corruptions(report: Fields) -> Figure:
                     panel.plot(*zip(*points, strict=True), ".-", color=colour, label=name, linewidth=1.2)
             panel.grid(alpha=0.3)
         panels[0].set_title(corruption)
-        panels[-1].set_xlabel(CORRUPTIONS[corruption].unit)
+        panels[-1].set_xlabel(CORRUPTIONS[corruption][0])
     for panel, label in zip(grid[:, 0], measures.values(), strict=True):
         panel.set_ylabel(label)
     grid[0, 0].legend()

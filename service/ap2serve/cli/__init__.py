@@ -2,8 +2,9 @@
 
 import errno
 import os
+import re
 import sys
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import EntryPoint, entry_points, requires
 from typing import Any
 
 import click
@@ -13,7 +14,6 @@ from ap2serve.errors import Ap2Error, install_command
 FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _GROUP = "ap2serve.commands"
-_FROM_EXTRAS = {"matplotlib", "onnx_ir", "onnxscript", "pyarrow", "ray", "safetensors", "torch", "tqdm"}
 _BUILT_IN = ("serve", "predict", "select", "bench")
 # Listing the commands must not import them.
 _SUMMARIES = {
@@ -73,7 +73,8 @@ class _LazyGroup(click.Group):
         except Ap2Error as error:
             raise click.ClickException(str(error)) from error
         except ModuleNotFoundError as error:
-            if (missing := (error.name or "").partition(".")[0]) not in _FROM_EXTRAS:
+            missing, declared = (error.name or "").partition(".")[0], "\n".join(requires("ap2serve") or ())
+            if not re.search(rf"^{missing.replace('_', '-')}[\[>].*extra ==", declared, re.MULTILINE):
                 raise
             extra = "ray" if missing == "ray" else "bulk" if ctx.invoked_subcommand in _BUILT_IN else "zoo"
             raise click.ClickException(

@@ -6,9 +6,9 @@ from dataclasses import asdict, astuple
 import click
 from tabulate import tabulate
 
-from ap2serve.backend.device_option import device_option
 from ap2serve.backend.devices import choose_device, import_onnxruntime
-from ap2serve.bundle.files import DEFAULT_MODEL, resolve
+from ap2serve.bundle.files import resolve
+from ap2serve.flags import device_option, format_option, model_option
 from ap2serve.inference.bench import measure, processor_name
 from ap2serve.inference.options import parse_options
 from ap2serve.inference.runtime import Runtime
@@ -16,7 +16,7 @@ from ap2serve.tasks import open_bundle
 
 
 @click.command()
-@click.option("--model", default=DEFAULT_MODEL, help="A built-in name, or a bundle's folder.")
+@model_option
 @click.option("--methods", default="ap2,mc-100", help="Comma-separated. ap1 is always timed.")
 @click.option(
     "--batch",
@@ -29,7 +29,7 @@ from ap2serve.tasks import open_bundle
 @click.option("--rounds", type=click.IntRange(min=1), default=7, help="Turns that each method takes.")
 @device_option
 @click.option("--threads", type=click.IntRange(min=1), help="Default: every core this process may use.")
-@click.option("--format", "form", type=click.Choice(["table", "json"], case_sensitive=False), default="table")
+@format_option("table", "json", default="table")
 def bench(
     model: str,
     methods: str,

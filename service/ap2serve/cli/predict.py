@@ -9,13 +9,13 @@ from typing import Any
 
 import click
 
-from ap2serve.backend.device_option import device_option
 from ap2serve.backend.devices import choose_device
 from ap2serve.bulk.inputs import input_files, listed_paths
-from ap2serve.bundle.files import DEFAULT_MODEL, resolve
+from ap2serve.bundle.files import resolve
 from ap2serve.cli.columns import Row, csv_lines, table_lines
 from ap2serve.cli.request_options import request_options
 from ap2serve.errors import Ap2Error, DataError, OptionError
+from ap2serve.flags import device_option, format_option, model_option
 from ap2serve.images.formats import DEFAULT_MAX_MEGAPIXELS, EXTENSIONS, align_pillow_limit
 from ap2serve.inference.files import read_batches
 from ap2serve.inference.model import Model
@@ -35,14 +35,9 @@ from ap2serve.writers import csv_text, json_text, table_text
 @click.option(
     "--ray", metavar="ADDRESS", help="With --out: run on this Ray cluster, such as auto (ray extra)."
 )
-@click.option("--model", default=DEFAULT_MODEL, help="A built-in model's name, or a bundle's path.")
+@model_option
 @request_options
-@click.option(
-    "--format",
-    "output",
-    type=click.Choice(["table", "json", "csv"], case_sensitive=False),
-    help="Default: table, or csv for a regression.",
-)
+@format_option("table", "json", "csv", help="Default: table, or csv for a regression.")
 @click.option("--encoding", metavar="NAME", help="Of a table or a list, such as cp1251 or utf-16.")
 @device_option
 @click.option(
@@ -57,7 +52,7 @@ def predict(
     out: str | None,
     ray: str | None,
     model: str,
-    output: str | None,
+    form: str | None,
     encoding: str | None,
     device: str,
     threads: int | None,
@@ -73,7 +68,7 @@ def predict(
         raise click.UsageError("Name some files or folders, or a list of them with --files-from.")
     if ray and not out:
         raise OptionError("--ray needs --out, in a place that every node can write to.")
-    if out and output:
+    if out and form:
         raise OptionError("--format is for standard output. The name of --out gives its format.")
     options = parse_options(given.items())
     bundle = open_bundle(resolve(model, options.version))
@@ -85,10 +80,10 @@ def predict(
         if any(Path(path).suffix.lower() in EXTENSIONS or Path(path).is_dir() for path in paths):
             task.check_reads("image")
         predict_table(
-            Model(bundle, choose_device(device, threads)), options.seeded(), paths, output, out, encoding
+            Model(bundle, choose_device(device, threads)), options.seeded(), paths, form, out, encoding
         )
         return
-    if options.embedding and not out and output in (None, "table"):
+    if options.embedding and not out and form in (None, "table"):
         raise OptionError("A table has no room for --embedding. Add --out, or --format json or csv.")
     align_pillow_limit(max_megapixels)
     files = _at_least_one(paths, files_from, encoding, remote=bool(out))
@@ -107,7 +102,7 @@ def predict(
         )
     else:
         loaded = Model(bundle, choose_device(device, threads))
-        _print(list(files), loaded, options.seeded(), output or "table", max_megapixels)
+        _print(list(files), loaded, options.seeded(), form or "table", max_megapixels)
 
 
 def _print(files: list[str], model: Model, options: Options, form: str, max_megapixels: float) -> None:

@@ -7,6 +7,7 @@ import click
 from ap2serve.bulk.inputs import listed_paths
 from ap2serve.bulk.label_studio import COLUMNS, LOCAL_FILES, task
 from ap2serve.bulk.selection import STRATEGIES
+from ap2serve.flags import format_option, seed_option
 from ap2serve.text import counted, printable
 
 
@@ -20,11 +21,9 @@ from ap2serve.text import counted, printable
     help="diverse: uncertain and unlike each other.",
 )
 @click.option("--exclude", metavar="LIST", multiple=True, help="Images to pass over, one a line. Repeatable.")
-@click.option(
-    "--format", "form", type=click.Choice(["list", "label-studio"], case_sensitive=False), default="list"
-)
+@format_option("list", "label-studio", default="list")
 @click.option("--url-prefix", default=LOCAL_FILES, help="What Label Studio needs before a file's name.")
-@click.option("--seed", type=click.IntRange(min=0), default=0, help="Another seed gives another choice.")
+@seed_option
 def select(
     scores: str,
     count: int,

@@ -1,5 +1,6 @@
 """Tests of whether a rate of events is below a promised one."""
 
+import math
 from statistics import NormalDist
 
 import numpy as np
@@ -42,3 +43,9 @@ def chances_to_pass(expected: Floats, trials: NDArray[np.int64], rate: float, ri
     # The root of a Poisson count is nearly normal, with a standard deviation of a half.
     lead = np.sqrt(allowed.clip(0) + 0.75) - np.sqrt(expected)
     return np.where(allowed < 0, 0, (1 + np.tanh(1.7 * lead)) / 2)
+
+
+def wilson_bound(rate: float, trials: float, z: float) -> float:
+    """An end of Wilson's interval, which has a width even at 0 and 1. A negative `z` gives the lower one."""
+    events = rate * trials
+    return (events + z**2 / 2 + z * math.sqrt(events * (1 - rate) + z**2 / 4)) / (trials + z**2)

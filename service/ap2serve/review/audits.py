@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ap2serve.promises.binomial import RISK
+
 TESTED_AUDITS = 5000  # of one promise, the latest. Leaving older ones out only makes a stop less likely
-_RISK = 0.05
 _WORSE_ODDS = np.array([[2.0], [5.0], [10.0]])  # of a failure, as multiples of the promised ones
 # While promises hold, their evidence grows by at most 1 a check on average, and an audit is at most 2 checks.
-_ENOUGH_EVIDENCE = 2 * 10_000 / _RISK
+_ENOUGH_EVIDENCE = 2 * 10_000 / RISK
 
 
 class Check(NamedTuple):
@@ -49,7 +50,7 @@ def interval(events: int, trials: int) -> tuple[float, float]:
         inside = events / trials
         while abs(outside - inside) > 1e-7:
             rate = (inside + outside) / 2
-            fits = events * math.log(rate) + others * math.log1p(-rate) > mixture + math.log(_RISK)
+            fits = events * math.log(rate) + others * math.log1p(-rate) > mixture + math.log(RISK)
             inside, outside = (rate, outside) if fits else (inside, rate)
         return outside
 

@@ -1,7 +1,6 @@
 """Earlier predictions with their true labels, counted against what they promised. Nothing is stored."""
 
 import collections
-import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from ap2serve.errors import Ap2Error
 from ap2serve.inference.model import Model
 from ap2serve.inference.options import ClassRates
+from ap2serve.promises.binomial import wilson_bound
 from ap2serve.text import counted, quoted
 
 # A model with more classes has them all counted together, under an empty `class` label.
@@ -135,14 +135,9 @@ def tolerated_rates(model: Model, coverage: float, per_class: bool) -> dict[str,
         counts, series = collections.Counter(dict.fromkeys(range(len(manifest.classes)), images)), 1
     z = NormalDist().inv_cdf(1 - _UNLUCKY_BUNDLES / series)
     return {
-        name: max(_LEAST_TOLERANCE * allowed, _wilson_bound(allowed, counts[k], z) if counts[k] else 0)
+        name: max(_LEAST_TOLERANCE * allowed, wilson_bound(allowed, counts[k], z) if counts[k] else 0)
         for k, name in enumerate(manifest.classes)
     }
-
-
-def _wilson_bound(rate: float, trials: int, z: float) -> float:
-    events = rate * trials
-    return (events + z**2 / 2 + z * math.sqrt(events * (1 - rate) + z**2 / 4)) / (trials + z**2)
 
 
 def _class_labels(model: Model) -> dict[str, str]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from ap2serve.backend.device_option import DEVICE_HELP, DeviceName
+from ap2serve.flags import DEVICE_HELP, DeviceName
 from ap2serve.images.formats import DEFAULT_MAX_MEGAPIXELS
 from ap2serve.inference.options import PROMISES
 

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from scipy.stats import beta
+from scipy.stats import binom
 from sklearn.metrics import roc_auc_score
 
 from ap2zoo.calibration.decisions import Outcomes, certify
@@ -17,8 +17,8 @@ def drawn(random, count, chance_of_error, **others):
 
 def test_the_bounds_are_clopper_and_pearsons():
     errors, counts = np.array([[0, 0, 1, 5, 400, 3000, 6], [299, 1, 100, 5000, 2400, 8000, 7]])
-    assert upper_bounds(errors, counts) == pytest.approx(beta.ppf(0.95, errors + 1, counts - errors), 1e-7)
-    assert upper_bounds([0, 7], [0, 7]).tolist() == [1, 1]
+    assert binom.cdf(errors, counts, upper_bounds(errors, counts)) == pytest.approx(0.05)
+    assert upper_bounds(np.array([0, 7]), np.array([0, 7])).tolist() == [1, 1]
 
 
 def test_the_auroc_and_its_error_agree_with_sklearn_and_with_repetition():

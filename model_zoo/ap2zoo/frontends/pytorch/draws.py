@@ -8,13 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, torch.dropout, torch.feature_dropout)
+_DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, torch.dropout, torch.feature_dropout)
 
 
-def attention_without_dropout(*args: Any, **kwargs: Any) -> Tensor:
-    given = dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args, strict=False))
-    given |= kwargs | {"dropout_p": 0.0}
-    return F.scaled_dot_product_attention(**given)
+def without_dropout(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if func is F.scaled_dot_product_attention:
+        given = dict(
+            zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args, strict=False)
+        )
+        return func(**given | kwargs | {"dropout_p": 0.0})
+    return args[0] if func in _DROPOUTS and args else func(*args, **kwargs)
 
 
 class NoiseOff(TorchFunctionMode):
@@ -28,13 +31,9 @@ class NoiseOff(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in DROPOUTS and args:
-            return args[0]
-        if func is F.scaled_dot_product_attention:
-            return attention_without_dropout(*args, **kwargs)
         if func is F.gumbel_softmax:
             return args[0].softmax(kwargs["dim"])
-        result = func(*args, **kwargs)
+        result = without_dropout(func, args, kwargs)
         match getattr(func, "__name__", "").strip("_"), args:
             case "randn" | "randn_like", _:
                 return result.zero_()

@@ -4,12 +4,11 @@ from collections.abc import Callable
 from difflib import get_close_matches
 from typing import Any
 
-import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ap2zoo.errors import ModelError
-from ap2zoo.frontends.pytorch.draws import DROPOUTS, attention_without_dropout
+from ap2zoo.frontends.pytorch.draws import without_dropout
 
 
 def find_layer(model: nn.Module, name: str) -> str:
@@ -49,8 +48,4 @@ class QuietUntil(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if self._quiet and func in DROPOUTS and args:
-            return args[0]
-        if self._quiet and func is F.scaled_dot_product_attention:
-            return attention_without_dropout(*args, **(kwargs or {}))
-        return func(*args, **(kwargs or {}))
+        return without_dropout(func, args, kwargs or {}) if self._quiet else func(*args, **(kwargs or {}))

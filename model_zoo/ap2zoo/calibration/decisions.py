@@ -38,11 +38,6 @@ class Outcomes(NamedTuple):
         wrong, familiar = scores.probabilities.argmax(1) != labels, scores.novelty <= UNFAMILIAR_ABOVE
         return cls(all_doubts(scores), wrong, familiar, leaders(scores.probabilities))
 
-    def joined(self, other: "Outcomes") -> "Outcomes":
-        doubts = {name: np.append(values, other.doubts[name]) for name, values in self.doubts.items()}
-        pairs: list[Any] = list(zip(self[1:], other[1:], strict=True))
-        return Outcomes(doubts, *(np.concatenate(pair) for pair in pairs))
-
     def counts(self, score: str, thresholds: Floats) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """How many images each threshold accepts, and how many of those wrongly."""
         doubts = self.doubts[score]
@@ -57,12 +52,8 @@ def decision_rules(evidence: Evidence) -> dict[str, Any]:
     rules = {}
     for method in ONE_PASS_METHODS:
         fitting, held_out = (
-            Outcomes.of(part.scores[method], part.labels) for part in (evidence.fitting, evidence.held_out)
+            Outcomes.of(*part.with_strays(method)) for part in (evidence.fitting, evidence.held_out)
         )
-        if evidence.strays:
-            held_out = held_out.joined(
-                Outcomes.of(evidence.strays[method], np.array(-1))
-            )  # no answer is right
         rules[method] = certify(None if evidence.fitting is evidence.held_out else fitting, held_out)
     return {"decisions": rules}
 

@@ -17,10 +17,19 @@ ONE_PASS_METHODS = (Method.AP1, Method.AP2)
 class Scored(NamedTuple):
     data: Pixels
     scores: Mapping[Method, Scores]  # what a request gets from each method of one pass
+    strays: Mapping[Method, Scores] | None = None  # the same for images that are none of the classes
 
     @property
     def labels(self) -> NDArray[Any]:
         return np.asarray(self.data.labels)
+
+    def with_strays(self, method: Method) -> tuple[Scores, NDArray[Any]]:
+        """What decisions are judged on. A stray has the label −1, so that no answer to it is right."""
+        if not self.strays:
+            return self.scores[method], self.labels
+        own, other = vars(self.scores[method]), vars(self.strays[method])
+        joined = {field: np.concatenate([x, other[field]]) for field, x in own.items() if x is not None}
+        return Scores(**joined), np.pad(self.labels, (0, len(other["entropy"])), constant_values=-1)
 
 
 class Evidence(NamedTuple):
@@ -34,7 +43,6 @@ class Evidence(NamedTuple):
     held_out: Scored
     damaged: Callable[[NDArray[np.int64], Damage, float], Scored]  # scores copies of those fitting images
     copies: int  # how many of them the budget allows
-    strays: Mapping[Method, Scores] | None = None  # of images of none of the classes, beside `held_out`
 
 
 Promise = Callable[[Evidence], Mapping[str, Any]]  # gives fields of `Calibration`

@@ -2,7 +2,6 @@
 
 import base64
 from collections import Counter
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,11 @@ from ap2serve.errors import OptionError
 from ap2serve.images.png import as_png
 from ap2serve.inference.options import parse_options
 from ap2serve.inference.task import Task
+from ap2serve.methods import Method
 from ap2serve.promises.doubts import all_doubts
 from ap2serve.promises.scores import Scores
 from ap2serve.tasks.classification import Classification
+from ap2zoo.calibration.evidence import Scored
 from ap2zoo.data.images import Pixels
 from ap2zoo.evaluation import intervals
 from ap2zoo.evaluation.comparison import Variant
@@ -33,11 +34,10 @@ _CLASS_SHARES = {
 }
 
 
-def advise(
-    task: Task, data: Pixels, variant: Variant, scores: Mapping[str, Scores], coverage: float | None
-) -> Fields:
-    """As plain values. All is of `variant`, but for the AUROCs, which are of each method in `scores`."""
-    own, labels, classes = scores[str(variant)], np.asarray(data.labels), task.output_names
+def advise(task: Task, scored: Scored, variant: Variant, coverage: float | None) -> Fields:
+    """As plain values. All is of `variant`, but for the AUROCs, which are of each method that was scored."""
+    key, labels, classes = Method(str(variant)), scored.labels, task.output_names
+    own = scored.scores[key]
     answers = Judged(own.probabilities, labels)
     rows = answers.by_class(classes)
     if not isinstance(task, Classification):
@@ -50,7 +50,7 @@ def advise(
         row |= {name: None if s is None else intervals.share(s[labels == k, k]) for name, s in sets.items()}
     pairs = Counter(zip(labels.tolist(), own.probabilities.argmax(1).tolist(), strict=True))
     return {
-        **plan(task, variant, own, labels),
+        **plan(task, variant, *scored.with_strays(key)),
         "accuracy": intervals.share(answers.right),
         "classes": rows,
         "set_sizes": {name: None if s is None else intervals.mean(s.sum(1)) for name, s in sets.items()},
@@ -58,8 +58,8 @@ def advise(
             {"true": classes[truth], "predicted": classes[guess], "images": count}
             for (truth, guess), count in sorted(pairs.items())
         ],
-        "mistakes": surest_mistakes(data, own, classes),
-        "error_auroc": {name: _aurocs(found, labels) for name, found in scores.items()},
+        "mistakes": surest_mistakes(scored.data, own, classes),
+        "error_auroc": {name: _aurocs(found, labels) for name, found in scored.scores.items()},
     }
 
 

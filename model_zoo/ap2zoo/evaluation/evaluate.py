@@ -8,6 +8,8 @@ import numpy as np
 from ap2serve.inference.options import parse_options
 from ap2serve.methods import Method
 from ap2serve.promises.conformal import DEFAULT_COVERAGE
+from ap2zoo.calibration.evidence import Scored
+from ap2zoo.calibration.parts import Parts, with_strays
 from ap2zoo.data.data_set import DataSet
 from ap2zoo.data.fingerprints import Fingerprints
 from ap2zoo.data.images import Pixels
@@ -45,7 +47,10 @@ def evaluate(
         report |= estimates(runtime, images, data, request.variants or [Variant(Method.AP2)])
         tables = [estimates_table(report)]
     else:
-        report |= _measured(runtime, trials(images), request)
+        measured = trials(images)
+        parts = Parts(measured, measured)
+        strays = None if opened.test else with_strays(parts, opened, manifest.preprocessing).strays
+        report |= _measured(runtime, measured, strays, request)
         tables = [*advice_tables(report["advice"]), *method_tables(report)]
     if request.form == "html":
         from ap2zoo.evaluation.report import html_report  # only this needs matplotlib
@@ -54,23 +59,23 @@ def evaluate(
     return json.dumps(report, indent=2) if request.form == "json" else "\n\n".join(map(str, tables))
 
 
-def _measured(runtime: ImageRuntime, images: Pixels, request: Request) -> Fields:
+def _measured(runtime: ImageRuntime, images: Pixels, strays: Pixels | None, request: Request) -> Fields:
     task, has_noise = runtime.task, runtime.manifest.capabilities.dropout
     variants = request.variants or [v for v in USUAL_VARIANTS if has_noise or v.method == Method.AP1]
     scores = {}
     for variant in variants:
         scores[variant] = variant.scores(runtime, images)
         check_class_order(scores[variant].probabilities, np.asarray(images.labels), task.output_names)
-    named = {str(variant): own for variant, own in scores.items()}
-    baseline: Fields = {Method.AP1: named.get(Method.AP1) or score(runtime, images, Method.AP1)}
+    named = {Method(str(variant)): own for variant, own in scores.items()}
+    baseline = {Method.AP1: named.get(Method.AP1) or score(runtime, images, Method.AP1)}
+    first = min(variants, key=Variant.precedence)
+    of_strays = {Method(str(first)): first.scores(runtime, strays)} if strays else None
     sampled = images.take(slice(request.reference_images if has_noise else 0))
     corrupted = images.take(slice(request.corrupted_images if request.form != "table" else 0))
     return {
         "coverage": (request.coverage or DEFAULT_COVERAGE) if "coverage" in task.takes else None,
         "reference_samples": request.reference_samples,
-        "advice": advise(
-            task, images, min(variants, key=Variant.precedence), baseline | named, request.coverage
-        ),
+        "advice": advise(task, Scored(images, baseline | named, of_strays), first, request.coverage),
         "images": len(images),
         **against_labels(runtime, images, scores, request.coverage),
         **against_sampling(runtime, sampled, request.reference_samples),

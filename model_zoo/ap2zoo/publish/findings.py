@@ -48,7 +48,7 @@ def against_labels(task: Task, measured: Scored, kind: str, spare: Scored | None
     labels = np.concatenate([part.labels for part in seen])
     check_class_order(probabilities, labels, classes)
     if isinstance(task, Classification):
-        tables = plan_tables(plan(task, Variant(method), measured.scores[method], measured.labels))
+        tables = plan_tables(plan(task, Variant(method), *measured.with_strays(method)))
         mistakes = [m for part in seen for m in surest_mistakes(part.data, part.scores[method], classes)]
         if sure := sorted((m for m in mistakes if m["confidence"] > _SURE), key=lambda m: -m["confidence"]):
             tables.append(mistakes_table(sure))

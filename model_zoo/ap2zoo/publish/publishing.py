@@ -127,10 +127,12 @@ def _evidence(runtime: ImageRuntime, model: Classifier, parts: Parts, effort: fl
 
     fitting = _scored(runtime, model, parts.fitting, model.unseen_novelty)
     held_out = fitting if parts.guarantee == "cross-fitted" else _scored(runtime, model, parts.held_out)
+    if parts.strays:
+        held_out = held_out._replace(strays=_scored(runtime, model, parts.strays).scores)
+        fitting = held_out if parts.guarantee == "cross-fitted" else fitting
     cost = None if anatomy.has_opaque_stem(model.network) else anatomy.cost(model.network)
-    strays = _scored(runtime, model, parts.strays).scores if parts.strays else None
     copies = damaged_copies(cost, len(parts.fitting), effort)
-    return Evidence(model.classes, fitting, held_out, damaged, copies, strays)
+    return Evidence(model.classes, fitting, held_out, damaged, copies)
 
 
 def _scored(

@@ -153,6 +153,9 @@ def test_images_of_no_class_that_would_be_accepted_count_as_errors(ap2, trained,
         assert result.exit_code == 0, result.output
         lowest.append(open_bundle(out / "1").manifest.calibration.decisions["ap2"].lowest_max_error)
     assert lowest[0] < 0.1 and lowest[1] > 0.15
+    quick = "--methods", "ap2", "--reference-images", 0, "--corrupted-images", 0
+    result = ap2("evaluate", "--model", tmp_path / "with-0", "--data", path, "--format", "json", *quick)
+    assert json.loads(result.stdout)["advice"]["acceptance"][-1]["errors"]["value"] > 0.15
 
 
 def test_fewer_images_of_no_class_certify_where_fewer_of_the_others_do(store, tmp_path):

@@ -19,6 +19,7 @@ from ap2serve.promises.scores import Scores
 from ap2serve.tasks import open_bundle
 from ap2serve.tasks.classification import Classification
 from ap2zoo.calibration import decisions
+from ap2zoo.calibration.evidence import Scored
 from ap2zoo.calibration.parts import divide
 from ap2zoo.data.images import Pixels
 from ap2zoo.data.sources import open_data
@@ -195,7 +196,7 @@ def test_a_thousand_classes_of_an_older_bundle_make_short_tables():
     probabilities = np.random.default_rng(0).dirichlet(np.ones(1000), 900)
     scores = {"ap2": Scores(probabilities, np.log(probabilities), np.ones(900))}
     data = Pixels(np.zeros((900, 3, 2, 2), np.uint8), np.arange(900))
-    advice = advise(Classification(manifest), data, Variant("ap2"), scores, None)
+    advice = advise(Classification(manifest), Scored(data, scores), Variant("ap2"), None)
     text = "\n".join(map(str, advice_tables(advice)))
     assert len(advice["classes"]) == 1000 and len(text.splitlines()) < 90
     assert "Run `ap2 calibrate`" in text and "\x1b" not in text

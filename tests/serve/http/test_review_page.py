@@ -84,7 +84,7 @@ def test_keys_label_undo_and_skip_and_an_audit_comes_first_with_no_answer(desk, 
     press(tab, "u", "b.png")
     tab[".likely"].click()
     expect(tab["#done"]).to_have_text("Nothing is left to review.")
-    assert labels(running) == {"audit.png": CLASSES[1], "b.png": "Bag"}
+    assert labels(running) == {"audit.png": CLASSES[1], f"{MARKUP}.png": None, "b.png": "Bag"}
 
 
 def test_a_search_among_many_classes_and_a_label_that_is_not_saved(desk, running):

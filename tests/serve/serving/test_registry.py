@@ -17,7 +17,7 @@ from tests.serve.helpers import BUNDLE, copy_bundle
 @pytest.fixture
 def open_registry(tmp_path, monkeypatch):
     # Bundles are read and verified, but no sessions are built: test_operation.py reloads real ones.
-    def runtime(bundle, device):
+    def runtime(bundle, device, lazy):
         return SimpleNamespace(
             task=SimpleNamespace(gives=()), manifest=bundle.manifest, device=device, kernels="none"
         )

@@ -57,7 +57,7 @@ def test_with_little_dropout_the_head_is_a_logistic_regression_that_counts_each_
     rows = np.r_[np.arange(90), [0] * 5]
     (network,) = trained_heads(head(20, 3, 1e-6), features[rows], items(labels[rows], rows), SOFTMAX)
     scaled = 10 * (features - features.mean(0)) / features[rows].var(0, correction=0).sum().sqrt()
-    expected = LogisticRegression(C=0.1, tol=1e-8).fit(scaled, labels).predict_proba(scaled)
+    expected = LogisticRegression(C=1 / 3, tol=1e-8).fit(scaled, labels).predict_proba(scaled)
     found = run_plain(network, {INPUT: features})[network.output.name].softmax(1)
     np.testing.assert_allclose(found, expected, atol=0.01)
 
@@ -81,8 +81,8 @@ def test_balancing_lifts_a_rare_class(several):
     shares = []
     for balance in (False, True):
         (network,) = trained_heads(head(20, 2), features, items(data), likelihood, balance)
-        logits = run_plain(network, {INPUT: features})[network.output.name]
-        shares.append(likelihood.probabilities(logits)[:, 1].mean())
+        logits = run_moments(network, {INPUT: Moments(features)})[network.output.name]
+        shares.append(likelihood.log_outcomes(logits, paper=True).exp()[:, 1].mean())
     assert shares[0] == pytest.approx(1 / 15, abs=0.01)
     assert shares[1] > 0.2
 

@@ -94,9 +94,10 @@ def test_a_large_part_of_the_pixels_stays_on_disk(tmp_path, monkeypatch):
     data, rows = open_data(class_folders(tmp_path, 9)), np.array([7, 2, 4])
     expected = data.main.load(PREPROCESSING, data.classes).values[rows]
     monkeypatch.setattr("ap2zoo.data.images._MAX_BYTES_IN_MEMORY", 0)
+    monkeypatch.setattr("ap2zoo.data.images._MOST_COPIED_BYTES", 0)
     part = data.main.load(PREPROCESSING, data.classes).take(rows).values
-    assert isinstance(part.base, mmap.mmap)
-    np.testing.assert_array_equal(part, expected)
+    assert isinstance(part.whole.base.base, mmap.mmap)
+    np.testing.assert_array_equal(part[:], expected)
 
 
 @pytest.mark.parametrize(("balance", "odds"), [(False, [0.8, 0.1, 0.1]), (True, [1 / 3] * 3)])

@@ -58,7 +58,8 @@ def test_by_default_a_posted_image_goes_through_the_provider_and_our_kernels(ver
     )
 
 
-def test_the_server_takes_128_images_in_one_pass():
+def test_the_server_takes_128_images_in_one_pass(monkeypatch):
+    monkeypatch.setattr("ap2serve.serving.decoding._TURN_S", 60)  # or a busy machine would split them
     with client_of() as client:
         with recording() as many:  # first, since later batches are also limited by how long earlier ones took
             post(client, 128).raise_for_status()

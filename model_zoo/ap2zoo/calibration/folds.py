@@ -13,7 +13,6 @@ from ap2zoo.calibration.batches import in_batches
 from ap2zoo.data.images import Pixels
 from ap2zoo.data.items import with_items
 from ap2zoo.data.lookalikes import lookalikes
-from ap2zoo.data.splits import one_label_each
 from ap2zoo.ir.anatomy import noisy_nodes, stem_outputs
 from ap2zoo.ir.network import Network
 from ap2zoo.ir.run import run_moments
@@ -24,12 +23,13 @@ FOLDS = 10
 
 
 def with_folds(data: Pixels, features: Tensor, seed: int) -> Pixels:
-    """Deals the items out class by class, so that every head learns every class. Lookalikes go together."""
+    """Deals the items out at random, with lookalikes together.
+
+    Dealt class by class, an item would leave more of its class to train on than a new photo finds, and be easier.
+    """
     data = with_items(data)
-    _, firsts, unit = np.unique(lookalikes(data, features.numpy()), return_index=True, return_inverse=True)
-    draws = np.random.default_rng([seed, FOLDS]).random(len(firsts))
-    order = np.lexsort((draws, one_label_each(np.asarray(data.labels)[firsts])))
-    return replace(data, folds=(np.argsort(order) % FOLDS)[unit])
+    units, unit = np.unique(lookalikes(data, features.numpy()), return_inverse=True)
+    return replace(data, folds=np.random.default_rng([seed, FOLDS]).permutation(len(units))[unit] % FOLDS)
 
 
 def without_leaks(data: Pixels, links: NDArray[np.int64]) -> Pixels:

@@ -92,13 +92,22 @@ def test_an_item_s_answer_owes_nothing_to_its_fold():
     declared = np.arange(90) % 45
     data = with_folds(replace(items(labels, declared), groups=declared.astype(str)), features, 0)
     assert (data.folds[:45] == data.folds[45:]).all()
-    assert all(set(labels[data.folds == fold]) == {0, 1, 2} for fold in range(FOLDS))
     own, answers = data.folds == 0, []
     for given in (labels, np.where(own, (labels + 1) % 3, labels)):
         *heads, _ = trained_heads(head(20, 3), features, replace(data, labels=given), SOFTMAX)
         answers.append(unseen_logits(heads, features, torch.from_numpy(data.folds)).mean)
     assert torch.equal(answers[0][own], answers[1][own])
     assert not torch.allclose(answers[0][~own], answers[1][~own], atol=0.01)
+
+
+def test_an_item_leaves_as_much_of_its_class_to_train_on_as_a_new_photo_finds():
+    random, features = np.random.default_rng(0), torch.eye(100)
+    shares = []
+    for seed in range(100):
+        labels = random.integers(10, size=100)
+        folds = with_folds(items(labels), features, seed).folds
+        shares.append((labels[:, None] == labels)[folds[:, None] != folds].mean())
+    assert np.mean(shares) == pytest.approx(0.1, abs=0.002)  # dealt class by class, it is 0.108
 
 
 def test_items_whose_features_are_nearly_alike_share_a_fold():

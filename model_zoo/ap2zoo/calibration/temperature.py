@@ -12,6 +12,8 @@ from ap2zoo.likelihood import Likelihood
 GRID = torch.logspace(-2, 2, 41, base=2)  # from 1/4 to 4, with 1 in the middle
 # A parameter that means nothing still gains half a nat on the data that it was fitted to.
 _LEAST_GAIN_NATS = 1.0
+# A few images with hardly an error always ask for surer answers. This prior, in nats, makes that take evidence.
+_AGAINST_SHARPENING = (GRID.double().log().clamp_max(0) / 0.25).square() / 2
 _MOST_LOGITS = 2e6  # of images times classes: 2,000 images in random order settle one number
 _CACHED_VALUES = 1 << 18  # with 1,000 classes, staying in the cache is three times as fast
 
@@ -22,7 +24,7 @@ def fit_temperature(
     least_gain_nats: float = _LEAST_GAIN_NATS,
 ) -> float:
     """Minimises the NLL over batches of logits (images, classes, samples) and labels."""
-    losses, seen = torch.zeros(len(GRID), dtype=torch.float64), 0
+    losses, seen = _AGAINST_SHARPENING.clone(), 0
     for logits, labels in batches:
         if seen >= _MOST_LOGITS:
             break

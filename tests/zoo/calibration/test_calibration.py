@@ -29,13 +29,19 @@ def test_a_temperature_that_barely_helps_is_dropped():
     assert fit_temperature([(logits[..., None], torch.tensor([0] * 42 + [1] * 8))], SOFTMAX) == 1
 
 
+def test_few_images_with_no_error_barely_sharpen_the_answers():
+    logits, labels = torch.tensor([0.97, 0.03]).log().expand(5000, 2)[..., None], torch.zeros(5000).long()
+    few, many = (fit_temperature([(logits[:count], labels[:count])], SOFTMAX) for count in (100, 5000))
+    assert few > 0.7 and many < 0.5
+
+
 def test_if_one_method_needs_a_temperature_all_get_theirs():
     def logits(method):
-        said = 0.7 if method == "ap1" else 0.8
+        said = 0.98 if method == "ap1" else 0.87
         values = torch.tensor([said, 1 - said]).log().expand(50, 2)
         return [(values[..., None], torch.tensor([0] * 42 + [1] * 8))]
 
-    ap1, ap2 = np.log([0.7 / 0.3, 0.8 / 0.2]) / np.log(42 / 8)
+    ap1, ap2 = np.log([0.98 / 0.02, 0.87 / 0.13]) / np.log(42 / 8)
     expected = pytest.approx({"ap1": ap1, "ap2": ap2, "mc": ap2}, rel=0.01)
     assert temperatures(logits, SOFTMAX) == expected
 

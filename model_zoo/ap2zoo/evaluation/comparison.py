@@ -1,6 +1,6 @@
 """The methods side by side on labelled images, as fields of the report. Each field is keyed by the variant's name."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from ap2zoo.data.images import Pixels
 from ap2zoo.evaluation import intervals
 from ap2zoo.evaluation.fidelity import Yardstick
 from ap2zoo.evaluation.metrics import Judged, reliability
-from ap2zoo.evaluation.scoring import ImageRuntime, score
+from ap2zoo.evaluation.scoring import ImageRuntime, score_together
 from ap2zoo.evaluation.tables import Fields
 
 _TIMED_BATCH, _TIMED_ROUNDS = 32, 3
@@ -41,8 +41,10 @@ class Variant(NamedTuple):
         """Only a variant that has sets or intervals at all is held to the coverage that was asked for."""
         return self.calibration == "full" and self.method in runtime.manifest.calibration.conformal_scores
 
-    def scores(self, runtime: ImageRuntime, data: Pixels) -> Scores:
-        return score(runtime, data, self.method, calibration=self.calibration)
+
+def scores_of(runtime: ImageRuntime, data: Pixels, variants: Sequence[Variant]) -> dict[Variant, Scores]:
+    runs = [(method, {"calibration": calibration}) for method, calibration in variants]
+    return dict(zip(variants, score_together(runtime, data, runs), strict=True))
 
 
 class Request(NamedTuple):
@@ -60,7 +62,8 @@ class Request(NamedTuple):
 def against_labels(
     runtime: ImageRuntime, data: Pixels, scores: Mapping[Variant, Scores], coverage: float | None
 ) -> Fields:
-    inputs, labels = next(data.inputs(runtime.manifest.preprocessing, _TIMED_BATCH)), np.asarray(data.labels)
+    inputs = next(data.inputs(runtime.manifest.preprocessing, min(_TIMED_BATCH, runtime.pass_size)))
+    labels = np.asarray(data.labels)
     jobs = {str(v): partial(runtime.run, inputs, v.method, calibration=v.calibration) for v in scores}
     seconds = interleaved_medians(jobs, _TIMED_ROUNDS)
     # Among the first few images, one error would swamp the curve.
@@ -102,8 +105,9 @@ def against_sampling(runtime: ImageRuntime, data: Pixels, samples: int) -> Field
         yardstick = Yardstick(runtime, data, samples)
         sampled = np.sqrt(np.asarray(yardstick.reference.variances)).ravel()
         shown = np.random.default_rng(0).permutation(np.flatnonzero(sampled > 1e-4))[:_SPREAD_POINTS]
-        for variant in map(Variant, (Method.AP1, Method.AP2, Method.AP2), ("none", "none", "variance")):
-            name, own = str(variant), variant.scores(runtime, data)
+        variants = Variant(Method.AP1, "none"), Variant(Method.AP2, "none"), Variant(Method.AP2, "variance")
+        for variant, own in scores_of(runtime, data, variants).items():
+            name = str(variant)
             distances[name] = {key: asdict(distance) for key, distance in yardstick.measure(own).items()}
             if own.variances is not None:
                 one_pass = np.sqrt(own.variances).ravel()
@@ -114,16 +118,15 @@ def against_sampling(runtime: ImageRuntime, data: Pixels, samples: int) -> Field
 def under_corruptions(runtime: ImageRuntime, data: Pixels, variants: Sequence[Variant]) -> Fields:
     """For each corruption, a row for each level and variant."""
 
-    def row(level: float, damaged: Pixels, variant: Variant) -> Fields:
-        scores = variant.scores(runtime, damaged)
-        flagged = None if scores.novelty is None else float(np.mean(scores.novelty > UNFAMILIAR_ABOVE))
-        quality = Judged(scores.probabilities, np.asarray(data.labels)).quality()
-        return {"variant": str(variant), "level": level, **quality, "unfamiliar": flagged}
+    def rows(level: float, damaged: Pixels) -> Iterator[Fields]:
+        for variant, scores in scores_of(runtime, damaged, variants).items():
+            flagged = None if scores.novelty is None else float(np.mean(scores.novelty > UNFAMILIAR_ABOVE))
+            quality = Judged(scores.probabilities, np.asarray(data.labels)).quality()
+            yield {"variant": str(variant), "level": level, **quality, "unfamiliar": flagged}
 
-    clean = [row(0, data, variant) for variant in variants]
+    clean = list(rows(0, data))
     found = {name: list(clean) for name in CORRUPTIONS}
     for name, (_, levels, damage) in CORRUPTIONS.items():
         for level in levels:
-            damaged = replace(data, values=damage(np.asarray(data.values), level))
-            found[name] += [row(level, damaged, variant) for variant in variants]
+            found[name] += rows(level, replace(data, values=damage(np.asarray(data.values), level)))
     return found

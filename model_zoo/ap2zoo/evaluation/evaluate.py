@@ -16,8 +16,15 @@ from ap2zoo.data.images import Pixels
 from ap2zoo.data.items import described, one_of_each
 from ap2zoo.evaluation.advice import advice_tables, advise
 from ap2zoo.evaluation.class_order import check_class_order
-from ap2zoo.evaluation.comparison import Request, Variant, against_labels, against_sampling, under_corruptions
-from ap2zoo.evaluation.scoring import ImageRuntime, score
+from ap2zoo.evaluation.comparison import (
+    Request,
+    Variant,
+    against_labels,
+    against_sampling,
+    scores_of,
+    under_corruptions,
+)
+from ap2zoo.evaluation.scoring import ImageRuntime
 from ap2zoo.evaluation.tables import Fields, method_tables
 from ap2zoo.evaluation.unlabelled import estimates, estimates_table
 
@@ -62,22 +69,19 @@ def evaluate(
 def _measured(runtime: ImageRuntime, images: Pixels, strays: Pixels | None, request: Request) -> Fields:
     task, has_noise = runtime.task, runtime.manifest.capabilities.dropout
     variants = request.variants or [v for v in USUAL_VARIANTS if has_noise or v.method == Method.AP1]
-    scores = {}
-    for variant in variants:
-        scores[variant] = variant.scores(runtime, images)
-        check_class_order(scores[variant].probabilities, np.asarray(images.labels), task.output_names)
+    baseline, first = Variant(Method.AP1), min(variants, key=Variant.precedence)
+    scores = scores_of(runtime, images, list(dict.fromkeys([baseline, *variants])))
+    check_class_order(scores[first].probabilities, np.asarray(images.labels), task.output_names)
     named = {Method(str(variant)): own for variant, own in scores.items()}
-    baseline = {Method.AP1: named.get(Method.AP1) or score(runtime, images, Method.AP1)}
-    first = min(variants, key=Variant.precedence)
-    of_strays = {Method(str(first)): first.scores(runtime, strays)} if strays else None
+    of_strays = {Method(str(first)): scores_of(runtime, strays, [first])[first]} if strays else None
     sampled = images.take(slice(request.reference_images if has_noise else 0))
     corrupted = images.take(slice(request.corrupted_images if request.form != "table" else 0))
     return {
         "coverage": (request.coverage or DEFAULT_COVERAGE) if "coverage" in task.takes else None,
         "reference_samples": request.reference_samples,
-        "advice": advise(task, Scored(images, baseline | named, of_strays), first, request.coverage),
+        "advice": advise(task, Scored(images, named, of_strays), first, request.coverage),
         "images": len(images),
-        **against_labels(runtime, images, scores, request.coverage),
+        **against_labels(runtime, images, {v: scores[v] for v in variants}, request.coverage),
         **against_sampling(runtime, sampled, request.reference_samples),
         "corruptions": under_corruptions(runtime, corrupted, variants) if corrupted else {},
     }

@@ -60,10 +60,8 @@ class Yardstick:
         self._counts = [count for count in _LADDER if 3 * count <= samples]
         # Each run has a seed of its own, and none is 0, which calibration and the other tables use.
         seeds = {samples: 1} | {count: 1 + count for count in self._counts}
-        options = {"calibration": "none", "input_variance": input_variance}
-        runs: dict[str, dict[str, object]] = {
-            Method.sampling(count): options | {"seed": seed} for count, seed in seeds.items()
-        }
+        options: dict[str, object] = {"calibration": "none", "input_variance": input_variance}
+        runs = [(Method.sampling(count), options | {"seed": seed}) for count, seed in seeds.items()]
         self.reference, *rungs = score_together(runtime, data, runs)
         outcomes = cast(ImageTask, runtime.task).outcomes
         self._errors_of = partial(errors, reference=self.reference, outcomes=outcomes)

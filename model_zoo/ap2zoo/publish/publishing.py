@@ -140,7 +140,7 @@ def _scored(
 ) -> Scored:
     """What a request would get, with that `novelty` if it is given. A head never answers for its training photos."""
     methods, logits = ONE_PASS_METHODS if model.has_own_noise else [Method.AP1], model.unseen_logits(data)
-    served = [] if logits and novelty else score_together(runtime, data, {method: {} for method in methods})
+    served = [] if logits and novelty else score_together(runtime, data, [(method, {}) for method in methods])
     novelty = novelty or {method: own.novelty for method, own in zip(methods, served, strict=True)}
     scores = [model.unseen_scores(logits, method) for method in methods] if logits else served
     return Scored(data, {m: replace(own, novelty=novelty[m]) for m, own in zip(methods, scores, strict=True)})

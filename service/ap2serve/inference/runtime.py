@@ -58,12 +58,12 @@ class Runtime(Generic[AnyManifest, AnyScores]):
         self.bundle, self._native = bundle, native
         self._loaded: dict[Graph, Session | Branch] = {}
         self._loading = threading.Lock()
-        self._pass_size = max(_PASS_VALUES[device.name] // self.manifest.largest_activation, 1)
+        self.pass_size = max(_PASS_VALUES[device.name] // self.manifest.largest_activation, 1)
         if device.name == "cpu" and device.threads == 1:  # one core's share of the cache
-            self._pass_size = max(self._pass_size // 2, min(self._pass_size, _SHORTEST_HALVED_PASS))
+            self.pass_size = max(self.pass_size // 2, min(self.pass_size, _SHORTEST_HALVED_PASS))
         if self.manifest.precision == "float16" and device.name == "cpu":
             # As in calibration. Another batch size sums in another order, and the rounding magnifies that.
-            self._pass_size = 1
+            self.pass_size = 1
         self.stem: Runnable | None = None  # calibration puts one here that remembers each photo
         self._shared: Sequence[ValueInfoProto] = ()  # the stem's outputs, if the other graphs start from them
         self._branches: dict[str, Branch] = {}
@@ -128,8 +128,8 @@ class Runtime(Generic[AnyManifest, AnyScores]):
 
     def _in_passes(self, session: Runnable, batch: Batch, fixed: Columns) -> Columns:
         parts = []
-        for start in range(0, len(batch.tensor), self._pass_size):
-            rows = slice(start, start + self._pass_size)
+        for start in range(0, len(batch.tensor), self.pass_size):
+            rows = slice(start, start + self.pass_size)
             feeds = {
                 name: fixed[name] if name in fixed else batch.values[name][rows]
                 for name in session.input_names
@@ -163,7 +163,7 @@ class Runtime(Generic[AnyManifest, AnyScores]):
         return starting_from(self._shared, outline) if self._shared else outline
 
     def _session(self, outline: ModelProto, max_rows: int | None = None) -> Session:
-        max_rows = max_rows or min(self._pass_size, self.device.batch_size)
+        max_rows = max_rows or min(self.pass_size, self.device.batch_size)
         rounding = self._rounding if any(v.name.endswith("input") for v in outline.graph.input) else 1.0
         model = self.bundle.with_weights(outline)
         return Session(model, self.device, native=self._native, max_rows=max_rows, rounding=rounding)

@@ -21,8 +21,8 @@ def photo(colour, random):
     """Each colour has its own stripes too, since an ImageNet backbone's last layers make little of colour."""
     rows, columns = np.indices((8, 8))
     stripes = (rows, columns, rows + columns)[np.argmax(colour)][..., None] % 2
-    blots = random.normal(40, 35, (8, 8, 1))  # or all would be copies of one item
-    coarse = (stripes * colour + blots).clip(0, 255).astype(np.uint8)
+    blots = random.normal(120, 30, (8, 8, 1))  # they alone give the brightness, or all would be one item
+    coarse = (stripes * (colour - np.mean(colour)) + blots).clip(0, 255).astype(np.uint8)
     return Image.fromarray(coarse).resize(tuple(random.integers(20, 150, 2)))
 
 

@@ -87,7 +87,7 @@ def divide(data: Pixels, seed: int = 0, *, may_cross_fit: bool = False) -> Parts
             f"Calibration needs at least {LEAST_ITEMS} items, and has {len(trials)} in {counted(len(data), 'image')}. "
             "Photos that are nearly alike, or in one group, are one item. A few hundred items are better."
         )
-    if len(trials) < len(data):
+    if len(trials) < len(data.fair_rows):
         log.info("Calibration has %s, and counts one photo of each item.", described(data))
     if may_cross_fit and trials.labels is not None and not _are_plenty(trials.labels):
         return Parts(trials, trials)

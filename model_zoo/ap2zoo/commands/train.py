@@ -13,7 +13,7 @@ from ap2serve.bundle.manifest import Precision
 from ap2serve.errors import DataError, OptionError, first_problem
 from ap2serve.flags import device_option
 from ap2zoo.architectures import ARCHITECTURES
-from ap2zoo.calibration.parts import Parts, divide, with_strays
+from ap2zoo.calibration.parts import LEAST_ITEMS, Parts, divide, with_strays
 from ap2zoo.commands.common import (
     DATA_HELP,
     Command,
@@ -54,7 +54,7 @@ _DEPENDENT_DEFAULTS = {
     "epochs": "1 to 4, by the number of images, or 20 with --tune head",
     "warm_start_epochs": "1 to 16, or 0 if --epochs is given",
     "learning_rate": "in proportion to its weights",
-    "tune": "last-stage, or all for a convolutional one on small photos",
+    "tune": "last-stage, or all for a convolutional one on small photos; with no --arch, head",
     "dropout_in": "last-stage, unless --tune all is given",
 }
 _SHARE_WITH_A_TEACHER = 0.5  # a head needs few labels, and a promise many
@@ -190,6 +190,10 @@ def _trained_head(data: DataSet, task: Task, recipe: Recipe) -> tuple[Classifier
     """None unless a linear head is all that trains, and nothing asks for epochs."""
     if not recipe.pretrained or recipe.tune != "head" or given_flags().keys() & _FOR_EPOCHS:
         return None
+    if not data.validation and 0 < len(data.main) < LEAST_ITEMS:  # before a backbone is downloaded for them
+        raise DataError(
+            f"Training needs at least {LEAST_ITEMS} items, and has {len(data.main)}. A few hundred are better."
+        )
     network, preprocessing = backbone_for(data, recipe)
     if not has_linear_head(network := simplify(network)):
         return None

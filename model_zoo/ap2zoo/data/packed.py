@@ -66,6 +66,11 @@ def temporary_folder() -> Path:
     return Path(folder)
 
 
+def without_temporary_folder(file: str) -> str:
+    """For a report, which outlasts it."""
+    return re.sub(rf"^{re.escape(tempfile.gettempdir())}.ap2-\w+[/\\]", "", file)
+
+
 def _write(files: _Files, folder: Path, source: Path) -> None:
     """Only plain files are ever made, so no link can lead out of the folder."""
     folder.mkdir(exist_ok=True)

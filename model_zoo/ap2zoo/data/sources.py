@@ -53,9 +53,7 @@ def open_data(
     }
     lines = [f"  {name}: {_described(images)}" for name, images in parts.items() if images]
     if picked := sum(data.main.picked or ()):
-        lines.append(
-            f"  Of those, {picked} were doubtful or came before a broken promise, so they can only train."
-        )
+        lines.append(f"  Of those, {picked} are no fair sample of today's traffic, so they can only train.")
     log.info("%s", "\n".join([f"Read {named(sources)}", *lines]))
     return data
 

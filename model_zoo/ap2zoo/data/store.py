@@ -17,7 +17,8 @@ def with_store(others: list[Listing], location: str, options: DataOptions) -> li
     """
     from ap2serve.review.store import Store  # only this needs the review extra
 
-    name, folder = shown(location), temporary_folder()
+    name, folder = shown(location), temporary_folder() / "review"  # reports then name an image by its route
+    folder.mkdir()
     with Store(location) as store:
         rows = store.labelled()
         if not (models := sorted({row.model for row in rows if row.label is not None})):

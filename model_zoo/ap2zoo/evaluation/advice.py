@@ -17,6 +17,7 @@ from ap2serve.promises.scores import Scores
 from ap2serve.tasks.classification import Classification
 from ap2zoo.calibration.evidence import Scored
 from ap2zoo.data.images import Pixels
+from ap2zoo.data.packed import without_temporary_folder
 from ap2zoo.evaluation import intervals
 from ap2zoo.evaluation.comparison import Variant
 from ap2zoo.evaluation.intervals import shown
@@ -79,7 +80,7 @@ def surest_mistakes(data: Pixels, scores: Scores, classes: list[str]) -> list[Fi
     surest = wrong[np.argsort(all_doubts(scores)["confidence"][wrong], kind="stable")[:_MISTAKES]]
     return [
         {
-            "file": None if data.files is None else data.files[row],
+            "file": None if data.files is None else without_temporary_folder(data.files[row]),
             "true": classes[labels[row]],
             "predicted": classes[predicted[row]],
             "confidence": float(scores.probabilities[row].max()),

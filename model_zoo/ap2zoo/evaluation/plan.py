@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ap2serve.errors import OptionError
 from ap2serve.inference.options import as_text, parse_options
-from ap2serve.promises.decisions import MOST_CALIBRATION_IMAGES, USUAL_RATES
+from ap2serve.promises.decisions import MOST_CALIBRATION_IMAGES, USUAL_RATES, rounded_up
 from ap2serve.promises.misses import items_for
 from ap2serve.promises.scores import Scores
 from ap2serve.tasks.classification import Classification
@@ -83,7 +83,7 @@ def plan_tables(found: Fields) -> list[Table]:
             if (rate := row.get("errors") or row.get("missed")) and rate["low"] > float(text.split(":")[-1]):
                 notes.append(f"{option}={text} does not hold here. Run `ap2 calibrate` on images like these.")
     for row in found["more_labels"]:
-        count = f"about {row['items']:,}" if row["items"] else "enough to train a better model"
+        count = f"about {rounded_up(row['items']):,}" if row["items"] else "enough to train a better model"
         more.append([row["promise"], count, row["class"] or "all classes, mixed as in your traffic"])
     tables = [
         Table(f"What {found['method']} can accept without review", errors, "\n".join(notes)),

@@ -98,8 +98,10 @@ class DecisionRule(Record):
     def images_for(self, max_error: float, errors: int) -> int | None:
         """Grows the counts of the strictest threshold until their bound is low enough."""
         enough = poisson_bound(_GROWTHS * errors) <= max_error * _GROWTHS * max(self.accepted[0], 1)
-        if not enough.any():
-            return None
-        images = math.ceil(_GROWTHS[enough.argmax()] * self.images)
-        unit = 10 ** max(len(str(images)) - 2, 0)
-        return int(math.ceil(images / unit) * unit)
+        return rounded_up(_GROWTHS[enough.argmax()] * self.images) if enough.any() else None
+
+
+def rounded_up(forecast: float) -> int:
+    """To two digits, so that it does not look exact."""
+    unit = 10 ** max(len(str(math.ceil(forecast))) - 2, 0)
+    return int(math.ceil(forecast / unit) * unit)

@@ -10,12 +10,14 @@ from PIL import Image
 
 from ap2serve.bundle.preprocessing import Preprocessing
 from ap2serve.errors import Ap2Error
+from ap2serve.promises.scores import Scores
 from ap2serve.review.store import Store
 from ap2serve.tasks import open_bundle
 from ap2zoo.calibration.parts import calibration_parts, divide, with_strays
 from ap2zoo.data.images import Images
 from ap2zoo.data.options import DataOptions
 from ap2zoo.data.sources import open_data
+from ap2zoo.evaluation.advice import surest_mistakes
 from ap2zoo.training.preparation import loaded
 from tests.serve.helpers import encoded
 from tests.serve.review.stores import NO_LIMITS, entry, filled_store
@@ -156,6 +158,14 @@ def test_images_of_no_class_that_would_be_accepted_count_as_errors(ap2, trained,
     quick = "--methods", "ap2", "--reference-images", 0, "--corrupted-images", 0
     result = ap2("evaluate", "--model", tmp_path / "with-0", "--data", path, "--format", "json", *quick)
     assert json.loads(result.stdout)["advice"]["acceptance"][-1]["errors"]["value"] > 0.15
+
+
+def test_a_report_names_a_stored_image_by_its_route(store):
+    data = open_data(store).main.load(GREY, CLASSES)
+    wrong = np.eye(len(CLASSES))[(data.labels + 1) % len(CLASSES)]
+    first, *_ = surest_mistakes(data, Scores(wrong, wrong, wrong[:, 0]), CLASSES)
+    with Store(store) as opened:
+        assert first["file"] in {f"review/{row.id}" for row in opened.labelled()}
 
 
 def test_fewer_images_of_no_class_certify_where_fewer_of_the_others_do(store, tmp_path):

@@ -231,5 +231,5 @@ def test_with_no_network_it_names_the_way_out(ap2, tmp_path, monkeypatch):
     monkeypatch.setattr(train, "DEFAULT_BACKBONE", DEFAULT_BACKBONE)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    result = ap2("train", "--data", class_folders(tmp_path / "photos", 6), "--out", tmp_path / "model")
+    result = ap2("train", "--data", class_folders(tmp_path / "photos", 42), "--out", tmp_path / "model")
     assert (result.exit_code, "--arch convnet" in result.stderr) == (1, True), result.output

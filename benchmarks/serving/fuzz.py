@@ -1,6 +1,6 @@
 """Coverage-guided fuzzing of the parsers, through the whole application, in this process.
 
-A run fails on a 500, on an error that is not our JSON, or on a label file that raises anything but a DataError.
+A run fails on a 500, on an error that is not our JSON, or on a label file that is not refused by name.
 Arguments go to libFuzzer; the default stops after 60 s.
 """
 
@@ -18,6 +18,7 @@ with atheris.instrument_imports(include=["ap2serve", "ap2zoo", "python_multipart
     from ap2serve.errors import DataError
     from ap2serve.http.app import create_app
     from ap2serve.images.formats import FORMATS, align_pillow_limit
+    from ap2serve.review.database import StoreError
     from ap2serve.serving.logs import configure_logging
     from ap2serve.serving.settings import Settings
     from ap2zoo.data.sources import open_data
@@ -91,7 +92,7 @@ async def try_input(app, folder, data):
         (folder / "labels.csv").write_bytes(data)
         try:
             open_data(folder / "labels.csv")
-        except DataError as error:
+        except (DataError, StoreError) as error:  # a file that begins like SQLite's is taken for a store
             assert "labels.csv" in str(error)
 
 

@@ -108,7 +108,7 @@ def test_the_wheel_is_whole_and_serves(dist, tmp_path):
 @pytest.mark.skipif(not os.environ.get("TEST_INSTALLS"), reason="run by `make test-installs`")
 @pytest.mark.parametrize("origin", ["wheel", "sdist", "git", "sdist without a compiler"])
 def test_a_fresh_install_serves(dist, tmp_path, origin):
-    url = f"git+{ROOT.as_uri()}" if origin == "git" else dist[origin.split()[0]].as_uri()
+    url = f"git+file://localhost{ROOT}" if origin == "git" else dist[origin.split()[0]].as_uri()
     compilers = dict.fromkeys(["CC", "CXX"], "no-such-compiler") if "without" in origin else {}
     if compilers:  # or pip could reuse the wheel that it built with one
         url = Path(shutil.copy(dist["sdist"], tmp_path)).as_uri()
